@@ -1,0 +1,1 @@
+"""Every spec and status document, as pydantic models."""

@@ -1,0 +1,94 @@
+"""What all models share: strict fields, and failures that are one readable `InvalidArgument`."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
+
+from batchfeed.errors import InvalidArgument
+
+DEFAULT_CONTAINER = "default"
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+MAX_INT64 = 2**63 - 1
+MAX_RECORDS = 2**31 - 1
+
+_NAME = re.compile(NAME_PATTERN)
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 140
+_BRIEF.maxother = 60
+
+
+def brief(value: object) -> str:
+    """A caller's value, cut short and escaped so that it is safe in a message, a log and a terminal."""
+    return _BRIEF.repr(value)
+
+
+def printable(text: object) -> str:
+    """Text that can be sent: a lone surrogate, as in an undecodable file name, is spelled out."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def check_name(name: object, what: str = "name") -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{what} {brief(name)} is not allowed: use up to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def check_container(container: object) -> str:
+    return DEFAULT_CONTAINER if container in (None, "") else check_name(container, "container")
+
+
+def plain_number(value: object) -> object:
+    return value.item() if isinstance(value, np.number) else value
+
+
+Name = Annotated[str, Strict(), AfterValidator(check_name), Field(json_schema_extra={"pattern": f"^{NAME_PATTERN}$"})]
+Flag = Annotated[bool, Strict()]
+Integer = Annotated[int, Strict(), BeforeValidator(plain_number)]
+Count = Annotated[int, Field(strict=True, ge=0, le=MAX_INT64), BeforeValidator(plain_number)]
+Positive = Annotated[int, Field(strict=True, ge=1, le=MAX_INT64), BeforeValidator(plain_number)]
+
+
+def _describe(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors(include_url=False)[:5]:
+        where = "".join(f"[{part}]" if isinstance(part, int) else f".{brief(part)[1:-1]}" for part in problem["loc"])
+        cause = "is not a known field" if problem["type"] == "extra_forbidden" else problem["msg"]
+        cause = cause.removeprefix("Value error, ")
+        problems.append(f"{where.removeprefix('.')}: {cause}" if where else cause)
+    return "; ".join(problems)
+
+
+class Spec(BaseModel):
+    """Something a caller asks for. An unknown field is refused, since it is most likely a typo."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise InvalidArgument(_describe(error)) from None
+
+    @classmethod
+    def parse(cls, document: object) -> Self:
+        if not isinstance(document, Mapping) or not all(isinstance(key, str) for key in document):
+            raise InvalidArgument(f"expected an object with named fields, got {brief(document)}")
+        return cls(**document)
+
+    def differences(self, wanted: Self) -> dict[str, str]:
+        """The fields in which `wanted` differs, each with a phrase that says how."""
+        ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")
+        return {key: f"{key} is {ours[key]!r}, not {theirs[key]!r}" for key in ours if ours[key] != theirs[key]}
+
+
+class Document(BaseModel):
+    """Something the service tells. An unknown field is ignored, so that old clients can read new servers."""
+
+    model_config = ConfigDict(frozen=True)

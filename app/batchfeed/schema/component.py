@@ -1,0 +1,129 @@
+"""A component: one named tensor of every record."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.schema.base import MAX_RECORDS, Integer, Spec, brief
+from batchfeed.schema.dtypes import (
+    STRING_DTYPES,
+    Array,
+    DType,
+    cast_numbers,
+    dtype_name,
+    encode_string,
+    json_value,
+    numpy_dtype,
+)
+
+VARIABLE = -1
+MAX_RANK = 32
+MAX_ELEMENTS = MAX_RECORDS
+
+_ABSENT: Any = object()
+
+
+def _variable_as_minus_one(size: object) -> object:
+    return VARIABLE if size is None or (size == 0 and not isinstance(size, bool | float)) else size
+
+
+Dimension = Annotated[
+    Integer,
+    Field(ge=VARIABLE, le=MAX_ELEMENTS),
+    BeforeValidator(_variable_as_minus_one, json_schema_input_type=int | None),
+]
+Shape = Annotated[tuple[Dimension, ...], Field(max_length=MAX_RANK)]
+
+
+class Component(Spec):
+    """One named tensor of every record."""
+
+    name: str = Field(strict=True, description="Up to 128 printable characters; no ':'.")
+    dtype: Annotated[DType, BeforeValidator(dtype_name)]
+    shape: Shape | None = Field(
+        (), description="A record's shape. -1, 0 or null marks a variable dimension; a null shape allows any rank."
+    )
+    pad_value: Any = Field(None, validate_default=True, description='What padding holds: 0, false or "" by default.')
+
+    def __init__(
+        self,
+        /,
+        name: str = _ABSENT,
+        dtype: str | type | np.dtype[Any] = _ABSENT,
+        shape: Sequence[int | None] | None = (),
+        pad_value: Any = None,
+        **unknown: Any,
+    ) -> None:
+        given = {"name": name, "dtype": dtype, "shape": shape, "pad_value": pad_value, **unknown}
+        super().__init__(**{key: value for key, value in given.items() if value is not _ABSENT})
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        # safetensors keeps __metadata__ for itself, and ':' marks the tensors that describe a component.
+        if not 0 < len(name) <= 128 or ":" in name or not name.isprintable() or name == "__metadata__":
+            raise InvalidArgument(f"{brief(name)} is not allowed: use 1 to 128 printable characters, without ':'")
+        return name
+
+    @field_validator("shape")
+    @classmethod
+    def _check_size(cls, shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if shape and abs(math.prod(shape)) > MAX_ELEMENTS:
+            raise InvalidArgument(f"{list(shape)} has more than {MAX_ELEMENTS} elements")
+        return shape
+
+    @field_validator("pad_value")
+    @classmethod
+    def _spell_as_json(cls, value: Any, info: ValidationInfo) -> Any:
+        """One spelling for each value makes equal specs compare equal, NaN included."""
+        dtype = info.data.get("dtype")
+        if dtype is None:
+            return None
+        if dtype in STRING_DTYPES:
+            return json_value(encode_string("" if value is None else value, dtype))
+        return json_value(cast_numbers([0 if value is None else value], numpy_dtype(dtype))[0].item())
+
+
+class Form:
+    """What the data path needs to know of a component, worked out once."""
+
+    def __init__(self, component: Component) -> None:
+        self.name = component.name
+        self.dtype_name = component.dtype
+        self.shape = component.shape
+        self.dtype = numpy_dtype(component.dtype)
+        self.is_string = component.dtype in STRING_DTYPES
+        # With no declared shape every possible axis is variable, and those a record lacks have length -1.
+        axes = (VARIABLE,) * MAX_RANK if self.shape is None else self.shape
+        self.variable_axes = [axis for axis, size in enumerate(axes) if size == VARIABLE]
+        self.fixed_elements = abs(math.prod(axes))
+        self.fill = self._fill(component)
+
+    def _fill(self, component: Component) -> Array:
+        if not self.is_string:
+            return cast_numbers([component.pad_value], self.dtype).reshape(())
+        data = encode_string(component.pad_value, component.dtype)
+        return np.array(data.decode() if component.dtype == "text" else data, object)
+
+    def shape_with(self, lengths: Sequence[int]) -> tuple[int, ...]:
+        """The shape of a record whose variable axes have these lengths."""
+        if self.shape is None:
+            return tuple(length for length in lengths if length >= 0)
+        sizes = iter(lengths)
+        return tuple(next(sizes) if size == VARIABLE else size for size in self.shape)
+
+    def lengths_of(self, shape: Sequence[int]) -> list[int]:
+        """The inverse of `shape_with`. A shape that the component does not allow is refused."""
+        if self.shape is None:
+            if len(shape) > MAX_RANK:
+                raise InvalidArgument(f"rank {len(shape)} is above the limit of {MAX_RANK}")
+            return [*shape, *[-1] * (MAX_RANK - len(shape))]
+        if len(shape) != len(self.shape) or any(
+            declared not in (size, VARIABLE) for size, declared in zip(shape, self.shape, strict=True)
+        ):
+            raise InvalidArgument(f"shape {list(shape)} does not fit {list(self.shape)}")
+        return [shape[axis] for axis in self.variable_axes]

@@ -1,0 +1,137 @@
+"""The element types, and the one rule for which values each of them takes."""
+
+import base64
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.schema.base import brief
+
+DType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "float32", "float64", "bfloat16", "string", "text",
+]  # fmt: skip
+Array = NDArray[Any]
+
+STRING_DTYPES = ("string", "text")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    if dtype in STRING_DTYPES:
+        return np.dtype(object)
+    return BFLOAT16 if dtype == "bfloat16" else np.dtype(dtype)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def dtype_name(dtype: object) -> object:
+    """Spell a NumPy dtype or a Python type as its name; leave anything else for validation to judge."""
+    if dtype is str or dtype is bytes:
+        return "text" if dtype is str else "string"
+    return np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else dtype
+
+
+def cast_array(array: Array, target: np.dtype[Any]) -> Array:
+    """`array` as a numeric `target`. Floats may be rounded; any other change of value is refused."""
+    if array.dtype == target:
+        return array
+    if not (array.dtype.kind in "iu" or is_float(array.dtype)):
+        return cast_numbers(array.ravel().tolist(), target).reshape(array.shape)
+    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    with np.errstate(all="ignore"):
+        result = source.astype(target)
+        if is_float(target):
+            changed = np.isfinite(source) & ~np.isfinite(result)
+        else:
+            low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+            if source.dtype.kind == "f":
+                source = source.astype(np.float64)
+                # Beyond 2^53 a float may be an integer that a parser has already rounded.
+                low, high = max(low, -_LARGEST_EXACT_FLOAT), min(high, _LARGEST_EXACT_FLOAT)
+            changed = (source < low) | (source > high) | (source != result)
+    if changed.any():
+        raise _does_not_fit(source[changed].flat[0].item(), target)
+    return result
+
+
+def cast_numbers(values: Sequence[Any], target: np.dtype[Any]) -> Array:
+    """A flat sequence of Python or JSON values as a numeric `target`, under the rule of `cast_array`."""
+    kinds = set(map(type, values))
+    try:
+        if kinds <= {bool} and (target.kind == "b" or not kinds):
+            return np.array(values, target)
+        if kinds == {int} and target.kind in "iu":
+            return np.array(values, target)
+        if kinds <= {int, float} and is_float(target):
+            return cast_array(np.array(values, np.float64), target)
+    except OverflowError:
+        pass  # The loop below names the value.
+    numbers = [_number(value, target) for value in values]
+    return cast_array(np.array(numbers, np.float64), target) if is_float(target) else np.array(numbers, target)
+
+
+def _number(value: Any, target: np.dtype[Any]) -> float:
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool):
+        if target.kind == "b":
+            return value
+    elif is_float(target):
+        if isinstance(value, str) and value in _NON_FINITE:
+            return _NON_FINITE[value]
+        if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024):
+            return float(value)
+    elif isinstance(value, float):
+        return int(cast_array(np.array(value), target))
+    elif isinstance(value, int):
+        low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+        if low <= value <= high:
+            return value
+    raise _does_not_fit(value, target)
+
+
+def _does_not_fit(value: object, target: np.dtype[Any]) -> InvalidArgument:
+    return InvalidArgument(f"{'null' if value is None else brief(value)} does not fit {target.name}")
+
+
+def encode_string(value: object, dtype: DType) -> bytes:
+    """One element of a `string` or `text` component as the bytes that are stored."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    try:
+        if isinstance(value, str):
+            return value.encode()
+        if isinstance(value, dict) and value.keys() == {"b64"} and isinstance(value["b64"], str):
+            value = base64.b64decode(value["b64"], validate=True)
+        if isinstance(value, bytes | bytearray | memoryview):
+            data = bytes(value)
+            if dtype == "text":
+                data.decode()
+            return data
+    except UnicodeError:
+        raise InvalidArgument(f"{brief(value)} is not valid UTF-8") from None
+    except ValueError:
+        raise InvalidArgument(f"{brief(value)} is not valid base64") from None
+    raise InvalidArgument(f"{'null' if value is None else brief(value)} is not a string")
+
+
+def json_value(value: Any) -> Any:
+    """One element as JSON spells it: the inverse of `cast_numbers` and `encode_string`."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"b64": base64.b64encode(value).decode()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

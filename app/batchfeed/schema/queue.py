@@ -1,0 +1,121 @@
+"""The spec of a queue."""
+
+import re
+import secrets
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec
+from batchfeed.schema.component import Component, Form, Shape
+from batchfeed.schema.dtypes import DType, dtype_name
+
+UNBOUNDED = -1
+MAX_COMPONENTS = 1024
+
+
+def _seed_from_text(seed: object) -> object:
+    """JavaScript cannot hold 64 bits in a number, so a seed may come as a string."""
+    return int(seed) if isinstance(seed, str) and re.fullmatch(r"-?[0-9]{1,20}", seed) else seed
+
+
+Seed = Annotated[
+    Integer,
+    Field(ge=-(2**63), lt=2**64),
+    AfterValidator(lambda seed: seed - 2**64 if seed > MAX_INT64 else seed),
+    BeforeValidator(_seed_from_text, json_schema_input_type=int | str),
+]
+Kind = Annotated[
+    Literal["fifo", "padding_fifo", "random_shuffle", "priority"],
+    AfterValidator(lambda kind: "fifo" if kind == "padding_fifo" else kind),
+]
+
+
+class TensorFlowComponents(Spec):
+    """TensorFlow's spelling, which a queue spec accepts in place of `components`."""
+
+    component_types: tuple[Annotated[DType, BeforeValidator(dtype_name)], ...] = Field(min_length=1)
+    shapes: tuple[Shape | None, ...] | None = Field(None, description="One per type. Without them any shape goes in.")
+    names: tuple[str, ...] | None = Field(None, description="One per type; c0, c1, ... by default.")
+
+    def components(self) -> list[dict[str, Any]]:
+        count = len(self.component_types)
+        for field, given in (("shapes", self.shapes), ("names", self.names)):
+            if given and len(given) != count:
+                raise InvalidArgument(f"{field} has {len(given)} entries for {count} component_types")
+        names = self.names or [f"c{index}" for index in range(count)]
+        return [
+            {"name": name, "dtype": dtype, "shape": shape}
+            for name, dtype, shape in zip(names, self.component_types, self.shapes or [None] * count, strict=True)
+        ]
+
+
+class QueueSpec(Spec):
+    """All that defines a queue. It never changes."""
+
+    kind: Kind = Field("fifo", description="The order in which records come out. Every kind pads.")
+    components: tuple[Component, ...] = Field(max_length=MAX_COMPONENTS)
+    capacity: Annotated[Integer, Field(le=MAX_RECORDS)] | None = Field(
+        UNBOUNDED, description="The most ready records; negative for no bound."
+    )
+    min_after_dequeue: Count = Field(0, description="The floor: records that stay behind while the queue is open.")
+    seed: Seed = Field(0, description="If both seeds are 0, the queue picks a pair and publishes it.")
+    seed2: Seed = 0
+    max_bytes: Positive | None = Field(None, description="The most bytes in ready and held records together.")
+    producers: Positive | None = Field(None, description="Close once this many named producers have finished.")
+    durable: Flag = Field(False, description="Answer only when a change is on disk.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_tensorflow_spelling(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        spelling = {key: fields[key] for key in TensorFlowComponents.model_fields if fields.get(key) is not None}
+        fields = {key: value for key, value in fields.items() if key not in TensorFlowComponents.model_fields}
+        if not spelling:
+            return fields
+        if "components" in fields:
+            raise InvalidArgument(f"give either components or {' and '.join(spelling)}, not both")
+        components = TensorFlowComponents(**spelling).components()
+        if fields.get("kind") == "priority":
+            components.insert(0, {"name": "priority", "dtype": "int64", "shape": []})
+        return {**fields, "components": components}
+
+    @field_validator("capacity")
+    @classmethod
+    def _check_capacity(cls, capacity: int | None) -> int:
+        if capacity == 0:
+            raise InvalidArgument("0 would let no record in; use -1 for no bound")
+        return UNBOUNDED if capacity is None else max(capacity, UNBOUNDED)
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if not self.components:
+            raise InvalidArgument("components: a queue needs at least one")
+        [(name, uses)] = Counter(component.name for component in self.components).most_common(1)
+        if uses > 1:
+            raise InvalidArgument(f"components: the name {name!r} is used {uses} times")
+        if self.min_after_dequeue >= record_limit(self):
+            raise InvalidArgument(
+                f"min_after_dequeue ({self.min_after_dequeue}) must be below capacity ({record_limit(self)})"
+            )
+        first = self.components[0]
+        if self.kind == "priority" and (first.dtype, first.shape) != ("int64", ()):
+            raise InvalidArgument(f"a priority queue's first component, {first.name!r}, must be an int64 scalar")
+        return self
+
+
+def record_limit(spec: QueueSpec) -> int:
+    return MAX_RECORDS if spec.capacity in (None, UNBOUNDED) else spec.capacity
+
+
+def forms_of(spec: QueueSpec) -> tuple[Form, ...]:
+    return tuple(map(Form, spec.components))
+
+
+def with_seeds(spec: QueueSpec, like: QueueSpec | None = None) -> QueueSpec:
+    """`spec` with absent seeds filled in: those of `like`, or else a fresh pair."""
+    if spec.seed or spec.seed2:
+        return spec
+    seed, seed2 = (like.seed, like.seed2) if like else (1 + secrets.randbits(31), secrets.randbits(31))
+    return spec.model_copy(update={"seed": seed, "seed2": seed2})

@@ -1,0 +1,80 @@
+"""What the service tells of its queues, producers and consumers."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from batchfeed.schema.base import Document
+from batchfeed.schema.batch import ConsumerSpec
+from batchfeed.schema.queue import QueueSpec
+
+
+class Enqueued(Document):
+    """The outcome of an enqueue."""
+
+    accepted: int = Field(description="Records that this request added.")
+    skipped: int | None = Field(None, description="With a producer: leading records that the queue already had.")
+    next_offset: int | None = Field(None, description="With a producer: the offset of its next record.")
+
+
+class ProducerInfo(Document):
+    """How far a producer has got."""
+
+    id: str
+    next_offset: int = Field(description="How many of its records the queue has taken; 0 for one not yet seen.")
+    finished: bool
+
+
+class ConsumerInfo(Document):
+    """How far a consumer has got."""
+
+    id: str
+    spec: ConsumerSpec
+    incarnation: str = Field(description="The queue's.")
+    generation: int = Field(description="To be sent with every fetch and ack.")
+    step: int = Field(description="The first step that not every rank has acknowledged.")
+    next_step: int = Field(description="The first step not yet dealt.")
+    acked: list[int] = Field(description="For each rank, the first step that it has not acknowledged.")
+    ended: bool = Field(description="The end has been dealt: `next_step` will never come.")
+    held: int
+    held_bytes: int
+    drained: bool = Field(description="The queue is closed, and has no record ready or held.")
+
+
+class WaiterInfo(Document):
+    """A call that is waiting, and why."""
+
+    operation: Literal["enqueue", "dequeue", "fetch"]
+    id: str | None = Field(description="The producer or consumer, if any.")
+    seconds: float
+    reason: str
+
+
+class Counters(Document):
+    """Records counted over the life of the queue."""
+
+    enqueued: int
+    acknowledged: int = Field(description="Gone for good, by a plain dequeue or an acknowledgement.")
+    returned: int = Field(description="Put back after being held.")
+
+
+class QueueInfo(Document):
+    """A queue as it is now."""
+
+    name: str
+    container: str
+    incarnation: str = Field(description="Differs between a queue and one made later under its name.")
+    spec: QueueSpec
+    size: int = Field(description="Ready records.")
+    held: int = Field(description="Records handed out and not yet acknowledged.")
+    bytes: int = Field(description="The data of ready and held records.")
+    closed: bool
+    error: str | None = Field(description="The error that the queue was closed with.")
+    counters: Counters
+    waiters: list[WaiterInfo]
+    producers: list[ProducerInfo] = Field(description="Named producers.")
+    consumers: list[ConsumerInfo]
+
+
+class QueueList(Document):
+    queues: list[QueueInfo]
