@@ -1,0 +1,1 @@
+"""Pure functions that cut records into steps and finish them as batches."""

@@ -1,0 +1,160 @@
+"""The backend: what the service offers, and what HTTP carries. The client is written against this alone."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+
+from batchfeed.records.batch import Batch, Record
+from batchfeed.records.records import Records
+from batchfeed.records.rows import Bytes
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
+from batchfeed.schema.component import Form
+from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
+from batchfeed.wire import binary_records, safetensors
+
+DEFAULT_PORT = 8750
+MAX_TIMEOUT = 300.0
+# Producers and consumers that no user named. The queue may forget such a producer once it has long been idle.
+AUTOMATIC_PREFIX = "auto."
+
+_COUNTS = ":counts"
+
+
+def fresh_id(prefix: str = "") -> str:
+    return prefix + secrets.token_hex(8)
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Which queue this is."""
+
+    container: str
+    name: str
+    incarnation: str
+    spec: QueueSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """How a call may wait.
+
+    A long wait is made of several calls that share a `waiter` key. One that times out with `keep_place` set leaves
+    its place in line to the next. `abandoned` returns when the caller has gone away.
+    """
+
+    timeout: float | None = None
+    waiter: str | None = None
+    keep_place: bool = False
+    abandoned: Callable[[], Awaitable[None]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Whose records these are, and how many of that producer's come before them."""
+
+    producer: str
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """One rank of one generation of a consumer."""
+
+    consumer: str
+    generation: int
+    rank: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """A request for `step` and any later steps that are ready. `prefetch` says that the trainer is not yet waiting."""
+
+    step: int
+    max_steps: int = 1
+    ack_before: int | None = None
+    prefetch: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    """One rank's records of consecutive steps. `pressure` is the part of the byte limit that the consumer holds."""
+
+    first: int
+    counts: Sequence[int]
+    records: Records
+    pressure: float
+
+    def __iter__(self) -> Iterator[tuple[int, Records]]:
+        start = 0
+        for step, count in enumerate(self.counts, self.first):
+            yield step, self.records.slice(start, start + count)
+            start += count
+
+    def write(self) -> list[memoryview]:
+        tensors = binary_records.to_tensors(self.records) | {_COUNTS: np.array(self.counts, np.int64)}
+        return safetensors.write(tensors, {"layout": "raw", "step": str(self.first), "pressure": str(self.pressure)})
+
+    @classmethod
+    def read(cls, forms: Sequence[Form], file: Bytes) -> Self:
+        tensors, metadata = safetensors.read(file)
+        counts = tensors.pop(_COUNTS).tolist()
+        records = binary_records.from_tensors(forms, tensors)
+        return cls(int(metadata["step"]), counts, records, float(metadata["pressure"]))
+
+
+class QueueBackend(Protocol):
+    """One incarnation of one queue. Every call but the two dequeues is safe to repeat."""
+
+    @property
+    def identity(self) -> Identity: ...
+
+    @property
+    def forms(self) -> Sequence[Form]: ...
+
+    async def info(self) -> QueueInfo: ...
+
+    async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued: ...
+
+    async def dequeue_one(self, wait: Wait) -> Record: ...
+
+    async def dequeue(self, spec: BatchSpec, wait: Wait) -> Batch: ...
+
+    async def peek(self, count: int, layout: Layout | None) -> Batch: ...
+
+    async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None: ...
+
+    async def delete(self) -> None: ...
+
+    async def producer(self, producer: str) -> ProducerInfo: ...
+
+    async def finish_producer(self, producer: str) -> ProducerInfo: ...
+
+    async def report_error(self, producer: str, error: str) -> None:
+        """Show a producer's error in the trainers' waits, and leave the queue open."""
+
+    async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
+
+    async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps: ...
+
+    async def ack(self, seat: Seat, before: int | None) -> None:
+        """Acknowledge the steps before `before`, and in any case renew the lease."""
+
+    async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
+
+    async def delete_consumer(self, consumer: str) -> None: ...
+
+
+class Backend(Protocol):
+    """A set of queues."""
+
+    async def create_queue(self, container: str, name: str, spec: QueueSpec) -> QueueBackend: ...
+
+    async def queue(self, container: str, name: str) -> QueueBackend: ...
+
+    async def list_queues(self, container: str) -> list[QueueInfo]: ...
+
+    async def delete_container(self, container: str) -> None: ...

@@ -1,0 +1,1 @@
+"""Records on their way through a queue, and the batches they become."""

@@ -1,0 +1,148 @@
+"""Records in columns, unpadded: the form in which they travel and are stored."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument, TooLarge
+from batchfeed.records.rows import Ints, Rows, as_bytes, offsets_of
+from batchfeed.schema.component import MAX_ELEMENTS, Form
+from batchfeed.schema.dtypes import Array
+
+SIZE_BYTES = 8
+
+
+def refusal(cause: object, form: Form | None = None, record: int | None = None) -> InvalidArgument:
+    """An error that says which record and component are at fault."""
+    where = {"record": record, "component": form and form.name}
+    details = {key: value for key, value in where.items() if value is not None}
+    return InvalidArgument(", ".join(f"{key} {value!r}" for key, value in details.items()) + f": {cause}", **details)
+
+
+def too_large(record: int, nbytes: int, setting: str) -> TooLarge:
+    return TooLarge(f"record {record} has {nbytes} bytes, and can never fit {setting}", record=record)
+
+
+@contextmanager
+def blaming(form: Form, record: int | None = None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        if error.details:
+            raise
+        raise refusal(error, form, record) from None
+
+
+def element_counts(form: Form, lengths: Ints) -> Ints:
+    """How many elements each record has."""
+    counts: Ints = np.abs(lengths).prod(axis=1) * form.fixed_elements
+    return counts
+
+
+def check_lengths(form: Form, lengths: Ints) -> None:
+    """Refuse lengths that no record can have. Empty axes count as 1, since padding would fill them."""
+    if not lengths.size:
+        return
+    absent = lengths < 0
+    if form.shape is None:
+        wrong = (lengths < -1).any(axis=1) | (absent[:, :-1] & ~absent[:, 1:]).any(axis=1)
+    else:
+        wrong = absent.any(axis=1)
+    with np.errstate(over="ignore"):
+        wrong |= np.maximum(lengths, 1).prod(axis=1, dtype=np.float64) * form.fixed_elements > MAX_ELEMENTS
+    if wrong.any():
+        record = int(wrong.argmax())
+        shown = form.shape_with(lengths[record].tolist()) if form.shape is None else lengths[record].tolist()
+        raise refusal(f"lengths {list(shown)} are negative or give over {MAX_ELEMENTS} elements", form, record)
+
+
+@dataclass(slots=True)
+class Column:
+    """One component of a run of records."""
+
+    form: Form
+    lengths: Ints  # [records, variable axes]
+    values: Rows
+    sizes: Rows | None = None  # Strings only: the size in bytes of each element, as int64.
+
+    @classmethod
+    def of_numbers(cls, form: Form, lengths: Ints, elements: Array) -> Self:
+        return cls(form, lengths, Rows(element_counts(form, lengths) * form.dtype.itemsize, as_bytes(elements)))
+
+    @classmethod
+    def of_strings(cls, form: Form, lengths: Ints, sizes: Ints, data: Array) -> Self:
+        counts = element_counts(form, lengths)
+        record_sizes = np.diff(offsets_of(sizes)[offsets_of(counts)])
+        return cls(form, lengths, Rows(record_sizes, data), Rows(counts * SIZE_BYTES, as_bytes(sizes)))
+
+    @property
+    def parts(self) -> tuple[Rows, ...]:
+        return (self.values,) if self.sizes is None else (self.values, self.sizes)
+
+    @property
+    def element_total(self) -> int:
+        if self.sizes is None:
+            return self.values.nbytes // self.form.dtype.itemsize
+        return self.sizes.nbytes // SIZE_BYTES
+
+    def elements(self) -> Array:
+        """Every record's elements, end to end."""
+        if self.sizes is None:
+            return self.values.packed().view(self.form.dtype)
+        return string_array(self.form, self.sizes.packed().view(np.int64), self.values.packed())
+
+
+def string_array(form: Form, sizes: Ints, data: Array) -> Array:
+    strings = Rows(sizes, data).copies()
+    return np.fromiter(map(bytes.decode, strings) if form.dtype_name == "text" else strings, object, len(strings))
+
+
+@dataclass(slots=True)
+class Records:
+    """A run of records that fit a queue's components. They have ids once a queue has taken them."""
+
+    columns: Sequence[Column]
+    ids: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(self.columns[0].lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for column in self.columns for part in column.parts)
+
+    def sizes(self) -> Ints:
+        """The bytes that each record counts for."""
+        sizes: Ints = np.add.reduce([part.sizes for column in self.columns for part in column.parts])
+        return sizes
+
+    def slice(self, start: int, stop: int) -> "Records":
+        if start == 0 and stop == len(self):
+            return self
+        columns = [
+            Column(column.form, column.lengths[start:stop], *(part.slice(start, stop) for part in column.parts))
+            for column in self.columns
+        ]
+        return Records(columns, None if self.ids is None else self.ids[start:stop])
+
+    def split(self, max_bytes: int, max_records: int = 2**20) -> Iterator["Records"]:
+        """Consecutive runs within both limits, except that a larger record makes a run of its own."""
+        if self.nbytes <= max_bytes and len(self) <= max_records:
+            yield self
+            return
+        offsets, start = offsets_of(self.sizes()), 0
+        while start < len(self):
+            fitting = int(np.searchsorted(offsets, offsets[start] + max_bytes, "right")) - 1
+            stop = min(max(fitting, start + 1), start + max_records)
+            yield self.slice(start, stop)
+            start = stop
+
+    def take(self, indices: Ints) -> "Records":
+        columns = [
+            Column(column.form, column.lengths[indices], *(part.take(indices) for part in column.parts))
+            for column in self.columns
+        ]
+        return Records(columns, None if self.ids is None else self.ids[indices])

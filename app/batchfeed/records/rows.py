@@ -1,0 +1,95 @@
+"""A run of byte strings, one for each record, that is copied only when its other form is needed."""
+
+import io
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+Buffer = Any  # Anything flat with the buffer protocol. NumPy's stubs declare that protocol only from Python 3.12.
+
+# From this size up, a row costs more to copy than to handle alone.
+LARGE_ROW = 32 * 1024
+
+
+def as_bytes(array: NDArray[Any]) -> Bytes:
+    """An array's elements in row-major order; a view if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def detached(view: NDArray[Any]) -> NDArray[Any]:
+    """A small view is copied, so that a caller who keeps the labels does not keep the whole answer they came in."""
+    return view.copy() if view.nbytes < 8 * LARGE_ROW else view
+
+
+def offsets_of(sizes: Ints) -> Ints:
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+class Rows:
+    """Either packed end to end in one array, as on the wire, or a list with one buffer for each row, as stored."""
+
+    __slots__ = ("_data", "_offsets", "sizes")
+
+    def __init__(self, sizes: Ints, data: Bytes | list[Buffer]) -> None:
+        self.sizes = sizes
+        self._data = data
+        self._offsets: Ints | None = None
+
+    @classmethod
+    def of(cls, pieces: list[Buffer]) -> Self:
+        return cls(np.fromiter(map(len, pieces), np.int64, len(pieces)), pieces)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def offsets(self) -> Ints:
+        if self._offsets is None:
+            self._offsets = offsets_of(self.sizes)
+        return self._offsets
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.sizes.sum()) if isinstance(self._data, list) else len(self._data)
+
+    @property
+    def are_large(self) -> bool:
+        return self.nbytes >= LARGE_ROW * len(self)
+
+    def slice(self, start: int, stop: int) -> "Rows":
+        if isinstance(self._data, list):
+            return Rows(self.sizes[start:stop], self._data[start:stop])
+        return Rows(self.sizes[start:stop], self._data[self.offsets[start] : self.offsets[stop]])
+
+    def take(self, indices: Ints) -> "Rows":
+        pieces = self.pieces()
+        return Rows(self.sizes[indices], [pieces[index] for index in indices.tolist()])
+
+    def packed(self) -> Bytes:
+        return np.frombuffer(bytearray().join(self._data), np.uint8) if isinstance(self._data, list) else self._data
+
+    def pieces(self) -> Sequence[Buffer]:
+        """One buffer for each row, without copying."""
+        if isinstance(self._data, list):
+            return self._data
+        view = self._data.data
+        return [view[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def copies(self) -> list[bytes]:
+        """One `bytes` for each row, so that a row that is kept does not keep its neighbours' memory."""
+        if isinstance(self._data, list) or self.are_large:
+            return list(map(bytes, self.pieces()))
+        return list(map(io.BytesIO(self._data.data).read, self.sizes.tolist()))
+
+    def buffers(self) -> list[Buffer]:
+        """The packed bytes, in the pieces that are cheapest to send."""
+        if not isinstance(self._data, list):
+            return [self._data]
+        return self._data if self.are_large else [b"".join(self._data)]

@@ -1,0 +1,91 @@
+"""One caller's value, be it an array, nested lists or JSON, as a checked tensor of a component."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.schema.base import brief
+from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, Form
+from batchfeed.schema.dtypes import Array, cast_array, cast_numbers, encode_string
+
+_NESTING = (list, tuple, range)
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, str | bytes)
+
+
+def as_array(value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InvalidArgument("the array has masked elements; fill them first")
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(f"{type(value).__name__} cannot be read as an array: {brief(str(error))}") from None
+
+
+def cast_elements(form: Form, elements: Sequence[Any] | Array) -> Array:
+    """Flat elements in the component's dtype; strings as an object array of `bytes`."""
+    if form.is_string:
+        return np.fromiter((encode_string(element, form.dtype_name) for element in elements), object, len(elements))
+    if isinstance(elements, np.ndarray):
+        return cast_array(elements, form.dtype)
+    return cast_numbers(elements, form.dtype)
+
+
+def to_tensor(form: Form, value: Any) -> tuple[list[int], Array]:
+    """The lengths of the value's variable axes, and its flat elements."""
+    elements: Sequence[Any] | Array
+    if is_array(value):
+        array = as_array(value)
+        shape, elements = array.shape, array.ravel()
+    elif isinstance(value, dict) and "shape" in value:
+        shape, elements = _read_explicit(form, value)
+    else:
+        shape, elements = _flatten(form, value)
+    if not len(elements) and math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        raise InvalidArgument(f"shape {list(shape)} would pad to over {MAX_ELEMENTS} elements")
+    if value is None:
+        raise InvalidArgument(f"null is not a {form.dtype_name} value")
+    return form.lengths_of(shape), cast_elements(form, elements)
+
+
+def _flatten(form: Form, value: Any) -> tuple[tuple[int, ...], Sequence[Any]]:
+    shape: list[int] = []
+    level = [value]
+    while level and (isinstance(level[0], _NESTING) or is_array(level[0])):
+        if len(shape) > MAX_RANK:
+            raise InvalidArgument(f"lists are nested deeper than the limit of {MAX_RANK}")
+        if set(map(type, level)) != {list}:
+            level = [as_array(item).tolist() if is_array(item) else item for item in level]
+            if not isinstance(level[0], _NESTING):
+                break
+        if not all(isinstance(item, _NESTING) for item in level) or len(set(map(len, level))) > 1:
+            raise InvalidArgument(f"its lists differ in length or depth at axis {len(shape)}")
+        shape.append(len(level[0]))
+        level = list(chain.from_iterable(level))
+    if not level and form.shape:
+        shape += [max(size, 0) for size in form.shape[len(shape) :]]  # An empty list hides the axes inside it.
+    return tuple(shape), level
+
+
+def _read_explicit(form: Form, tensor: dict[str, Any]) -> tuple[tuple[int, ...], Sequence[Any]]:
+    """Read {"shape", "values", "dtype"?}, which can spell shapes such as [0, 3] that nested lists cannot."""
+    shape, values = tensor["shape"], tensor.get("values")
+    if not (
+        tensor.keys() <= {"shape", "values", "dtype"}
+        and isinstance(values, list)
+        and isinstance(shape, list)
+        and len(shape) <= MAX_RANK
+        and all(type(size) is int and size >= 0 for size in shape)
+    ):
+        raise InvalidArgument('a tensor object needs "shape", a list of sizes, and "values", a flat list')
+    if tensor.get("dtype", form.dtype_name) != form.dtype_name:
+        raise InvalidArgument(f"dtype is {brief(tensor['dtype'])}, not {form.dtype_name}")
+    if len(values) != math.prod(shape):
+        raise InvalidArgument(f"{len(values)} values do not fill shape {shape}")
+    return tuple(shape), values

@@ -1,0 +1,1 @@
+"""Records and batches as safetensors and as JSON."""

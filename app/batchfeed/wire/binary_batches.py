@@ -1,0 +1,68 @@
+"""Finished batches and single records as safetensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from batchfeed.records.batch import Batch, Record, SparseTensor
+from batchfeed.records.records import string_array
+from batchfeed.records.rows import Bytes, Rows, detached
+from batchfeed.schema.batch import Layout
+from batchfeed.schema.component import Form
+from batchfeed.schema.dtypes import Array
+from batchfeed.wire import safetensors
+from batchfeed.wire.binary_records import IDS, LENGTHS, SIZES
+
+INDICES = ":indices"
+DENSE_SHAPE = ":dense_shape"
+
+
+def write_batch(batch: Batch) -> list[memoryview]:
+    tensors: dict[str, Array] = {IDS: batch.ids}
+    for name, value in batch.items():
+        if isinstance(value, SparseTensor):
+            tensors[name + INDICES], value, tensors[name + DENSE_SHAPE] = value
+        tensors |= _tensors_of(name, value)
+    tensors |= {name + LENGTHS: lengths for name, lengths in batch.lengths.items()}
+    metadata = {"layout": batch.layout} | ({} if batch.step is None else {"step": str(batch.step)})
+    return safetensors.write(tensors, metadata)
+
+
+def read_batch(forms: Sequence[Form], file: Bytes) -> Batch:
+    tensors, metadata = safetensors.read(file)
+    arrays: dict[str, Array | SparseTensor] = {}
+    for form in forms:
+        values = arrays[form.name] = _array_of(form, tensors)
+        if form.name + INDICES in tensors:
+            arrays[form.name] = SparseTensor(tensors[form.name + INDICES], values, tensors[form.name + DENSE_SHAPE])
+    lengths = {form.name: tensors[form.name + LENGTHS].copy() for form in forms if form.variable_axes}
+    return Batch(
+        {form.name: form for form in forms}, arrays, lengths, tensors[IDS].copy(), cast(Layout, metadata["layout"])
+    )
+
+
+def write_record(record: Record) -> list[memoryview]:
+    tensors: dict[str, Array] = {IDS: np.array([record.id], np.int64)}
+    for name, value in record.items():
+        tensors |= _tensors_of(name, value)
+    return safetensors.write(tensors)
+
+
+def read_record(forms: Sequence[Form], file: Bytes) -> Record:
+    tensors, _ = safetensors.read(file)
+    return Record({form.name: _array_of(form, tensors) for form in forms}, int(tensors[IDS][0]))
+
+
+def _tensors_of(name: str, array: Array) -> dict[str, Array]:
+    if array.dtype != object:
+        return {name: array}
+    strings = Rows.of([item.encode() if isinstance(item, str) else item for item in array.flat])
+    return {name: strings.packed(), name + SIZES: strings.sizes.reshape(array.shape)}
+
+
+def _array_of(form: Form, tensors: Mapping[str, Array]) -> Array:
+    if not form.is_string:
+        return detached(tensors[form.name])
+    sizes = tensors[form.name + SIZES]
+    return string_array(form, sizes.ravel(), tensors[form.name]).reshape(sizes.shape)

@@ -1,0 +1,105 @@
+"""Records and batches as JSON, for people with curl."""
+
+import codecs
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from batchfeed.errors import InvalidArgument, TooLarge
+from batchfeed.records.batch import Batch, Record, SparseTensor
+from batchfeed.records.convert import from_records
+from batchfeed.records.records import Records
+from batchfeed.records.rows import Buffer
+from batchfeed.schema.base import brief
+from batchfeed.schema.component import Form
+from batchfeed.schema.dtypes import Array, is_float, json_value
+
+MEDIA_TYPE = "application/json"
+LINES_MEDIA_TYPE = "application/x-ndjson"
+# As a Python object on its way to JSON, an element takes some 40 bytes.
+MAX_ELEMENTS = 2**25
+
+
+def parse(body: Buffer) -> Any:
+    return _parse(_as_utf8(body), "the body")
+
+
+def read_records(forms: Sequence[Form], body: Buffer) -> Records:
+    match parse(body):
+        case {"records": list(records), **rest} if not rest:
+            return from_records(forms, records)
+        case other:
+            raise InvalidArgument(
+                f'expected {{"records": [...]}}, or one record a line as {LINES_MEDIA_TYPE}; got {brief(other)}'
+            )
+
+
+def read_lines(forms: Sequence[Form], body: Buffer) -> Records:
+    lines = enumerate(_as_utf8(body).splitlines(), 1)
+    return from_records(forms, [_parse(line, f"line {number}") for number, line in lines if line.strip()])
+
+
+def _as_utf8(body: Buffer) -> bytes:
+    """Windows tools start a file with a byte order mark, and PowerShell's `>` writes UTF-16."""
+    data = bytes(body)
+    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return data.decode("utf-16").encode()
+    except UnicodeError as error:
+        raise InvalidArgument(f"the body starts as UTF-16, but is not: {error}") from None
+
+
+def _parse(text: bytes, what: str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        hint = '; write non-finite floats as "nan", "inf" and "-inf"' if b"NaN" in text or b"Infinity" in text else ""
+        raise InvalidArgument(f"{what} is not valid JSON: {error}{hint}") from None
+
+
+def batch_document(batch: Batch) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in batch.items():
+        if isinstance(value, SparseTensor):
+            values[name] = {key: _nested([array])[0] for key, array in value._asdict().items()}
+        elif batch.layout != "padded" and name in batch.lengths:
+            values[name] = _nested(batch.rows(name))
+        else:
+            values[name] = _nested([value])[0]
+    return ({} if batch.step is None else {"step": batch.step}) | {
+        "count": batch.count,
+        "ids": batch.ids.tolist(),
+        "batch": values,
+        "lengths": {name: lengths.tolist() for name, lengths in batch.lengths.items()},
+        "shapes": {name: batch._padded_shape(name) for name in batch},
+    }
+
+
+def record_document(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "record": {name: _nested([array])[0] for name, array in record.items()},
+        "shapes": {name: array.shape for name, array in record.items()},
+    }
+
+
+def _nested(arrays: Sequence[Array]) -> list[Any]:
+    """Each array as nested lists. An empty axis counts as 1 against the limit, since each `[]` is an object too."""
+    if sum(math.prod(max(size, 1) for size in array.shape) for array in arrays) > MAX_ELEMENTS:
+        raise TooLarge(f"a JSON answer holds {MAX_ELEMENTS} elements a component; ask for fewer, or for safetensors")
+    return [_spelled(array).tolist() for array in arrays]
+
+
+def _spelled(array: Array) -> Array:
+    if is_float(array.dtype):
+        with np.errstate(invalid="ignore"):  # A signalling NaN is data like any other.
+            array = array.astype(np.float64)
+        if np.isfinite(array).all():
+            return array
+    elif array.dtype != object:
+        return array
+    return np.fromiter(map(json_value, array.ravel().tolist()), object, array.size).reshape(array.shape)
