@@ -1,0 +1,1 @@
+"""A queue's rules. Synchronous, free of I/O, and told the time."""

@@ -1,0 +1,101 @@
+"""The only ways in which a queue changes.
+
+A command is the outcome of a decision, never the question: it needs no clock and cannot fail, so replaying a journal
+gives the same queue. Class and field names are part of the stored format.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Append:
+    """Add `count` records, which get the next ids."""
+
+    count: int
+    producer: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Hold `count` records for a plain dequeue."""
+
+    hold: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Settle:
+    """End a plain dequeue's hold: its records are gone if they were delivered, and otherwise return."""
+
+    hold: int
+    delivered: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    producer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    producer: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    consumer: str
+    spec: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Deal:
+    """Deal `steps` steps of `size` records each."""
+
+    consumer: str
+    steps: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    consumer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ack:
+    """Set one rank's first unacknowledged step."""
+
+    consumer: str
+    rank: int
+    before: int
+
+
+@dataclass(frozen=True, slots=True)
+class AckAll:
+    """Acknowledge, for every rank, the steps before `before`."""
+
+    consumer: str
+    before: int
+
+
+@dataclass(frozen=True, slots=True)
+class Regroup:
+    """Return the held steps, to be dealt again under a new spec and generation."""
+
+    consumer: str
+    spec: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    consumer: str
+
+
+Command = Append | Draw | Settle | Close | Finish | Report | Open | Deal | End | Ack | AckAll | Regroup | Leave

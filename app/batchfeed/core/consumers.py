@@ -1,0 +1,93 @@
+"""A consumer: the steps it has dealt, and how far each rank has acknowledged them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from batchfeed.errors import ConsumerExpired, InvalidArgument
+from batchfeed.records.rows import Ints
+from batchfeed.schema.batch import ConsumerSpec, SavedState
+
+
+class Step(NamedTuple):
+    slots: Ints
+    nbytes: int
+
+
+@dataclass
+class Consumer:
+    name: str
+    spec: ConsumerSpec
+    generation: int
+    acked: list[int]
+    # Regrouping forks the history at `fork_step`. A state saved there under a generation from `fork_generation` on
+    # is still in this history; any other state of an earlier generation is not.
+    fork_generation: int
+    fork_step: int = 0
+    first_step: int = 0
+    ended: bool = False
+    steps: deque[Step] = field(default_factory=deque)
+    held: int = 0
+    held_bytes: int = 0
+
+    @property
+    def next_step(self) -> int:
+        return self.first_step + len(self.steps)
+
+    def dealt(self, step: int, count: int) -> list[Step]:
+        start = step - self.first_step
+        return list(islice(self.steps, start, min(start + count, len(self.steps))))
+
+    def hold(self, step: Step) -> None:
+        self.steps.append(step)
+        self.held += len(step.slots)
+        self.held_bytes += step.nbytes
+
+    def drop_acknowledged(self) -> list[Step]:
+        count = min(self.acked) - self.first_step
+        self.first_step += count
+        return self._drop(count)
+
+    def drop_all(self) -> list[Step]:
+        return self._drop(len(self.steps))
+
+    def _drop(self, count: int) -> list[Step]:
+        steps = [self.steps.popleft() for _ in range(count)]
+        self.held -= sum(len(step.slots) for step in steps)
+        self.held_bytes -= sum(step.nbytes for step in steps)
+        return steps
+
+    def regroup(self, spec: ConsumerSpec, generation: int) -> None:
+        if self.fork_step != self.first_step:
+            self.fork_step, self.fork_generation = self.first_step, self.generation
+        self.spec, self.generation, self.ended = spec, generation, False
+        self.acked = [self.first_step] * spec.world_size
+
+    def check_dealt_before(self, step: int) -> None:
+        if step > self.next_step:
+            raise InvalidArgument(
+                f"step {step} is ahead of consumer {self.name!r}, whose next step to deal is {self.next_step}"
+            )
+
+    def check_fetchable(self, step: int) -> None:
+        self.check_dealt_before(step)
+        if step < self.first_step:
+            raise ConsumerExpired(
+                f"step {step} of consumer {self.name!r} was acknowledged and is gone; it is now at step "
+                f"{self.first_step}. Is another trainer using the same name and rank?"
+            )
+
+    def check_resumable(self, state: SavedState) -> None:
+        if state.step < self.first_step and state.consumer == self.name:
+            raise InvalidArgument(
+                f"the state is at step {state.step}, but consumer {self.name!r} has acknowledged the steps before "
+                f"{self.first_step} and their records are gone; load the latest checkpoint, and use ack='manual'"
+            )
+        at_fork = self.fork_generation <= state.generation <= self.generation and state.step == self.fork_step
+        in_history = state.generation == self.generation or at_fork
+        if state.consumer != self.name or not in_history or state.step > self.next_step:
+            raise InvalidArgument(
+                f"the state (consumer {state.consumer!r}, generation {state.generation}, step {state.step}) is from "
+                f"another history: consumer {self.name!r} is in generation {self.generation}, at step {self.first_step}"
+            )

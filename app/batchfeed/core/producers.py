@@ -1,0 +1,71 @@
+"""Producers' offsets, which make an enqueue safe to resend."""
+
+from collections import OrderedDict
+from typing import Any
+
+from batchfeed.errors import OffsetGap, ResourceExhausted
+from batchfeed.protocol import AUTOMATIC_PREFIX, Origin
+from batchfeed.schema.status import ProducerInfo
+
+MAX_NAMED = 100_000
+MAX_AUTOMATIC = 10_000
+MAX_REPORTS = 4
+
+
+class Producers:
+    """Named producers are kept for good. Of the automatic ones, only those that enqueued most recently are."""
+
+    def __init__(self) -> None:
+        self.named: dict[str, int] = {}
+        self._automatic: OrderedDict[str, int] = OrderedDict()
+        self.finished: set[str] = set()
+        self.reports: dict[str, str] = {}
+
+    def _offsets(self, producer: str) -> dict[str, int]:
+        return self._automatic if producer.startswith(AUTOMATIC_PREFIX) else self.named
+
+    def offset(self, producer: str) -> int:
+        return self._offsets(producer).get(producer, 0)
+
+    def info(self, producer: str) -> ProducerInfo:
+        return ProducerInfo(id=producer, next_offset=self.offset(producer), finished=producer in self.finished)
+
+    def already_stored(self, origin: Origin, count: int) -> int:
+        """How many of `count` records from `origin` the queue has had before."""
+        expected = self.offset(origin.producer)
+        if origin.offset > expected:
+            raise OffsetGap(
+                f"producer {origin.producer!r} sent offset {origin.offset}, but its next is {expected}; "
+                "send the records in between first",
+                next_offset=expected,
+            )
+        return min(count, expected - origin.offset)
+
+    def check_room_for(self, producer: str) -> None:
+        if self._offsets(producer) is self.named and producer not in self.named and len(self.named) >= MAX_NAMED:
+            raise ResourceExhausted(
+                f"the queue already has {MAX_NAMED} named producers; reuse a name, or start the id with "
+                f"{AUTOMATIC_PREFIX!r} so that it may be forgotten"
+            )
+
+    def advance(self, producer: str, count: int) -> None:
+        offsets = self._offsets(producer)
+        offsets[producer] = offsets.pop(producer, 0) + count
+        self.reports.pop(producer, None)
+        if len(self._automatic) > MAX_AUTOMATIC:
+            self._automatic.popitem(last=False)
+
+    def finish(self, producer: str) -> None:
+        self.advance(producer, 0)
+        self.finished.add(producer)
+
+    def report(self, producer: str, error: str) -> None:
+        self.reports = dict([*self.reports.items(), (producer, error)][-MAX_REPORTS:])
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"offsets": self.named | self._automatic, "finished": sorted(self.finished), "reports": {**self.reports}}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        for producer, offset in snapshot["offsets"].items():
+            self.advance(producer, offset)
+        self.finished, self.reports = set(snapshot["finished"]), snapshot["reports"]

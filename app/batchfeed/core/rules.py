@@ -1,0 +1,73 @@
+"""The decisions: what a queue in a given state allows. They change nothing."""
+
+from batchfeed.core.consumers import Consumer
+from batchfeed.core.queue import QueueCore
+from batchfeed.errors import ConsumerExpired, InvalidArgument, OutOfRange, ProducerFailed, QueueClosed
+from batchfeed.protocol import Seat
+from batchfeed.schema.batch import check_rank
+from batchfeed.schema.queue import record_limit
+
+
+def room(core: QueueCore) -> int:
+    """Held records take no room, so the ready ones can exceed capacity after some return."""
+    return max(0, record_limit(core.spec) - len(core.order))
+
+
+def check_takes_records(core: QueueCore, producer: str | None, came_before_close: bool) -> None:
+    if producer in core.producers.finished:
+        raise QueueClosed(f"producer {producer!r} has finished, so its new records are refused")
+    if core.closed and not came_before_close:
+        raise QueueClosed("the queue is closed" + (f" with the error {core.error!r}" if core.error else ""))
+
+
+def is_sealed(core: QueueCore, enqueues_waiting: bool) -> bool:
+    """No new record can come, so the floor is lifted."""
+    return core.closed and not enqueues_waiting
+
+
+def check_can_fill(core: QueueCore, count: int, enqueues_waiting: bool) -> None:
+    capacity, floor = record_limit(core.spec), core.spec.min_after_dequeue
+    if count + floor > capacity and not is_sealed(core, enqueues_waiting):
+        raise InvalidArgument(
+            f"a draw of {count} can never fill: with min_after_dequeue={floor} it needs {count + floor} ready records, "
+            f"and capacity is {capacity}; ask for fewer, or raise capacity"
+        )
+
+
+def drawable(core: QueueCore, count: int, *, or_fewer: bool, enqueues_waiting: bool, asker: str | None = None) -> int:
+    """How many records may be drawn now by a caller who wants `count`: that or more, a last few, or 0 to wait.
+
+    Raises the end of the queue once nothing more can come, not even back from another's lease.
+    """
+    check_can_fill(core, count, enqueues_waiting)
+    ready = len(core.order)
+    if not is_sealed(core, enqueues_waiting):
+        above_floor = ready - core.spec.min_after_dequeue
+        return above_floor if above_floor >= count else 0
+    if ready >= count or (or_fewer and ready):
+        return ready
+    leased = (each for each in core.consumers.values() if each.spec.lease is not None and each.name != asker)
+    if core.holds or any(consumer.held for consumer in leased):
+        return 0
+    raise the_end(core)
+
+
+def the_end(core: QueueCore) -> OutOfRange | ProducerFailed:
+    remaining = len(core.order)
+    if core.error is not None:
+        return ProducerFailed(f"the queue was closed with the error {core.error!r}", error=core.error)
+    return OutOfRange(f"the queue is closed, and has {remaining} records left", remaining=remaining)
+
+
+def seated(core: QueueCore, seat: Seat) -> Consumer:
+    """The consumer that a seat belongs to, if it still does."""
+    consumer = core.consumers.get(seat.consumer)
+    if consumer is None:
+        raise ConsumerExpired(f"consumer {seat.consumer!r} is gone: its lease ran out, or it was deleted")
+    if consumer.generation != seat.generation:
+        raise ConsumerExpired(
+            f"consumer {seat.consumer!r} is in generation {consumer.generation}, not {seat.generation}: "
+            "it was resumed with another spec, or deleted and made again"
+        )
+    check_rank(consumer.spec, seat.rank)
+    return consumer

@@ -1,0 +1,152 @@
+"""Writes a durable queue's commands in groups, off the event loop, and keeps its file tidy."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from batchfeed.records.rows import Ints
+from batchfeed.stores.base import Undone
+from batchfeed.stores.disk import Disk
+from batchfeed.stores.journal import Entry, Journal
+
+_log = logging.getLogger("batchfeed")
+
+# Upkeep starts when the garbage exceeds both half the live data and one of these.
+GARBAGE_WHEN_BUSY = 16 * 2**20
+GARBAGE_WHEN_IDLE = 64 * 1024
+IDLE_SECONDS = 1.0
+_COMMAND_BYTES = 64
+
+
+@dataclass
+class _Group:
+    entries: list[Entry] = field(default_factory=list)
+    waiters: list[asyncio.Future[None]] = field(default_factory=list)
+    record_bytes: int = 0
+
+
+class Committer:
+    """`snapshot` gives the queue's present state and ids. `go_back` is awaited after a group could not be written."""
+
+    def __init__(
+        self,
+        disk: Disk,
+        journal: Journal,
+        live_bytes: int,
+        snapshot: Callable[[], tuple[dict[str, Any], Ints]],
+        go_back: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._disk = disk
+        self._journal = journal
+        self._snapshot = snapshot
+        self._go_back = go_back
+        self._open = _Group()
+        self._writing = _Group()
+        self._work = asyncio.Event()
+        self._upkeep: Iterator[None] | None = None
+        self._live_bytes = live_bytes
+        self._garbage = max(0, journal.path.stat().st_size - live_bytes)
+        self._may_shrink = False
+        self._short_of_room = False
+        self._task = asyncio.create_task(self._run())
+
+    def add(self, entry: Entry, live_bytes: int) -> None:
+        record_bytes = 0 if entry.records is None else entry.records.nbytes
+        self._open.entries.append(entry)
+        self._open.record_bytes += record_bytes
+        self._disk.unwritten_bytes += record_bytes
+        self._garbage += _COMMAND_BYTES + max(0, self._live_bytes - live_bytes)
+        self._live_bytes = live_bytes
+        self._work.set()
+
+    def hurry_upkeep(self) -> None:
+        self._short_of_room = True
+        self._work.set()
+
+    async def sync(self) -> None:
+        group = self._open if self._open.entries else self._writing
+        if group.entries:
+            group.waiters.append(asyncio.get_running_loop().create_future())
+            await group.waiters[-1]
+
+    def stop(self) -> None:
+        self._task.cancel()
+        self._undo("the queue is gone")
+
+    async def _run(self) -> None:
+        while True:
+            if self._open.entries:
+                await self._commit()
+            elif self._upkeep is None:
+                await self._rest()
+            # A new snapshot must reach the disk before any later command does.
+            if self._upkeep is not None:
+                await self._advance(self._upkeep)
+
+    async def _commit(self) -> None:
+        self._writing, self._open = self._open, _Group()
+        if self._upkeep is None and self._is_untidy(GARBAGE_WHEN_IDLE if self._short_of_room else GARBAGE_WHEN_BUSY):
+            self._start_upkeep(shrink=self._short_of_room)
+        try:
+            await self._disk.run(partial(self._write, self._writing.entries))
+        except (sqlite3.Error, OSError, MemoryError) as error:
+            cause = f"the server's disk refused a write ({error}), so it was undone"
+            _log.error("%s: %s", self._journal.path, cause)
+            self._undo(cause)
+            await self._go_back(cause)
+        else:
+            for waiter in self._end(self._writing):
+                waiter.set_result(None)
+
+    def _write(self, entries: list[Entry]) -> None:
+        try:
+            self._journal.commit(entries)
+        except sqlite3.OperationalError:
+            self._disk.release_reserve()
+            self._journal.empty_log()
+            if any(records is not None for _, records in entries):
+                raise  # The reserve is for draining, and new records would use it up.
+            self._journal.commit(entries)
+
+    def _undo(self, cause: str) -> None:
+        self._upkeep = None
+        for waiter in self._end(self._writing) + self._end(self._open):
+            waiter.set_exception(Undone(cause))
+
+    def _end(self, group: _Group) -> list[asyncio.Future[None]]:
+        """Empty a group, and give those who still wait for it."""
+        waiters = [waiter for waiter in group.waiters if not waiter.done()]
+        self._disk.unwritten_bytes -= group.record_bytes
+        group.entries, group.waiters, group.record_bytes = [], [], 0
+        return waiters
+
+    async def _rest(self) -> None:
+        """Wait for commands, and tidy up if none come."""
+        self._work.clear()
+        untidy = self._may_shrink or self._is_untidy(GARBAGE_WHEN_IDLE)
+        try:
+            async with asyncio.timeout((0 if self._short_of_room else IDLE_SECONDS) if untidy else None):
+                await self._work.wait()
+        except TimeoutError:
+            if not self._open.entries:
+                self._start_upkeep(shrink=True)
+
+    def _is_untidy(self, least_garbage: int) -> bool:
+        return self._garbage > max(least_garbage, self._live_bytes // 2)
+
+    def _start_upkeep(self, shrink: bool) -> None:
+        self._upkeep = self._journal.upkeep(*self._snapshot(), shrink)
+        self._garbage, self._may_shrink, self._short_of_room = 0, not shrink, False
+
+    async def _advance(self, upkeep: Iterator[None]) -> None:
+        try:
+            if await self._disk.run(lambda: next(upkeep, True)) is None:
+                return
+        except (sqlite3.Error, OSError, ValueError) as error:
+            _log.warning("%s: upkeep stopped, and will be tried again later: %s", self._journal.path, error)
+            self._disk.release_reserve()
+        self._upkeep = None

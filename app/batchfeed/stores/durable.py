@@ -1,0 +1,112 @@
+"""The memory store with a journal behind it.
+
+A command takes effect in memory at once and joins the next group commit. The service answers nobody before `sync`
+returns, so if a commit fails no caller has seen its effect, and the store can go back to the state on disk.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from batchfeed.core import commands
+from batchfeed.core.queue import QueueCore
+from batchfeed.errors import DataLoss, ResourceExhausted, Unavailable
+from batchfeed.records.records import Records, too_large
+from batchfeed.records.rows import Ints
+from batchfeed.stores.base import Undone
+from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.committer import Committer
+from batchfeed.stores.disk import Disk
+from batchfeed.stores.journal import Entry, Journal
+from batchfeed.stores.memory import MemoryStore
+from batchfeed.stores.state import QueueState
+
+_log = logging.getLogger("batchfeed")
+
+CHUNK_BYTES = 8 * 2**20
+MAX_RECORD_BYTES = 900_000_000  # SQLite holds at most 10^9 bytes in a value.
+# After a failed write, records are refused for a while, since each further failure costs a reload.
+REFUSE_SECONDS = 2.0
+_RECORD_OVERHEAD = 32
+
+
+class DurableStore(MemoryStore):
+    def __init__(self, disk: Disk, journal: Journal, state: QueueState, budget: MemoryBudget) -> None:
+        assert journal.identity is not None
+        super().__init__(journal.identity, budget)
+        self._adopt(state)
+        self._disk = disk
+        self._journal = journal
+        self._committer = Committer(disk, journal, self._live_bytes, self._snapshot, self._go_back)
+        self._refuse_until = 0.0
+        self._outage: str | None = None
+        self.on_destroy: Callable[[], None] = lambda: None
+
+    @property
+    def _core(self) -> QueueCore:
+        if self._outage is not None:
+            raise Unavailable(self._outage)
+        return self._state.core
+
+    @property
+    def _live_bytes(self) -> int:
+        return self._state.slab.nbytes + _RECORD_OVERHEAD * len(self._state.slab)
+
+    def _apply(self, command: commands.Command, records: Records | None = None) -> None:
+        first_id = self._core.enqueued
+        entries = [Entry(command, None)]
+        if records is not None and isinstance(command, commands.Append):
+            self._check_disk_takes(records)
+            chunks = Records(records.columns, np.arange(first_id, first_id + len(records))).split(CHUNK_BYTES)
+            entries = [Entry(commands.Append(len(chunk), command.producer), chunk) for chunk in chunks]
+        super()._apply(command, records)
+        for entry in entries:
+            self._committer.add(entry, self._live_bytes)
+
+    def _check_disk_takes(self, records: Records) -> None:
+        nbytes = records.nbytes + _RECORD_OVERHEAD * len(records)
+        if time.monotonic() < self._refuse_until or not self._disk.has_room_for(nbytes, self._journal.log_path):
+            self._committer.hurry_upkeep()
+            raise ResourceExhausted("the server's disk is full; drain the queue or free some space, and send again")
+
+    async def check_sizes(self, records: Records) -> None:
+        await super().check_sizes(records)
+        if records.nbytes > MAX_RECORD_BYTES and (sizes := records.sizes()).max() > MAX_RECORD_BYTES:
+            raise too_large(int(sizes.argmax()), int(sizes.max()), f"a durable queue's limit of {MAX_RECORD_BYTES}")
+
+    async def sync(self) -> None:
+        await self._committer.sync()
+
+    async def destroy(self) -> None:
+        self._committer.stop()
+        self.on_destroy()
+        await super().destroy()
+        await self._disk.run(self._journal.delete)
+        await self._disk.run(self._disk.sync_folder)
+
+    async def aclose(self) -> None:
+        with suppress(Undone):
+            await self.sync()
+        self._committer.stop()
+        await self._disk.run(self._journal.close)
+
+    def _snapshot(self) -> tuple[dict[str, Any], Ints]:
+        snapshot, slots = self._state.core.snapshot()
+        return snapshot, self._state.slab.ids[slots]
+
+    async def _go_back(self, cause: str) -> None:
+        self._outage = cause
+        self._adopt(QueueState(self.identity.spec))
+        while self._outage is not None:
+            try:
+                self._adopt(await self._disk.run(self._journal.load))
+                self._outage, self._refuse_until = None, time.monotonic() + REFUSE_SECONDS
+            except DataLoss as error:
+                _log.error("%s", error)
+                await asyncio.sleep(REFUSE_SECONDS)
+        self.on_change()

@@ -1,0 +1,75 @@
+"""The stores of a server."""
+
+import sqlite3
+from pathlib import Path
+
+from batchfeed.errors import DataLoss, InvalidArgument, ResourceExhausted
+from batchfeed.protocol import Identity
+from batchfeed.stores.base import Store
+from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.disk import Disk
+from batchfeed.stores.durable import DurableStore
+from batchfeed.stores.journal import Journal
+from batchfeed.stores.memory import MemoryStore
+
+
+class FolderStores:
+    """A server's stores: durable queues in a folder, and the others in memory.
+
+    Unless `claim_at_start` is set, a folder without queues is left alone until the first durable one is created, so
+    that several servers which keep nothing can run with the default folder.
+    """
+
+    def __init__(self, folder: Path, budget: MemoryBudget, claim_at_start: bool = True) -> None:
+        self._disk = Disk(folder)
+        self._budget = budget
+        self._claim_at_start = claim_at_start
+        self._durable: set[DurableStore] = set()
+
+    async def load(self) -> list[Store]:
+        if not self._claim_at_start and not self._disk.queue_files():
+            return []
+        self._disk.claim()
+        stores = [await self._open(path, None) for path in self._disk.queue_files()]
+        return [store for store in stores if store is not None]
+
+    async def create(self, identity: Identity) -> Store:
+        if not identity.spec.durable:
+            return MemoryStore(identity, self._budget)
+        if not self._disk.is_claimed:
+            if self._disk.queue_files():
+                raise InvalidArgument(
+                    f"another server has put queues in {self._disk.folder} since this one started; "
+                    "restart this one, or give it its own --data-dir"
+                )
+            self._disk.claim()
+        path = self._disk.path_for(identity.incarnation)
+        try:
+            store = await self._open(path, identity)
+            await self._disk.run(self._disk.sync_folder)
+        except (DataLoss, sqlite3.Error, OSError) as error:
+            for leftover in path.parent.glob(path.name + "*"):
+                leftover.unlink()
+            raise ResourceExhausted(f"the server's disk refused the new queue: {error.__cause__ or error}") from None
+        assert store is not None
+        return store
+
+    async def _open(self, path: Path, new: Identity | None) -> DurableStore | None:
+        journal = await self._disk.run(lambda: Journal(path, new))
+        if journal.identity is None:
+            await self._disk.run(journal.delete)
+            return None
+        try:
+            state = await self._disk.run(journal.load)
+        except BaseException:
+            await self._disk.run(journal.close)
+            raise
+        store = DurableStore(self._disk, journal, state, self._budget)
+        store.on_destroy = lambda: self._durable.discard(store)
+        self._durable.add(store)
+        return store
+
+    async def aclose(self) -> None:
+        for store in list(self._durable):
+            await store.aclose()
+        self._disk.close()

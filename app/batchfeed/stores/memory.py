@@ -1,0 +1,268 @@
+"""The store that keeps a queue in this process. No operation suspends, so none can be cancelled halfway."""
+
+import time
+from collections.abc import Callable, Collection
+from itertools import count as counting
+
+import numpy as np
+
+from batchfeed.batching.plan import rank_span
+from batchfeed.core import commands, rules
+from batchfeed.core.consumers import Consumer
+from batchfeed.core.leases import Leases
+from batchfeed.core.queue import QueueCore
+from batchfeed.errors import InvalidArgument, NotFound, OutOfRange, ProducerFailed, ResourceExhausted, SpecMismatch
+from batchfeed.protocol import AUTOMATIC_PREFIX, Fetch, Identity, Origin, Seat, Steps
+from batchfeed.records.records import Records
+from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
+from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
+from batchfeed.stores.base import Appended, Hold, Status, Store
+from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.limits import ByteLimits
+from batchfeed.stores.state import QueueState
+
+MAX_CONSUMERS = 10_000
+# A fetch gets later steps only up to about this size.
+MAX_FETCH_BYTES = 8 * 2**20
+
+
+class MemoryStore:
+    def __init__(self, identity: Identity, budget: MemoryBudget, clock: Callable[[], float] = time.monotonic) -> None:
+        self.identity = identity
+        self.on_change: Callable[[], None] = lambda: None
+        self._clock = clock
+        self._limits = ByteLimits(identity.spec, budget, lambda: self.on_change())
+        self._hold_ids = counting()
+        self._adopt(QueueState(identity.spec))
+
+    def _adopt(self, state: QueueState) -> None:
+        self._state = state
+        self._limits.account_for(state.slab)
+        self._leases = Leases()
+        for consumer in state.core.consumers.values():
+            self._renew(consumer)
+
+    @property
+    def _core(self) -> QueueCore:
+        return self._state.core
+
+    def _apply(self, command: commands.Command, records: Records | None = None) -> None:
+        self._state.apply(command, records)
+        self._limits.account_for(self._state.slab)
+        self.on_change()
+
+    async def status(self) -> Status:
+        core = self._core
+        return Status(
+            ready=len(core.order),
+            held=core.held,
+            nbytes=self._state.slab.nbytes,
+            closed=core.closed,
+            error=core.error,
+            counters=Counters(enqueued=core.enqueued, acknowledged=core.acknowledged, returned=core.returned),
+            consumers=[self._describe(consumer) for consumer in core.consumers.values()],
+            finished_producers=len(core.producers.finished),
+            reports=dict(core.producers.reports),
+            full=self._limits.reached,
+            shares_limit=self._limits.others_could_free,
+        )
+
+    async def is_closed(self) -> bool:
+        return self._core.closed
+
+    async def is_full(self) -> bool:
+        return self._limits.reached is not None
+
+    async def sync(self) -> None:
+        pass
+
+    async def check_sizes(self, records: Records) -> None:
+        self._limits.check_each_fits(records)
+
+    async def append(self, records: Records, origin: Origin | None, came_before_close: bool) -> Appended:
+        core, producer = self._core, origin.producer if origin else None
+        skipped = core.producers.already_stored(origin, len(records)) if origin else 0
+        if skipped == len(records):
+            return Appended(0, skipped)
+        rules.check_takes_records(core, producer, came_before_close)
+        if producer:
+            core.producers.check_room_for(producer)
+        fresh = records.slice(skipped, min(len(records), skipped + rules.room(core)))
+        fresh = fresh.slice(0, self._limits.admit(fresh))
+        if len(fresh):
+            self._apply(commands.Append(len(fresh), producer), fresh)
+        return Appended(len(fresh), skipped)
+
+    async def check_can_fill(self, count: int, enqueues_waiting: bool) -> None:
+        rules.check_can_fill(self._core, count, enqueues_waiting)
+
+    async def draw(self, count: int, or_fewer: bool, enqueues_waiting: bool) -> Hold | None:
+        count = min(count, rules.drawable(self._core, count, or_fewer=or_fewer, enqueues_waiting=enqueues_waiting))
+        if not count:
+            return None
+        hold = next(self._hold_ids)
+        self._apply(commands.Draw(hold, count))
+        return Hold(hold, self._state.slab.get(self._core.holds[hold]))
+
+    async def settle(self, hold: Hold, delivered: bool) -> None:
+        self._apply(commands.Settle(hold.id, delivered))
+
+    async def peek(self, count: int) -> Records:
+        return self._state.slab.get(self._core.order.peek(count))
+
+    async def close(self, error: str | None) -> None:
+        if not self._core.closed or (error is not None and self._core.error is None):
+            self._apply(commands.Close(error))
+
+    async def destroy(self) -> None:
+        self._adopt(QueueState(self.identity.spec))
+
+    async def producer(self, producer: str) -> ProducerInfo:
+        return self._core.producers.info(producer)
+
+    async def named_producers(self) -> list[ProducerInfo]:
+        return [self._core.producers.info(producer) for producer in sorted(self._core.producers.named)]
+
+    async def finish(self, producer: str) -> None:
+        if producer.startswith(AUTOMATIC_PREFIX):
+            raise InvalidArgument(f"only a named producer can finish, and {producer!r} is an automatic id")
+        if producer not in self._core.producers.finished:
+            self._core.producers.check_room_for(producer)
+            self._apply(commands.Finish(producer))
+
+    async def report(self, producer: str, error: str) -> None:
+        self._apply(commands.Report(producer, error))
+
+    async def consumer(self, consumer: str) -> ConsumerInfo:
+        return self._describe(self._find(consumer))
+
+    async def open(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> bool:
+        check_rank(spec, rank)
+        existing = self._core.consumers.get(consumer)
+        if existing is None:
+            if len(self._core.consumers) >= MAX_CONSUMERS:
+                raise ResourceExhausted(f"the queue already has {MAX_CONSUMERS} consumers; delete those no longer used")
+            self._apply(commands.Open(consumer, spec.model_dump()))
+        elif differences := existing.spec.differences(spec):
+            raise SpecMismatch(
+                f"consumer {consumer!r} exists with another spec: {'; '.join(differences.values())}. "
+                "To change it, resume from a saved state, or delete the consumer",
+                fields=list(differences),
+            )
+        elif rank is not None:
+            self._apply(commands.Ack(consumer, rank, existing.first_step))
+        self._renew(self._core.consumers[consumer])
+        return existing is None
+
+    async def ack(self, seat: Seat, before: int | None) -> ConsumerSpec:
+        consumer = rules.seated(self._core, seat)
+        self._renew(consumer)
+        if before is not None and before > consumer.acked[seat.rank]:
+            consumer.check_dealt_before(before)
+            self._apply(commands.Ack(seat.consumer, seat.rank, before))
+        return consumer.spec
+
+    async def deal(self, seat: Seat, fetch: Fetch, rivals: int, enqueues_waiting: bool) -> bool:
+        consumer = rules.seated(self._core, seat)
+        if consumer.ended or fetch.step < consumer.next_step:
+            return True
+        size, or_fewer = consumer.spec.step_size, consumer.spec.ending != "leave"
+        try:
+            count = rules.drawable(
+                self._core, size, or_fewer=or_fewer, enqueues_waiting=enqueues_waiting, asker=seat.consumer
+            )
+        except (OutOfRange, ProducerFailed):
+            self._apply(commands.End(seat.consumer))
+            return True
+        if count:
+            steps = min(self._steps_to_send(consumer, fetch), count // size // (1 + rivals))
+            self._apply(commands.Deal(seat.consumer, max(1, steps), min(size, count)))
+        return count > 0
+
+    async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
+        consumer = rules.seated(self._core, seat)
+        consumer.check_fetchable(fetch.step)
+        self._renew(consumer)
+        if fetch.step == consumer.next_step:
+            if consumer.ended:
+                raise rules.the_end(self._core)
+            return None
+        shares = [
+            step.slots[slice(*rank_span(len(step.slots), consumer.spec.world_size, seat.rank))]
+            for step in consumer.dealt(fetch.step, self._steps_to_send(consumer, fetch))
+        ]
+        pressure = self._limits.share_of(consumer.held, consumer.held_bytes)
+        return Steps(fetch.step, list(map(len, shares)), self._state.slab.get(np.concatenate(shares)), pressure)
+
+    def _steps_to_send(self, consumer: Consumer, fetch: Fetch) -> int:
+        slab = self._state.slab
+        batch_bytes = consumer.spec.batch_size * (1 + slab.nbytes // max(1, len(slab)))
+        return max(1, min(fetch.max_steps, MAX_FETCH_BYTES // batch_bytes))
+
+    async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None:
+        check_rank(spec, rank)
+        if state.incarnation != self.identity.incarnation:
+            raise InvalidArgument("the state is from another history: another queue, or this one before it was remade")
+        existing = self._find(consumer)
+        existing.check_resumable(state)
+        self._apply(commands.AckAll(consumer, state.step))
+        if existing.spec.differences(spec):
+            self._apply(commands.Regroup(consumer, spec.model_dump()))
+        elif rank is not None:
+            self._apply(commands.Ack(consumer, rank, state.step))
+        self._renew(self._core.consumers[consumer])
+
+    async def leave(self, consumer: str) -> None:
+        if consumer in self._core.consumers:
+            self._apply(commands.Leave(consumer))
+        self._leases.drop(consumer)
+
+    async def expire_leases(self, waiting: Collection[str]) -> float | None:
+        for consumer in self._leases.overdue(self._clock()):
+            if consumer in waiting:
+                self._renew(self._core.consumers[consumer])
+            else:
+                await self.leave(consumer)
+        return self._leases.next_due_in(self._clock())
+
+    def _renew(self, consumer: Consumer) -> None:
+        self._leases.renew(consumer.name, consumer.spec.lease, self._clock())
+
+    def _find(self, consumer: str) -> Consumer:
+        if consumer not in self._core.consumers:
+            raise NotFound(f"queue {self.identity.name!r} has no consumer {consumer!r}")
+        return self._core.consumers[consumer]
+
+    def _describe(self, consumer: Consumer) -> ConsumerInfo:
+        return ConsumerInfo(
+            id=consumer.name,
+            spec=consumer.spec,
+            incarnation=self.identity.incarnation,
+            generation=consumer.generation,
+            step=consumer.first_step,
+            next_step=consumer.next_step,
+            acked=consumer.acked,
+            ended=consumer.ended,
+            held=consumer.held,
+            held_bytes=consumer.held_bytes,
+            drained=self._core.closed and not len(self._state.slab),
+        )
+
+
+class MemoryStores:
+    """Stores with no disk behind them."""
+
+    def __init__(self, budget: MemoryBudget | None = None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._budget = budget or MemoryBudget()
+        self._clock = clock
+
+    async def load(self) -> list[Store]:
+        return []
+
+    async def create(self, identity: Identity) -> Store:
+        if identity.spec.durable:
+            raise InvalidArgument("a durable queue needs a server: run `batchfeed serve`")
+        return MemoryStore(identity, self._budget, self._clock)
+
+    async def aclose(self) -> None:
+        pass

@@ -1,0 +1,139 @@
+"""Records in memory, addressed by slot number, in one array for each column."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchfeed.records.records import Column, Records
+from batchfeed.records.rows import Ints, Rows
+from batchfeed.schema.component import Form
+
+# Up to this width a value is smaller than the object that would otherwise hold it.
+_INLINE_BYTES = 32
+_SMALLEST_WORTH_COMPACTING = 4096
+
+
+class _Inline:
+    """Small values of one size, side by side."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self.arrays: list[NDArray[Any]] = [np.zeros(0, f"V{width}")]
+
+    def put(self, slots: Ints, rows: Rows) -> None:
+        self.arrays[0][slots] = rows.packed().view(self.arrays[0].dtype)
+
+    def get(self, slots: Ints) -> Rows:
+        return Rows(np.full(len(slots), self._width), self.arrays[0][slots].view(np.uint8))
+
+    def free(self, slots: Ints) -> None:
+        pass
+
+    def weigh(self, slots: Ints) -> int:
+        return len(slots) * self._width
+
+
+class _Boxed:
+    """Any other values, each in `bytes` of its own, so that it is freed the moment it leaves."""
+
+    def __init__(self) -> None:
+        self.arrays: list[NDArray[Any]] = [np.zeros(0, np.int64), np.zeros(0, object)]
+
+    def put(self, slots: Ints, rows: Rows) -> None:
+        sizes, values = self.arrays
+        sizes[slots], values[slots] = rows.sizes, np.fromiter(rows.copies(), object, len(slots))
+
+    def get(self, slots: Ints) -> Rows:
+        sizes, values = self.arrays
+        return Rows(sizes[slots], values[slots].tolist())
+
+    def free(self, slots: Ints) -> None:
+        self.arrays[1][slots] = None
+
+    def weigh(self, slots: Ints) -> int:
+        return int(self.arrays[0][slots].sum())
+
+
+def _strips_for(form: Form) -> list[_Inline | _Boxed]:
+    if form.is_string:
+        return [_Boxed(), _Boxed()]
+    width = form.fixed_elements * form.dtype.itemsize
+    return [_Inline(width) if not form.variable_axes and width <= _INLINE_BYTES else _Boxed()]
+
+
+def bookkeeping_bytes(forms: Sequence[Form]) -> int:
+    """About how much memory a record takes beyond its data: id, order, lengths, and a header for each box."""
+    boxes = sum(isinstance(strip, _Boxed) for form in forms for strip in _strips_for(form))
+    return 24 + 8 * sum(len(form.variable_axes) for form in forms) + 60 * boxes
+
+
+class Slab:
+    def __init__(self, forms: Sequence[Form]) -> None:
+        self._forms = forms
+        self.ids: Ints = np.zeros(0, np.int64)
+        self._lengths = [np.zeros((0, len(form.variable_axes)), np.int64) for form in forms]
+        self._columns = [_strips_for(form) for form in forms]
+        self._strips = [strip for strips in self._columns for strip in strips]
+        self._free = array("q")
+        self.nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self.ids) - len(self._free)
+
+    @property
+    def is_sparse(self) -> bool:
+        return len(self.ids) > max(_SMALLEST_WORTH_COMPACTING, 8 * len(self))
+
+    def put(self, records: Records, ids: Ints) -> Ints:
+        slots = self._allocate(len(records))
+        self.ids[slots] = ids
+        for column, lengths, strips in zip(records.columns, self._lengths, self._columns, strict=True):
+            lengths[slots] = column.lengths
+            for strip, rows in zip(strips, column.parts, strict=True):
+                strip.put(slots, rows)
+        self.nbytes += records.nbytes
+        return slots
+
+    def get(self, slots: Ints) -> Records:
+        columns = [
+            Column(form, lengths[slots], *(strip.get(slots) for strip in strips))
+            for form, lengths, strips in zip(self._forms, self._lengths, self._columns, strict=True)
+        ]
+        return Records(columns, self.ids[slots])
+
+    def free(self, slots: Ints) -> None:
+        self.nbytes -= self.weigh(slots)
+        for strip in self._strips:
+            strip.free(slots)
+        self._free.frombytes(slots.tobytes())
+
+    def weigh(self, slots: Ints) -> int:
+        return sum(strip.weigh(slots) for strip in self._strips)
+
+    def priorities(self, slots: Ints) -> Ints:
+        return self._strips[0].get(slots).packed().view(np.int64)
+
+    def compact(self, slots: Ints) -> Ints:
+        """Keep only `slots`, which must be all that are in use, and give their new numbers."""
+        self.ids = self.ids[slots]
+        self._lengths = [lengths[slots] for lengths in self._lengths]
+        for strip in self._strips:
+            strip.arrays = [values[slots] for values in strip.arrays]
+        self._free = array("q")
+        return np.arange(len(slots))
+
+    def _allocate(self, count: int) -> Ints:
+        if len(self._free) < count:
+            old = len(self.ids)
+            new = old + max(count - len(self._free), old // 8)
+            for values in (self.ids, *self._lengths, *(values for strip in self._strips for values in strip.arrays)):
+                # In place, a large array grows without being copied. No view of these arrays is ever handed out.
+                values.resize((new, *values.shape[1:]), refcheck=False)
+            self._free.frombytes(np.arange(old, new, dtype=np.int64).tobytes())
+        start = len(self._free) - count
+        slots = np.array(self._free[start:], np.int64)
+        del self._free[start:]
+        return slots
