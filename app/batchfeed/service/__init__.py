@@ -1,0 +1,1 @@
+"""The awaitable queue, and the registry of queues."""

@@ -1,0 +1,38 @@
+"""The timer that returns the records of consumers who have gone quiet."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+
+from batchfeed.errors import BatchfeedError
+from batchfeed.stores.base import Store
+
+_log = logging.getLogger("batchfeed")
+_RETRY_SECONDS = 1.0
+
+
+class LeaseTimer:
+    def __init__(self, store: Store, waiting: Callable[[], Collection[str]]) -> None:
+        self._store = store
+        self._waiting = waiting
+        self._timer: asyncio.TimerHandle | None = None
+        self._running: asyncio.Task[None] | None = None
+
+    async def check(self) -> None:
+        """Expire what is overdue, and come back when the next lease is."""
+        try:
+            delay = await self._store.expire_leases(self._waiting())
+            await self._store.sync()
+        except BatchfeedError as error:
+            _log.warning("leases of queue %r could not be checked: %s", self._store.identity.name, error)
+            delay = _RETRY_SECONDS
+        self.stop()
+        if delay is not None:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._fire)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _fire(self) -> None:
+        self._running = asyncio.create_task(self.check())

@@ -1,0 +1,105 @@
+"""Why a caller is waiting, in one sentence, and whether anything can end the wait."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from batchfeed.errors import Stalled
+from batchfeed.protocol import AUTOMATIC_PREFIX, Seat
+from batchfeed.schema.queue import QueueSpec, record_limit
+from batchfeed.stores.base import Status
+
+
+@dataclass(slots=True)
+class Offer:
+    """A waiting enqueue, and how far it has got."""
+
+    count: int
+    producer: str | None
+    accepted: int = 0
+    skipped: int = 0
+    safe: int = 0  # How many of the accepted the store has synced.
+
+    @property
+    def done(self) -> int:
+        return self.accepted + self.skipped
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """A waiting dequeue or, with a seat, a waiting fetch."""
+
+    count: int
+    seat: Seat | None = None
+    prefetch: bool = False
+
+
+class LastEnqueue(NamedTuple):
+    at: float
+    producer: str | None
+
+
+def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -> str:
+    parts = [f"wanted room for {offer.count - offer.done} records"]
+    if status.ready >= record_limit(spec):
+        parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
+    elif status.full:
+        parts.append(f"{status.ready} ready and {status.held} held, with {status.nbytes} bytes, reach {status.full}")
+    return "; ".join(parts + _ahead(ahead))
+
+
+def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int, last: LastEnqueue | None) -> str:
+    floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
+    parts = [f"wanted {demand.count}{floor}", f"{status.ready} ready", *_ahead(ahead)]
+    if status.closed:
+        parts.append(
+            f"the queue is closed, but {status.held} held records may yet come back" if status.held else "closed"
+        )
+    elif last is None:
+        parts.append("no enqueue since the server started" if status.counters.enqueued else "no enqueue yet")
+    else:
+        named = last.producer is not None and not last.producer.startswith(AUTOMATIC_PREFIX)
+        parts.append(
+            f"last enqueue {time.monotonic() - last.at:.0f} s ago" + (f" from {last.producer}" if named else "")
+        )
+    if spec.producers and not status.closed:
+        parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
+    if status.full:
+        parts.append(f"{status.full} is reached, with {status.held} records held")
+        for consumer in sorted(status.consumers, key=lambda consumer: -consumer.held_bytes)[:1]:
+            if consumer.held:
+                rank = consumer.acked.index(consumer.step)
+                parts.append(f"rank {rank} of consumer {consumer.id!r} has not acknowledged step {consumer.step}")
+    parts += [f"producer {producer} reported {error!r}" for producer, error in status.reports.items()]
+    return "; ".join(parts)
+
+
+def _ahead(count: int) -> list[str]:
+    return [f"{count} earlier calls are waiting"] if count else []
+
+
+def stall(spec: QueueSpec, status: Status, demand: Demand, waiting: Iterable[Demand]) -> Stalled | None:
+    """The error for an unmet demand, if no new record fits and nobody who is still running can free any bytes."""
+    if not status.full or status.shares_limit or status.held > sum(each.held for each in status.consumers):
+        return None
+    stuck = {
+        (other.seat.consumer, other.seat.rank)
+        for other in waiting
+        if other.seat is not None and (other is demand or not other.prefetch)
+    }
+    holders = [consumer for consumer in status.consumers if consumer.held]
+    for consumer in holders:
+        slowest = [rank for rank, acked in enumerate(consumer.acked) if acked == consumer.step]
+        if not any((consumer.id, rank) in stuck for rank in slowest):
+            return None
+    if holders:
+        steps = sum(consumer.next_step - consumer.step for consumer in holders)
+        return Stalled(
+            f"{status.full} is filled by {steps} steps that {', '.join(repr(each.id) for each in holders)} has not "
+            "committed; commit more often, or raise that limit"
+        )
+    return Stalled(
+        f"{status.full} is reached with {status.ready} records ready, but a draw of {demand.count} needs "
+        f"{demand.count + spec.min_after_dequeue}; raise that limit, or lower min_after_dequeue or the batch size"
+    )

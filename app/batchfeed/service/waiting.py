@@ -1,0 +1,206 @@
+"""The waiting room: a line of producers and a line of consumers, who take turns at the store.
+
+Only the head of a line gets a turn, so callers are served in arrival order. A waiter is woken empty-handed and takes
+what it wants itself, since asyncio can still cancel a task that has been woken. As in TensorFlow, a line goes on for
+as far as it can before the other line moves; seeded orders depend on that.
+"""
+
+import asyncio
+import time
+from bisect import insort
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from batchfeed.errors import BatchfeedError, Unavailable
+from batchfeed.protocol import Wait
+
+# How long a place is kept for a caller who said that it would call again.
+KEEP_PLACE_SECONDS = 5.0
+
+Want = TypeVar("Want")
+
+
+@dataclass(eq=False)
+class _Absence:
+    ticket: int
+    since: float
+    timer: asyncio.TimerHandle
+
+
+@dataclass(eq=False)
+class Line(Generic[Want]):
+    places: list["Place[Want]"] = field(default_factory=list)
+    absent: dict[str, _Absence] = field(default_factory=dict)
+    # Something has changed since the head last tried.
+    due: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.places or self.absent)
+
+
+class Place(Generic[Want]):
+    def __init__(
+        self, room: "WaitingRoom", line: Line[Want], want: Want, wait: Wait, ticket: int, since: float
+    ) -> None:
+        self.want = want
+        self.ticket = ticket
+        self.since = since
+        self.line = line
+        self.expired = False
+        self.timed_out = False
+        self._room = room
+        self._wait = wait
+        self._tried = False
+        self._dismissed = False
+        self._error: BatchfeedError | None = None
+        self._wakeup: asyncio.Future[None] | None = None
+        self._alarms: list[asyncio.TimerHandle | asyncio.Task[None]] | None = None
+
+    @property
+    def ahead(self) -> int:
+        return self.line.places.index(self)
+
+    async def turn(self) -> bool:
+        """Wait for a turn; calling again says that the last one was of no use. False if timed out or dismissed."""
+        if self._tried:
+            self._room.give_up_turn(self)
+        while True:
+            if self._error is not None:
+                raise self._error
+            if self._dismissed or self.timed_out:
+                return False
+            if self._room.has_turn(self):
+                self._tried = True
+                return True
+            # While its line is moving, a caller is only waiting for those before it to run, which is no timeout.
+            if self.expired and not self._room.is_moving(self.line):
+                self.timed_out = True
+                return False
+            await self._sleep()
+
+    def dismiss(self, error: BatchfeedError | None = None) -> None:
+        """Make `turn` raise `error`, or without one return False."""
+        self._dismissed, self._error = True, self._error or error
+        self.wake()
+
+    def wake(self) -> None:
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
+
+    async def _sleep(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._alarms is None:
+            self._alarms = []
+            if self._wait.timeout is not None:
+                self._alarms.append(loop.call_later(self._wait.timeout, self._expire))
+            if self._wait.abandoned is not None:
+                self._alarms.append(loop.create_task(self._watch(self._wait.abandoned)))
+        self._wakeup = loop.create_future()
+        await self._wakeup
+
+    def _expire(self) -> None:
+        self.expired = True
+        self.wake()
+
+    async def _watch(self, abandoned: Callable[[], Awaitable[None]]) -> None:
+        await abandoned()
+        self.dismiss(Unavailable("the caller went away"))
+
+    def disarm(self) -> None:
+        for alarm in self._alarms or ():
+            alarm.cancel()
+
+
+class WaitingRoom:
+    def __init__(self, *lines: Line[Any]) -> None:
+        self._lines = lines
+        self._tickets = count()
+        self._turn: Place[Any] | None = None
+        self._line = lines[0]
+        # The current line yields to the other before anyone who came after it began to move, so neither starves.
+        self._line_began = 0
+        self._observers: list[tuple[int, asyncio.Future[None]]] = []
+
+    @contextmanager
+    def join(self, line: Line[Want], want: Want, wait: Wait) -> Iterator[Place[Want]]:
+        absence = self._recall(line, wait.waiter)
+        ticket, since = (absence.ticket, absence.since) if absence else (next(self._tickets), time.monotonic())
+        place = Place(self, line, want, wait, ticket, since)
+        insort(line.places, place, key=lambda place: place.ticket)
+        line.due |= line.places[0] is place
+        self._pass_turn()
+        try:
+            yield place
+        finally:
+            place.disarm()
+            line.places.remove(place)
+            if place.timed_out and wait.keep_place and wait.waiter is not None:
+                self._recall(line, wait.waiter)
+                timer = asyncio.get_running_loop().call_later(KEEP_PLACE_SECONDS, self._forget, line, wait.waiter)
+                line.absent[wait.waiter] = _Absence(ticket, since, timer)
+            if self._turn is place:
+                self._turn = None
+            self.changed()
+
+    def changed(self, *lines: Line[Any]) -> None:
+        """Have the heads of these lines, or of all, try again."""
+        for line in lines or self._lines:
+            line.due = True
+        self._pass_turn()
+
+    def dismiss_all(self, line: Line[Any], error: Callable[[], BatchfeedError]) -> None:
+        for place in line.places:
+            place.dismiss(error())
+        for waiter in list(line.absent):
+            self._recall(line, waiter)
+        self.changed()
+
+    async def settled(self) -> None:
+        """Let the waiters whom an earlier call has released finish first, as if that call had served them."""
+        if self._turn is not None:
+            future = asyncio.get_running_loop().create_future()
+            self._observers.append((next(self._tickets), future))
+            await future
+
+    def has_turn(self, place: Place[Any]) -> bool:
+        return self._turn is place
+
+    def is_moving(self, line: Line[Any]) -> bool:
+        return line.due or (self._turn is not None and self._turn.line is line)
+
+    def give_up_turn(self, place: Place[Any]) -> None:
+        self._turn = None
+        for other in place.line.places:
+            if other.expired:
+                other.timed_out = True
+                other.wake()
+        self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        if self._turn is not None:
+            return
+        due = [line for line in self._lines if line.due and line.places]
+        if due:
+            if self._line not in due or self._line.places[0].ticket > self._line_began:
+                self._line = next((line for line in due if line is not self._line), self._line)
+                self._line_began = next(self._tickets)
+            self._line.due = False
+            self._turn = self._line.places[0]
+            self._turn.wake()
+        while self._observers and (self._turn is None or self._observers[0][0] < self._turn.ticket):
+            _, future = self._observers.pop(0)
+            if not future.done():
+                future.set_result(None)
+
+    def _recall(self, line: Line[Any], waiter: str | None) -> _Absence | None:
+        absence = None if waiter is None else line.absent.pop(waiter, None)
+        if absence is not None:
+            absence.timer.cancel()
+        return absence
+
+    def _forget(self, line: Line[Any], waiter: str) -> None:
+        self._recall(line, waiter)
+        self.changed()
