@@ -1,0 +1,42 @@
+"""The memory for enqueue bodies. It is apart from the queues', so waiting producers never hold up trainers."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from batchfeed.errors import DeadlineExceeded, Unavailable
+from batchfeed.protocol import Wait
+from batchfeed.service.waiting import Line, WaitingRoom
+
+MAX_BODY_BYTES = 512 * 2**20
+SMALLEST_ALLOWANCE = 64 * 2**20
+
+
+class BodyAllowance:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.used = 0
+        self._line: Line[int] = Line()
+        self._room = WaitingRoom(self._line)
+
+    @asynccontextmanager
+    async def reserve(self, nbytes: int, timeout: float) -> AsyncIterator[None]:
+        """Wait, in arrival order, for room. A body larger than the whole allowance gets it all to itself."""
+        nbytes = min(nbytes, self.total)
+        with self._room.join(self._line, nbytes, Wait(timeout)) as place:
+            while await place.turn():
+                if self.used + nbytes <= self.total:
+                    break
+            else:
+                raise DeadlineExceeded(
+                    f"timed out: other enqueues' bodies take {self.used} of the {self.total} bytes allowed for them",
+                    accepted=0,
+                )
+            self.used += nbytes
+        try:
+            yield
+        finally:
+            self.used -= nbytes
+            self._room.changed()
+
+    def stop(self) -> None:
+        self._room.dismiss_all(self._line, lambda: Unavailable("the server is shutting down", accepted=0))

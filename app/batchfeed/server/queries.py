@@ -1,0 +1,99 @@
+"""The query parameters of each route."""
+
+from typing import Annotated, Self
+from urllib.parse import unquote_plus
+
+from pydantic import AfterValidator, Field, model_validator
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.protocol import MAX_TIMEOUT, Origin
+from batchfeed.schema.base import DEFAULT_CONTAINER, MAX_INT64, MAX_RECORDS, Name, Spec, check_container
+from batchfeed.schema.batch import Layout
+
+Number = Annotated[int, Field(ge=0, le=MAX_INT64)]
+RecordCount = Annotated[int, Field(ge=0, le=MAX_RECORDS)]
+Container = Annotated[str, AfterValidator(check_container)]
+
+
+class Query(Spec):
+    container: Container = Field(default=DEFAULT_CONTAINER, description="The namespace of the queue.")
+
+    @classmethod
+    def read(cls, query_string: bytes) -> Self:
+        """An empty value is an absent one, and a name alone is a flag that is set."""
+        fields = {}
+        for pair in filter(None, query_string.decode("latin-1").split("&")):
+            name, equals, value = pair.partition("=")
+            if value or not equals:
+                fields[unquote_plus(name)] = unquote_plus(value) if equals else "true"
+        try:
+            return cls(**fields)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"in the query, {error}") from None
+
+
+class QueueQuery(Query):
+    incarnation: Name | None = Field(None, description="Answer `not_found` unless the queue is this incarnation.")
+
+
+class WaitingQuery(QueueQuery):
+    timeout: float = Field(30.0, ge=0, le=MAX_TIMEOUT, allow_inf_nan=False, description="Seconds to wait; 0 for none.")
+    waiter: Name | None = Field(None, description="A key that the calls of one long wait share.")
+    keep_place: bool = Field(False, description="On a timeout, keep the place in line for this `waiter`'s next call.")
+
+
+class EnqueueQuery(WaitingQuery):
+    producer: Name | None = Field(None, description="With `offset`, makes the request safe to resend.")
+    offset: Number | None = Field(None, description="How many of the producer's records come before these.")
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.producer is None) != (self.offset is None):
+            raise InvalidArgument("give both producer and offset, or neither")
+        return self
+
+    @property
+    def origin(self) -> Origin | None:
+        return None if self.producer is None or self.offset is None else Origin(self.producer, self.offset)
+
+
+class DequeueQuery(WaitingQuery):
+    n: RecordCount | None = Field(None, description="Records in the batch. Without it: one record, with no batch axis.")
+    up_to: bool = Field(False, description="Take fewer than `n` once the queue is closed.")
+    layout: Layout = "padded"
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        if self.n is None and self.layout == "sparse":
+            raise InvalidArgument("layout=sparse needs n")
+        return self
+
+
+class PeekQuery(QueueQuery):
+    n: RecordCount = Field(10, description="The most records to show.")
+    layout: Layout | None = Field(None, description="By default padded, or ragged if a shape is not declared.")
+
+
+class CloseQuery(QueueQuery):
+    cancel_pending_enqueues: bool = Field(False, description="Also refuse the enqueues that are already waiting.")
+
+
+class RankQuery(QueueQuery):
+    rank: Number | None = Field(None, description="The caller's rank, which then starts at the answer's `step`.")
+
+
+class SeatQuery(QueueQuery):
+    generation: Number = Field(description="As the consumer's creation, attachment or resumption answered it.")
+    rank: Number = 0
+
+
+class AckQuery(SeatQuery):
+    before: Number | None = Field(None, description="Acknowledge all steps before this. Without it: a heartbeat.")
+
+
+class FetchQuery(SeatQuery, WaitingQuery):
+    step: Number
+    max_steps: Annotated[RecordCount, Field(ge=1)] = Field(1, description="Also give later steps that are ready now.")
+    ack_before: Number | None = Field(None, description="First acknowledge all steps before this.")
+    layout: Layout | None = Field(None, description="By default, the consumer's.")
+    prefetch: bool = Field(False, description="The trainer is still busy, and may yet acknowledge more.")
