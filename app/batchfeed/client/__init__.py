@@ -1,0 +1,1 @@
+"""The Python API, written once over a backend."""

@@ -1,0 +1,158 @@
+"""The public clients. They differ in their transport and runtime, and share the rest."""
+
+import os
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self, TypedDict, Unpack
+
+from batchfeed.client.blocking_transport import BlockingTransport
+from batchfeed.client.http import HttpBackend, HttpQueue
+from batchfeed.client.link import Cleanups, Link
+from batchfeed.client.patience import Retries
+from batchfeed.client.queues import AsyncQueue, Queue
+from batchfeed.client.runtime import Runtime, Tasks, Threads, run_blocking
+from batchfeed.client.transport import Address, Transport
+from batchfeed.errors import InvalidArgument
+from batchfeed.protocol import AUTOMATIC_PREFIX, DEFAULT_PORT, fresh_id
+from batchfeed.schema.base import check_container, check_name
+from batchfeed.schema.component import Component
+from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.status import QueueInfo
+
+
+class QueueFields(TypedDict, total=False):
+    kind: str
+    components: Sequence[Component | Mapping[str, Any]]
+    component_types: Sequence[Any]
+    shapes: Sequence[Sequence[int | None] | None] | None
+    names: Sequence[str] | None
+    capacity: int | None
+    min_after_dequeue: int
+    seed: int
+    seed2: int
+    max_bytes: int | None
+    producers: int | None
+    durable: bool
+
+
+class _Client:
+    def __init__(self, url: str | None = None, *, token: str | None = None, retry_for: float | None = None) -> None:
+        """`url` and `token` default to BATCHFEED_URL and BATCHFEED_TOKEN.
+
+        A call that gets no answer is repeated for `retry_for` seconds: by default 60, or 5 if the server has never
+        answered this client.
+        """
+        address = Address.parse(url or os.environ.get("BATCHFEED_URL") or f"http://127.0.0.1:{DEFAULT_PORT}")
+        token = (token or os.environ.get("BATCHFEED_TOKEN", "")).strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidArgument("the token must be printable ASCII")
+        transport, self._runtime = self._io(address)
+        self._server = HttpBackend(transport, token)
+        self._heartbeats = HttpBackend(BlockingTransport(address), token)
+        self._retries = Retries(self._runtime, retry_for)
+        self._cleanups = Cleanups()
+
+    @staticmethod
+    def _io(address: Address) -> tuple[Transport, Runtime]:
+        raise NotImplementedError
+
+    @property
+    def url(self) -> str:
+        return str(self._server.transport.address)
+
+    async def _create(self, name: str | None, container: str | None, fields: QueueFields) -> Link:
+        # A generated name is made here, so that the request is safe to resend.
+        place = check_container(container), check_name(name or fresh_id(AUTOMATIC_PREFIX))
+        spec = QueueSpec.parse(fields)
+        return self._link(await self._retries.run(lambda: self._server.create_queue(*place, spec)))
+
+    async def _attach(self, name: str, container: str | None) -> Link:
+        place = check_container(container), check_name(name)
+        return self._link(await self._retries.run(lambda: self._server.queue(*place)))
+
+    def _link(self, queue: HttpQueue) -> Link:
+        return Link(queue, self._runtime, self._retries, self._cleanups, HttpQueue(self._heartbeats, queue.identity))
+
+    async def _list(self, container: str | None) -> list[QueueInfo]:
+        return await self._retries.run(lambda: self._server.list_queues(check_container(container)))
+
+    async def _delete_container(self, container: str) -> None:
+        await self._retries.run(lambda: self._server.delete_container(check_container(container)))
+
+    async def _close(self) -> None:
+        await self._cleanups.finish()
+        await self._server.transport.close()
+        await self._heartbeats.transport.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+
+class Client(_Client):
+    """A connection to a server. It pickles, survives a fork, and may be shared by threads."""
+
+    @staticmethod
+    def _io(address: Address) -> tuple[Transport, Runtime]:
+        return BlockingTransport(address), Threads()
+
+    def create_queue(
+        self, name: str | None = None, *, container: str | None = None, **spec: Unpack[QueueFields]
+    ) -> Queue:
+        """Create a queue, or attach to one with an equal spec. Without a name it gets a fresh, generated one."""
+        return Queue(run_blocking(self._create(name, container, spec)))
+
+    def queue(self, name: str, *, container: str | None = None) -> Queue:
+        """Attach to a queue that exists."""
+        return Queue(run_blocking(self._attach(name, container)))
+
+    def list_queues(self, *, container: str | None = None) -> list[QueueInfo]:
+        return run_blocking(self._list(container))
+
+    def delete_container(self, container: str) -> None:
+        """Drop every queue of a container."""
+        run_blocking(self._delete_container(container))
+
+    def close(self) -> None:
+        """Close idle connections. The client opens new ones if it is used again."""
+        run_blocking(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+class AsyncClient(_Client):
+    """The twin of `Client`, whose methods are awaited."""
+
+    @staticmethod
+    def _io(address: Address) -> tuple[Transport, Runtime]:
+        from batchfeed.client.async_transport import AsyncTransport  # aiohttp is slow to import.
+
+        return AsyncTransport(address), Tasks()
+
+    async def create_queue(
+        self, name: str | None = None, *, container: str | None = None, **spec: Unpack[QueueFields]
+    ) -> AsyncQueue:
+        return AsyncQueue(await self._create(name, container, spec))
+
+    async def queue(self, name: str, *, container: str | None = None) -> AsyncQueue:
+        return AsyncQueue(await self._attach(name, container))
+
+    async def list_queues(self, *, container: str | None = None) -> list[QueueInfo]:
+        return await self._list(container)
+
+    async def delete_container(self, container: str) -> None:
+        await self._delete_container(container)
+
+    async def close(self) -> None:
+        await self._close()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self.close()

@@ -1,0 +1,92 @@
+"""A trainer's place in a consumer's steps: what to fetch and what to acknowledge. No I/O; it is told the time."""
+
+from collections import deque
+
+from batchfeed.errors import DeadlineExceeded, Stalled
+from batchfeed.protocol import Fetch, Seat, Steps
+from batchfeed.records.records import Records
+
+# Left to itself, a cursor holds what the trainer uses in this time, so that a slow trainer hoards nothing.
+PREFETCH_SECONDS = 0.1
+MIN_PREFETCH, MAX_PREFETCH = 2, 128
+MAX_PREFETCH_BYTES = 32 * 2**20
+
+
+class Cursor:
+    def __init__(self, seat: Seat, step: int, *, auto_ack: bool, prefetch: int | None) -> None:
+        self.seat = seat
+        self.step = step  # The next to hand out.
+        self.ack_due = self.ack_sent = self.ack_confirmed = step
+        self.failure: Exception | None = None
+        self.asked_at: float | None = None  # Since when the trainer has been waiting.
+        self.auto_ack = auto_ack
+        self._prefetch = prefetch
+        self._ready: deque[tuple[int, Records]] = deque()
+        self._held_off = False
+        self._handed_at: float | None = None
+        self._pace = PREFETCH_SECONDS
+        self._batch_bytes = 1
+
+    def ask(self, now: float) -> None:
+        """The trainer wants a batch, and so is done with all that it has had."""
+        self.asked_at = now
+        if self.auto_ack:
+            self.ack_due = self.step
+        if self._handed_at is not None:
+            self._pace = 0.7 * self._pace + 0.3 * (now - self._handed_at)
+            self._handed_at = None
+
+    def take(self, now: float) -> tuple[int, Records] | None:
+        """The next step; else the failure that came after the last one, once; else None."""
+        if self._ready:
+            self.step += 1
+            self.asked_at, self._handed_at = None, now
+            return self._ready.popleft()
+        if self.failure is not None:
+            failure, self.failure, self.asked_at, self._held_off = self.failure, None, None, True
+            raise failure
+        return None
+
+    def drop_prefetched(self) -> None:
+        self._ready.clear()
+        self.failure, self._held_off, self.ack_sent = None, False, self.ack_confirmed
+
+    @property
+    def is_starved(self) -> bool:
+        return self.asked_at is not None and not self._ready
+
+    @property
+    def _depth(self) -> int:
+        if self._prefetch is not None:
+            return self._prefetch
+        by_time = int(PREFETCH_SECONDS / max(self._pace, 1e-6))
+        return max(MIN_PREFETCH, min(by_time, MAX_PREFETCH, MAX_PREFETCH_BYTES // self._batch_bytes))
+
+    @property
+    def wants_fetch(self) -> bool:
+        if self.failure is not None:
+            return False
+        return self.is_starved or (not self._held_off and 0 < self._depth >= 2 * len(self._ready))
+
+    def next_fetch(self) -> Fetch:
+        self.ack_sent = self.ack_due
+        room = self._depth - len(self._ready) + self.is_starved
+        return Fetch(self.step + len(self._ready), max(1, room), self.ack_due, prefetch=not self.is_starved)
+
+    def received(self, fetch: Fetch, steps: Steps) -> None:
+        self._ready.extend(steps)
+        self._held_off = False
+        self._batch_bytes = 1 + steps.records.nbytes // len(steps.counts)
+        self.confirm(fetch.ack_before or 0)
+
+    def failed(self, fetch: Fetch, error: Exception) -> None:
+        """A prefetch that got nowhere is no concern of the trainer's: it is tried again once the trainer waits."""
+        if isinstance(error, Stalled | DeadlineExceeded) and (fetch.prefetch or not self.is_starved):
+            self._held_off = True
+        else:
+            self.failure = error
+
+    def confirm(self, before: int) -> None:
+        self.ack_confirmed = max(self.ack_confirmed, before)
+        self.ack_sent = max(self.ack_sent, before)
+        self.ack_due = max(self.ack_due, before)

@@ -1,0 +1,148 @@
+"""The background jobs that keep one cursor supplied, acknowledged and alive."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from batchfeed.client.cursor import Cursor
+from batchfeed.client.link import Link
+from batchfeed.client.patience import Deadline, LongWait
+from batchfeed.client.runtime import Threads
+from batchfeed.errors import BatchfeedError, DeadlineExceeded
+from batchfeed.protocol import Fetch, QueueBackend, Steps
+from batchfeed.records.records import Records
+
+_log = logging.getLogger("batchfeed")
+
+# An acknowledgement waits this long for a fetch to ride on. The bound is what keeps trainers at the end of a queue
+# from waiting on each other.
+ACK_DELAY_SECONDS = 0.01
+WARN_AT_PRESSURE = 0.5
+
+
+class Feed:
+    """`on_loop_end` is awaited if the event loop cancels the jobs before `stop` does."""
+
+    def __init__(self, link: Link, cursor: Cursor, timeout: float, on_loop_end: Callable[[], Awaitable[None]]) -> None:
+        self._link = link
+        self._cursor = cursor
+        self._timeout = timeout
+        self._on_loop_end = on_loop_end
+        self._lock = link.runtime.lock()
+        self._arrived, self._fetch_wanted, self._ack_owed = (link.runtime.condition(self._lock) for _ in range(3))
+        self._warned = False
+        self._stopped = False
+        cursor.drop_prefetched()
+        with self._lock:
+            cursor.ask(time.monotonic())
+            self._jobs = [link.runtime.spawn(self._fetch_all), link.runtime.spawn(self._ack_all)]
+
+    async def next(self) -> tuple[int, Records] | None:
+        """The next step, or None if the feed was stopped meanwhile."""
+        cursor = self._cursor
+        with self._lock:
+            cursor.ask(time.monotonic())
+            self._ack_owed.notify()
+            try:
+                while (step := cursor.take(time.monotonic())) is None and not self._stopped:
+                    self._fetch_wanted.notify()
+                    await self._arrived.wait()
+            finally:
+                cursor.asked_at = None
+            if cursor.wants_fetch:
+                self._fetch_wanted.notify()
+            return step
+
+    def confirm(self, before: int) -> None:
+        with self._lock:
+            self._cursor.confirm(before)
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._stopped = True
+            self._arrived.notify()
+        for job in self._jobs:
+            job.cancel()
+
+    async def join(self) -> None:
+        for job in self._jobs:
+            await job.join()
+
+    async def _fetch_all(self) -> None:
+        while True:
+            with self._lock:
+                while not self._cursor.wants_fetch:
+                    await self._fetch_wanted.wait()
+            await self._fetch_next()
+            with self._lock:
+                self._arrived.notify()
+
+    async def _fetch_next(self) -> None:
+        cursor, long_wait = self._cursor, LongWait(self._link.name)
+        while True:
+            with self._lock:
+                fetch = cursor.next_fetch()
+                waited = time.monotonic() - cursor.asked_at if cursor.is_starved and cursor.asked_at else 0.0
+            left = max(0.0, self._timeout - waited)
+            wait = long_wait.poll(left)
+            try:
+                steps = await self._link.retries.run(
+                    partial(self._link.backend.fetch, cursor.seat, fetch, wait), Deadline(left)
+                )
+            except Exception as error:
+                if isinstance(error, DeadlineExceeded) and wait.keep_place:
+                    if cursor.is_starved:
+                        long_wait.log(error)
+                    continue
+                with self._lock:
+                    cursor.failed(fetch, error)
+            else:
+                self._received(fetch, steps)
+            return
+
+    def _received(self, fetch: Fetch, steps: Steps) -> None:
+        with self._lock:
+            self._cursor.received(fetch, steps)
+        if steps.pressure >= WARN_AT_PRESSURE and not self._cursor.auto_ack and not self._warned:
+            self._warned = True
+            _log.warning(
+                "steps that consumer %r has not committed take %.0f%% of the byte limit of queue %r; "
+                "commit more often, or raise max_bytes or --max-memory",
+                *(self._cursor.seat.consumer, 100 * steps.pressure, self._link.name),
+            )
+
+    async def _ack_all(self) -> None:
+        try:
+            while True:
+                await self._ack_next()
+        except asyncio.CancelledError:
+            if not self._stopped:
+                await self._on_loop_end()
+            raise
+
+    async def _ack_next(self) -> None:
+        cursor = self._cursor
+        with self._lock:
+            while cursor.ack_due <= cursor.ack_sent:
+                await self._ack_owed.wait()
+            owed = cursor.ack_due
+        await self._link.runtime.sleep(ACK_DELAY_SECONDS)
+        with self._lock:
+            if cursor.ack_sent >= owed:
+                return
+            before = cursor.ack_sent = cursor.ack_due
+        # Whatever is wrong, the next fetch or the closing meets it too, and carries this acknowledgement.
+        with suppress(BatchfeedError):
+            await self._link.retries.run(lambda: self._link.backend.ack(cursor.seat, before))
+            self.confirm(before)
+
+
+async def keep_alive(backend: QueueBackend, cursor: Cursor, lease: float) -> None:
+    """Renew a lease for ever. It runs on a thread of its own."""
+    while True:
+        await Threads().sleep(lease / 4)
+        with suppress(BatchfeedError):
+            await backend.ack(cursor.seat, None)

@@ -1,0 +1,147 @@
+"""The backend over HTTP: one request for each call, on either transport."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import BaseModel, ValidationError
+
+from batchfeed.client.transport import Request, Transport
+from batchfeed.errors import BatchfeedError
+from batchfeed.protocol import MAX_TIMEOUT, Fetch, Identity, Origin, Seat, Steps, Wait
+from batchfeed.records.batch import Batch, Record
+from batchfeed.records.records import Records
+from batchfeed.records.rows import Bytes
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
+from batchfeed.schema.component import Form
+from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
+from batchfeed.wire import binary_batches, binary_records, json, problems, safetensors
+
+# How long a server may be silent, beyond the wait that it was asked for, before it is taken for dead.
+ANSWER_SECONDS = 30.0
+
+Model = TypeVar("Model", bound=BaseModel)
+Body = Mapping[str, Any] | Sequence[memoryview] | None
+
+
+class HttpBackend:
+    def __init__(self, transport: Transport, token: str | None) -> None:
+        self.transport = transport
+        self.token = token
+
+    async def call(
+        self, method: str, path: str, query: Mapping[str, object], body: Body = None, wait: Wait | None = None
+    ) -> Bytes:
+        """Names are checked before they get here, and no other value in a path or query needs escaping."""
+        headers = {"Accept": safetensors.MEDIA_TYPE, "Accept-Encoding": "identity"}
+        if self.token:
+            headers["Authorization"] = f"Bearer {self.token}"
+        if body is not None:
+            headers["Content-Type"] = json.MEDIA_TYPE if isinstance(body, Mapping) else safetensors.MEDIA_TYPE
+        pieces = [memoryview(orjson.dumps(body))] if isinstance(body, Mapping) else body or []
+        headers["Content-Length"] = str(sum(map(len, pieces)))
+        seconds = 0.0
+        if wait is not None:
+            seconds = MAX_TIMEOUT if wait.timeout is None else wait.timeout
+            query = {**query, "timeout": f"{seconds:.4f}", "waiter": wait.waiter, "keep_place": wait.keep_place}
+        pairs = "&".join(f"{key}={value}" for key, value in query.items() if value is not None and value is not False)
+        response = await self.transport.send(
+            Request(method, f"{path}?{pairs}", headers, pieces, seconds + ANSWER_SECONDS)
+        )
+        if response.status >= 300:
+            raise problems.read(response.status, response.body)
+        return response.body
+
+    def parse(self, model: type[Model], body: Bytes) -> Model:
+        try:
+            return model.model_validate_json(body.tobytes())
+        except ValidationError:
+            raise BatchfeedError(f"{self.transport.address} did not answer as a batchfeed server would") from None
+
+    async def create_queue(self, container: str, name: str, spec: QueueSpec) -> "HttpQueue":
+        return self._attach(await self.call("PUT", f"/v1/queues/{name}", {"container": container}, spec.model_dump()))
+
+    async def queue(self, container: str, name: str) -> "HttpQueue":
+        return self._attach(await self.call("GET", f"/v1/queues/{name}", {"container": container}))
+
+    async def list_queues(self, container: str) -> list[QueueInfo]:
+        return self.parse(QueueList, await self.call("GET", "/v1/queues", {"container": container})).queues
+
+    async def delete_container(self, container: str) -> None:
+        await self.call("DELETE", f"/v1/containers/{container}", {})
+
+    def _attach(self, body: Bytes) -> "HttpQueue":
+        info = self.parse(QueueInfo, body)
+        return HttpQueue(self, Identity(info.container, info.name, info.incarnation, info.spec))
+
+
+class HttpQueue:
+    def __init__(self, server: HttpBackend, identity: Identity) -> None:
+        self.identity = identity
+        self.forms: Sequence[Form] = forms_of(identity.spec)
+        self._server = server
+
+    async def _call(
+        self, method: str, route: str, body: Body = None, wait: Wait | None = None, **query: object
+    ) -> Bytes:
+        query |= {"container": self.identity.container, "incarnation": self.identity.incarnation}
+        return await self._server.call(method, f"/v1/queues/{self.identity.name}{route}", query, body, wait)
+
+    async def info(self) -> QueueInfo:
+        return self._server.parse(QueueInfo, await self._call("GET", ""))
+
+    async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
+        body = safetensors.write(binary_records.to_tensors(records))
+        query = {"producer": origin.producer, "offset": origin.offset} if origin else {}
+        return self._server.parse(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
+
+    async def dequeue_one(self, wait: Wait) -> Record:
+        return binary_batches.read_record(self.forms, await self._call("POST", "/dequeue", wait=wait))
+
+    async def dequeue(self, spec: BatchSpec, wait: Wait) -> Batch:
+        # The server finishes these, so that a batch which cannot be finished stays in the queue.
+        up_to = spec.last == "partial"
+        file = await self._call("POST", "/dequeue", wait=wait, n=spec.batch_size, up_to=up_to, layout=spec.layout)
+        return binary_batches.read_batch(self.forms, file)
+
+    async def peek(self, count: int, layout: Layout | None) -> Batch:
+        return binary_batches.read_batch(self.forms, await self._call("GET", "/peek", n=count, layout=layout))
+
+    async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
+        await self._call("POST", "/close", {"error": error}, cancel_pending_enqueues=cancel_pending_enqueues)
+
+    async def delete(self) -> None:
+        await self._call("DELETE", "")
+
+    async def producer(self, producer: str) -> ProducerInfo:
+        return self._server.parse(ProducerInfo, await self._call("GET", f"/producers/{producer}"))
+
+    async def finish_producer(self, producer: str) -> ProducerInfo:
+        return self._server.parse(ProducerInfo, await self._call("POST", f"/producers/{producer}/finish"))
+
+    async def report_error(self, producer: str, error: str) -> None:
+        await self._call("POST", f"/producers/{producer}/report", {"error": error})
+
+    async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
+        answer = await self._call("PUT", f"/consumers/{consumer}", spec.model_dump(), rank=rank)
+        return self._server.parse(ConsumerInfo, answer)
+
+    async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
+        query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": "raw", **asdict(fetch)}
+        return Steps.read(self.forms, await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, **query))
+
+    async def ack(self, seat: Seat, before: int | None) -> None:
+        await self._call(
+            "POST", f"/consumers/{seat.consumer}/ack", generation=seat.generation, rank=seat.rank, before=before
+        )
+
+    async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
+        body = {"state": state.model_dump(), **spec.model_dump()}
+        return self._server.parse(
+            ConsumerInfo, await self._call("POST", f"/consumers/{consumer}/resume", body, rank=rank)
+        )
+
+    async def delete_consumer(self, consumer: str) -> None:
+        await self._call("DELETE", f"/consumers/{consumer}")

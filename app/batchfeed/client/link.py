@@ -1,0 +1,48 @@
+"""All that the parts of the client need in order to reach one queue."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from batchfeed.client.patience import Retries
+from batchfeed.client.runtime import Runtime
+from batchfeed.protocol import QueueBackend
+
+
+class Cleanups:
+    """The closing of async streams and writers that were dropped. `break` cannot await it, so later calls do."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
+    def start(self, cleanup: Coroutine[Any, Any, None]) -> None:
+        try:
+            task = asyncio.get_running_loop().create_task(cleanup)
+        except RuntimeError:
+            cleanup.close()
+            return
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def finish(self) -> None:
+        if self._tasks and (ours := [task for task in self._tasks if task.get_loop() is asyncio.get_running_loop()]):
+            await asyncio.wait(ours)
+
+
+@dataclass(frozen=True)
+class Link:
+    backend: QueueBackend
+    runtime: Runtime
+    retries: Retries
+    cleanups: Cleanups
+    # The same queue on a blocking transport, so that heartbeats go on while a training step blocks the event loop.
+    # None in-process, where a trainer cannot die without its queue.
+    heartbeat_backend: QueueBackend | None = None
+
+    @property
+    def name(self) -> str:
+        return self.backend.identity.name

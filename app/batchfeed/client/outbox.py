@@ -1,0 +1,196 @@
+"""A writer's buffer, and the background job that empties it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from batchfeed.client.link import Link
+from batchfeed.client.patience import Deadline, check_seconds
+from batchfeed.client.runtime import Job
+from batchfeed.client.shipment import Lane, Shipment
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument
+from batchfeed.protocol import AUTOMATIC_PREFIX
+from batchfeed.records.convert import RecordBuffer
+from batchfeed.schema.base import check_name, printable
+
+_log = logging.getLogger("batchfeed")
+
+FLUSH_BYTES = 2 * 2**20
+FLUSH_RECORDS = 2048
+# How long a writer that is left by an exception, or dropped, keeps trying to send what it has.
+LAST_TRY_SECONDS = 5.0
+
+
+class Outbox:
+    def __init__(self, link: Link, producer: str | None, flush_after: float) -> None:
+        if producer is not None and check_name(producer, "producer").startswith(AUTOMATIC_PREFIX):
+            raise InvalidArgument(f"a producer's name cannot start with {AUTOMATIC_PREFIX!r}")
+        self.link = link
+        self._producer = producer
+        self._flush_after = check_seconds(flush_after, "flush_after")
+        self._closed = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self._pid = os.getpid()
+        self._lock = self.link.runtime.lock()
+        self._has_work = self.link.runtime.condition(self._lock)
+        self._progress = self.link.runtime.condition(self._lock)
+        self._lane = Lane() if self._producer is None else None
+        self._offset = 0
+        self._buffer = self._new_buffer()
+        self._send_at = 0.0
+        self._shipment: Shipment | None = None
+        self._failure: Exception | None = None
+        self._job: Job | None = None
+
+    def _new_buffer(self) -> RecordBuffer:
+        return RecordBuffer(self.link.backend.forms, self.link.backend.identity.spec.max_bytes)
+
+    @property
+    def offset(self) -> int:
+        if self._lane is None:
+            raise InvalidArgument("a named writer learns its offset when it is entered; use `async with`")
+        return self._offset
+
+    @property
+    def pending(self) -> int:
+        with self._lock:
+            return len(self._buffer) + (self._shipment.count - self._shipment.done if self._shipment else 0)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._buffer.nbytes >= FLUSH_BYTES or len(self._buffer) >= FLUSH_RECORDS
+
+    async def open(self) -> None:
+        if self._pid != os.getpid():
+            if self._producer is not None:
+                raise InvalidArgument(f"writer {self._producer!r} belongs to the parent process; open another here")
+            self._begin()  # What was buffered is the parent's to send.
+        if self._lane is None and (producer := self._producer) is not None:
+            info = await self.link.retries.run(lambda: self.link.backend.producer(producer))
+            if self._lane is None:
+                self._lane, self._offset = Lane(producer, info.next_offset), info.next_offset
+
+    async def put(self, record: Any, timeout: float | None) -> None:
+        await self.open()
+        with self._lock:
+            if self._is_full or self._failure:
+                await self._wait_until(lambda: not self._is_full, timeout)
+            if self._closed:
+                raise InvalidArgument("the writer is closed")
+            self._buffer.add(record, self._offset)
+            self._offset += 1
+            if len(self._buffer) == 1:
+                self._send_at = time.monotonic() + self._flush_after
+            if len(self._buffer) == 1 or self._is_full:
+                self._wake()
+            overdue = time.monotonic() > self._send_at
+        if overdue:
+            await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
+
+    async def flush(self, timeout: float | None) -> None:
+        await self.open()
+        with self._lock:
+            target, self._send_at = self._offset, 0.0
+            await self._wait_until(lambda: self._offset - self.pending >= target, timeout)
+
+    async def close(self, timeout: float | None) -> None:
+        if self._pid != os.getpid() and self._producer is not None:
+            return
+        await self.open()
+        self._closed = True
+        try:
+            await self.flush(timeout)
+        finally:
+            job, self._job = self._job, None
+            if job is not None:
+                job.cancel()
+                await job.join()
+
+    async def finish(self, timeout: float | None) -> None:
+        if (producer := self._producer) is None:
+            raise InvalidArgument("only a named producer can finish: use queue.writer(producer=...)")
+        await self.open()
+        await self.close(timeout)
+        await self.link.retries.run(lambda: self.link.backend.finish_producer(producer))
+
+    async def fail(self, message: str) -> None:
+        await self.abandon()
+        await self.link.retries.run(lambda: self.link.backend.close(False, printable(message)))
+
+    async def leave(self, error: BaseException | None) -> None:
+        """The end of a `with` block."""
+        if error is None and not self._closed:
+            counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
+            await (self.finish(None) if counted and self._pid == os.getpid() else self.close(None))
+        elif error is not None:
+            await self.abandon()
+            try:
+                assert self._lane is not None
+                await self.link.backend.report_error(self._lane.producer, printable(f"{type(error).__name__}: {error}"))
+            except BatchfeedError as unsent:
+                _log.debug("the producer's error could not be reported: %s", unsent)
+
+    async def abandon(self) -> None:
+        """Close where no error can be raised."""
+        if self._pid != os.getpid() or self._lane is None or self._closed:
+            return
+        try:
+            await self.close(LAST_TRY_SECONDS)
+        except BatchfeedError as error:
+            _log.warning("%d records may not have reached queue %r: %s", self.pending, self.link.name, error)
+
+    async def _wait_until(self, done: Callable[[], bool], timeout: float | None) -> None:
+        """Raises the sender's failure once. The records stay, and the next call has them sent again."""
+        deadline = Deadline(timeout)
+        while True:
+            if self._failure is not None:
+                failure, self._failure, self._job = self._failure, None, None
+                failure.add_note(f"The writer still has {self.pending} records; flush() tries them again.")
+                raise failure
+            if done():
+                return
+            self._wake()
+            if not deadline.left:
+                raise DeadlineExceeded(
+                    f"timed out with {self.pending} records waiting to enter queue {self.link.name!r}"
+                )
+            await self._progress.wait(deadline.timeout)
+
+    def _wake(self) -> None:
+        self._job = self._job or self.link.runtime.spawn(self._send_all)
+        self._has_work.notify()
+
+    async def _send_all(self) -> None:
+        try:
+            while True:
+                await (await self._next_shipment()).send(Deadline(None))
+                with self._lock:
+                    self._shipment = None
+                    self._progress.notify()
+        except asyncio.CancelledError:
+            if not self._closed and self.pending:
+                self._job = None  # The event loop is ending with the writer still open.
+                await self.abandon()
+            raise
+        except Exception as error:
+            with self._lock:
+                self._failure = error
+                self._progress.notify()
+
+    async def _next_shipment(self) -> Shipment:
+        with self._lock:
+            while self._shipment is None:
+                early = self._send_at - time.monotonic()
+                if len(self._buffer) and (early <= 0 or self._is_full):
+                    assert self._lane is not None
+                    self._shipment = Shipment(self.link, self._lane, self._buffer.records())
+                    self._buffer = self._new_buffer()
+                    self._progress.notify()
+                else:
+                    await self._has_work.wait(min(early, 3600) if len(self._buffer) else None)
+            return self._shipment

@@ -1,0 +1,109 @@
+"""How long a call keeps trying: the caller's timeout, long waits made of short ones, and retries."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from batchfeed.client.runtime import Runtime
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
+from batchfeed.protocol import Wait, fresh_id
+from batchfeed.schema.base import brief, plain_number
+
+_log = logging.getLogger("batchfeed")
+
+POLL_SECONDS = 10.0
+RETRY_SECONDS = 60.0
+# A server that has never answered is more likely a wrong address than one that is restarting.
+FIRST_CONTACT_SECONDS = 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+Result = TypeVar("Result")
+# The system's generator, so that a trainer's seeded `random` is left alone and forks do not retry in step.
+_jitter = random.SystemRandom()
+
+
+def check_seconds(seconds: object, what: str) -> float:
+    """None is without end."""
+    seconds = math.inf if seconds is None else plain_number(seconds)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
+        raise InvalidArgument(f"{what} must be a number of seconds, 0 or more, or None; got {brief(seconds)}")
+    return float(seconds)
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self._at = time.monotonic() + check_seconds(timeout, "timeout")
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._at - time.monotonic())
+
+    @property
+    def timeout(self) -> float | None:
+        return None if self._at == math.inf else self.left
+
+
+class Retries:
+    """Repeats calls that got no answer, with growing, jittered pauses."""
+
+    def __init__(self, runtime: Runtime, retry_for: float | None) -> None:
+        self._runtime = runtime
+        self._retry_for = None if retry_for is None else check_seconds(retry_for, "retry_for")
+        self._answered = False
+
+    async def run(self, call: Callable[[], Awaitable[Result]], deadline: Deadline | None = None) -> Result:
+        give_up: Deadline | None = None
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                result = await call()
+            except Unavailable as error:
+                give_up = give_up or Deadline(self._seconds())
+                left = min(give_up.left, deadline.left if deadline else math.inf)
+                if not left:
+                    raise
+                if pause < _LONGEST_PAUSE <= 2 * pause:
+                    _log.warning("%s; retrying for up to %.0f s more", error, left)
+            except BatchfeedError:
+                self._answered = True
+                raise
+            else:
+                self._answered = True
+                return result
+            await self._runtime.sleep(min(left, _jitter.uniform(pause / 2, pause)))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _seconds(self) -> float:
+        if self._retry_for is not None:
+            return self._retry_for
+        return RETRY_SECONDS if self._answered else FIRST_CONTACT_SECONDS
+
+
+class LongWait:
+    """One wait as a series of polls that keep their place in line. The server's reason is logged, ever more rarely."""
+
+    def __init__(self, queue: str) -> None:
+        self._queue = queue
+        self._waiter = fresh_id()
+        self._polls = 0
+
+    def poll(self, seconds_left: float) -> Wait:
+        return Wait(min(seconds_left, POLL_SECONDS), self._waiter, keep_place=seconds_left > POLL_SECONDS)
+
+    def log(self, timeout: BatchfeedError) -> None:
+        self._polls += 1
+        if self._polls.bit_count() == 1:
+            _log.warning("still waiting on queue %r: %s", self._queue, str(timeout).removeprefix("timed out: "))
+
+    async def run(self, call: Callable[[Wait], Awaitable[Result]], deadline: Deadline) -> Result:
+        while True:
+            wait = self.poll(deadline.left)
+            try:
+                return await call(wait)
+            except DeadlineExceeded as timeout:
+                if not wait.keep_place:
+                    raise
+                self.log(timeout)

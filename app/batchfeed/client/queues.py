@@ -1,0 +1,218 @@
+"""The public queues. `AsyncQueue` has the logic, and `Queue` runs it on blocking I/O."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Generic, Literal, TypeVar
+
+from batchfeed.client.link import Link
+from batchfeed.client.outbox import Outbox
+from batchfeed.client.patience import Deadline, LongWait
+from batchfeed.client.runtime import run_blocking
+from batchfeed.client.session import Session, StreamOptions
+from batchfeed.client.shipment import Lanes, Shipment
+from batchfeed.client.streams import AsyncBatchStream, BatchStream
+from batchfeed.client.writers import AsyncWriter, Writer
+from batchfeed.errors import NotFound
+from batchfeed.protocol import Wait
+from batchfeed.records.batch import Batch, Record
+from batchfeed.records.convert import from_any
+from batchfeed.schema.base import check_name, printable
+from batchfeed.schema.batch import BatchSpec, Last, Layout
+from batchfeed.schema.component import Component
+from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.status import QueueInfo
+
+Result = TypeVar("Result")
+Stream = TypeVar("Stream", BatchStream, AsyncBatchStream)
+AnyWriter = TypeVar("AnyWriter", Writer, AsyncWriter)
+
+
+class _Queue(Generic[Stream, AnyWriter]):
+    """What is the same for both queues, because it does no I/O."""
+
+    _stream_type: type[Stream]
+    _writer_type: type[AnyWriter]
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    @property
+    def container(self) -> str:
+        return self._link.backend.identity.container
+
+    @property
+    def incarnation(self) -> str:
+        return self._link.backend.identity.incarnation
+
+    @property
+    def spec(self) -> QueueSpec:
+        return self._link.backend.identity.spec
+
+    @property
+    def components(self) -> tuple[Component, ...]:
+        return self.spec.components
+
+    def writer(self, producer: str | None = None, *, flush_after: float = 0.05) -> AnyWriter:
+        """A buffer that sends when it is full, or `flush_after` seconds after a record was put.
+
+        A named `producer` can be restarted, and goes on from `writer.offset`.
+        """
+        return self._writer_type(Outbox(self._link, producer, flush_after))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        layout: Layout = "padded",
+        last: Last | None = None,
+        prefetch: int | None = None,
+        timeout: float | None = None,
+        lease: float | None = None,
+        consumer: str | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        ack: Literal["auto", "manual"] = "auto",
+    ) -> Stream:
+        """Batches until the queue is closed and drained. No record is lost if this process dies.
+
+        `prefetch` is the most batches to fetch ahead, by default what the loop uses in 0.1 s. `timeout` bounds the
+        wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
+        process dies. With one, they are kept for the job's next start; ranks and `ack="manual"` need a name.
+        """
+        options = StreamOptions(consumer=consumer, rank=rank, ack=ack, prefetch=prefetch)
+        spec = {"batch_size": batch_size, "layout": layout, "last": last, "world_size": world_size, "lease": lease}
+        return self._stream_type(Session(self._link, options, spec, timeout))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.container}/{self.name}>"
+
+
+class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
+    """The twin of `Queue`, whose methods are awaited."""
+
+    _stream_type, _writer_type = AsyncBatchStream, AsyncWriter
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._lanes = Lanes()
+
+    async def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
+        await self.enqueue_many([record], timeout=timeout)
+
+    async def enqueue_many(self, records: Mapping[str, Any] | Iterable[Any], *, timeout: float | None = None) -> int:
+        deadline, checked = Deadline(timeout), from_any(self._link.backend.forms, records)
+        await self._link.cleanups.finish()
+        lane = self._lanes.take()
+        await Shipment(self._link, lane, checked).send(deadline)
+        self._lanes.give_back(lane)
+        return len(checked)
+
+    async def dequeue(self, *, timeout: float | None = None) -> Record:
+        return await self._wait_for(self._link.backend.dequeue_one, timeout)
+
+    async def dequeue_many(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
+        spec = BatchSpec.parse({"n": n, "layout": layout, "last": "leave"})
+        return await self._wait_for(lambda wait: self._link.backend.dequeue(spec, wait), timeout)
+
+    async def dequeue_up_to(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
+        spec = BatchSpec.parse({"n": n, "layout": layout, "last": "partial"})
+        return await self._wait_for(lambda wait: self._link.backend.dequeue(spec, wait), timeout)
+
+    async def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
+        count = BatchSpec.parse({"n": n, "layout": layout or "padded"}).batch_size
+        return await self._retry(lambda: self._link.backend.peek(count, layout))
+
+    async def info(self) -> QueueInfo:
+        return await self._retry(self._link.backend.info)
+
+    async def size(self) -> int:
+        return (await self.info()).size
+
+    async def is_closed(self) -> bool:
+        return (await self.info()).closed
+
+    async def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
+        message = None if error is None else printable(error)
+        await self._retry(lambda: self._link.backend.close(bool(cancel_pending_enqueues), message))
+
+    async def delete(self) -> None:
+        with suppress(NotFound):
+            await self._retry(self._link.backend.delete)
+
+    async def delete_consumer(self, consumer: str) -> None:
+        check_name(consumer, "consumer")
+        await self._retry(lambda: self._link.backend.delete_consumer(consumer))
+
+    async def _retry(self, call: Callable[[], Awaitable[Result]]) -> Result:
+        await self._link.cleanups.finish()
+        return await self._link.retries.run(call)
+
+    async def _wait_for(self, call: Callable[[Wait], Awaitable[Result]], timeout: float | None) -> Result:
+        """A plain dequeue is never resent after a failure: its records may already have left."""
+        deadline = Deadline(timeout)
+        await self._link.cleanups.finish()
+        return await LongWait(self.name).run(call, deadline)
+
+
+class Queue(_Queue[BatchStream, Writer]):
+    """A queue on a server. It pickles, survives a fork, and may be shared by threads.
+
+    Calls wait without end unless they are given a `timeout` in seconds.
+    """
+
+    _stream_type, _writer_type = BatchStream, Writer
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._calls = AsyncQueue(link)
+
+    def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
+        """Add one record: a mapping by component name, or a list by position."""
+        run_blocking(self._calls.enqueue(record, timeout=timeout))
+
+    def enqueue_many(self, records: Mapping[str, Any] | Iterable[Any], *, timeout: float | None = None) -> int:
+        """Add a mapping of columns, or a list of records, and give their number. One bad record refuses them all."""
+        return run_blocking(self._calls.enqueue_many(records, timeout=timeout))
+
+    def dequeue(self, *, timeout: float | None = None) -> Record:
+        """Remove one record, unpadded. Like the other dequeues it is at most once; `batches` loses nothing."""
+        return run_blocking(self._calls.dequeue(timeout=timeout))
+
+    def dequeue_many(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
+        """Remove exactly `n` records. Raises `OutOfRange` if the queue is closed and has fewer."""
+        return run_blocking(self._calls.dequeue_many(n, layout=layout, timeout=timeout))
+
+    def dequeue_up_to(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
+        """Like `dequeue_many`, but takes what is left of a closed queue."""
+        return run_blocking(self._calls.dequeue_up_to(n, layout=layout, timeout=timeout))
+
+    def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
+        """Show up to `n` ready records, and change nothing."""
+        return run_blocking(self._calls.peek(n, layout=layout))
+
+    def info(self) -> QueueInfo:
+        """Sizes, counters, producers, consumers, and who waits and why."""
+        return run_blocking(self._calls.info())
+
+    def size(self) -> int:
+        """The number of ready records."""
+        return run_blocking(self._calls.size())
+
+    def is_closed(self) -> bool:
+        return run_blocking(self._calls.is_closed())
+
+    def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
+        """Refuse new records. With an `error`, trainers end with `ProducerFailed` after the stored ones."""
+        run_blocking(self._calls.close(cancel_pending_enqueues, error=error))
+
+    def delete(self) -> None:
+        """Drop the queue and its records. It is no error if it is already gone."""
+        run_blocking(self._calls.delete())
+
+    def delete_consumer(self, consumer: str) -> None:
+        """Drop a named consumer, and return the records that it holds to the queue."""
+        run_blocking(self._calls.delete_consumer(consumer))

@@ -1,0 +1,179 @@
+"""The two ways to run the client's logic, which is written once, as coroutines.
+
+Under asyncio they are awaited as usual. With threads every `await` ends in a blocking call, so a coroutine never
+suspends, and `run_blocking` takes it to its end in one step.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Protocol, TypeVar
+
+Result = TypeVar("Result")
+Work = Callable[[], Coroutine[Any, Any, None]]
+Lock = AbstractContextManager[Any]
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: Result = stop.value
+        return result
+    coroutine.close()
+    raise RuntimeError("a blocking call needed an event loop")
+
+
+class Condition(Protocol):
+    """Both methods are called with the lock held."""
+
+    async def wait(self, timeout: float | None = None) -> None: ...
+
+    def notify(self) -> None: ...
+
+
+class Job(Protocol):
+    """Background work. Once cancelled, it gets `CancelledError` where it sleeps, waits or does I/O."""
+
+    def cancel(self) -> None: ...
+
+    async def join(self) -> None: ...
+
+
+class Runtime(Protocol):
+    def lock(self) -> Lock: ...
+
+    def condition(self, lock: Lock) -> Condition: ...
+
+    def spawn(self, work: Work) -> Job: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+
+class _TaskCondition:
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def wait(self, timeout: float | None = None) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await waiter
+        finally:
+            self._waiters.remove(waiter)
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class _TaskJob:
+    def __init__(self, work: Work) -> None:
+        self._task = asyncio.create_task(work())
+
+    def cancel(self) -> None:
+        if not self._task.done() and self._task is not asyncio.current_task():
+            self._task.cancel()
+
+    async def join(self) -> None:
+        if not self._task.done() and self._task is not asyncio.current_task():
+            await asyncio.wait([self._task])
+
+
+class Tasks:
+    def lock(self) -> Lock:
+        return nullcontext()
+
+    def condition(self, lock: Lock) -> Condition:
+        return _TaskCondition()
+
+    def spawn(self, work: Work) -> Job:
+        return _TaskJob(work)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+class _ThreadJob(threading.Thread):
+    def __init__(self, work: Work) -> None:
+        super().__init__(name="batchfeed", daemon=True)
+        self._work = work
+        self.cancelled = threading.Event()
+        self.interrupt: Callable[[], None] | None = None
+
+    def run(self) -> None:
+        with suppress(asyncio.CancelledError):
+            run_blocking(self._work())
+
+
+class _ThreadHandle:
+    def __init__(self, work: Work) -> None:
+        self._thread = _ThreadJob(work)
+        self._thread.start()
+
+    def cancel(self) -> None:
+        self._thread.cancelled.set()
+        if (interrupt := self._thread.interrupt) is not None:
+            interrupt()
+
+    async def join(self) -> None:
+        if self._thread is not threading.current_thread():
+            # Bounded, since a thread that is still connecting cannot be interrupted. It then does nothing more.
+            self._thread.join(1.0)
+
+
+@contextmanager
+def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
+    """Mark a blocking call that `interrupt` can cut short, for when the job of this thread is cancelled."""
+    job = threading.current_thread()
+    if not isinstance(job, _ThreadJob):
+        yield
+        return
+    job.interrupt = interrupt
+    try:
+        if job.cancelled.is_set():
+            raise asyncio.CancelledError
+        yield
+    finally:
+        job.interrupt = None
+        if job.cancelled.is_set():
+            raise asyncio.CancelledError
+
+
+class _ThreadCondition:
+    def __init__(self, lock: Any) -> None:
+        self._condition = threading.Condition(lock)
+
+    async def wait(self, timeout: float | None = None) -> None:
+        with interruptible(self._interrupt):
+            self._condition.wait(timeout)
+
+    def notify(self) -> None:
+        self._condition.notify_all()
+
+    def _interrupt(self) -> None:
+        with self._condition:
+            self.notify()
+
+
+class Threads:
+    def lock(self) -> Lock:
+        return threading.RLock()
+
+    def condition(self, lock: Lock) -> Condition:
+        return _ThreadCondition(lock)
+
+    def spawn(self, work: Work) -> Job:
+        return _ThreadHandle(work)
+
+    async def sleep(self, seconds: float) -> None:
+        job = threading.current_thread()
+        if not isinstance(job, _ThreadJob):
+            time.sleep(seconds)
+        elif job.cancelled.wait(seconds):
+            raise asyncio.CancelledError

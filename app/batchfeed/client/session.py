@@ -1,0 +1,196 @@
+"""One trainer's use of a consumer: joining it, taking batches, saving and resuming, and leaving."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from batchfeed.batching.finish import finish
+from batchfeed.client.cursor import Cursor
+from batchfeed.client.feed import Feed, keep_alive
+from batchfeed.client.link import Link
+from batchfeed.client.patience import Deadline, check_seconds
+from batchfeed.client.runtime import Job, Threads
+from batchfeed.errors import BatchfeedError, ConsumerExpired, InvalidArgument, OutOfRange, SpecMismatch
+from batchfeed.protocol import AUTOMATIC_PREFIX, Seat, fresh_id
+from batchfeed.records.batch import Batch
+from batchfeed.schema.base import Count, Name, Spec
+from batchfeed.schema.batch import MAX_LEASE, ConsumerSpec, SavedState, check_rank
+from batchfeed.schema.status import ConsumerInfo
+
+_log = logging.getLogger("batchfeed")
+
+LEASE_SECONDS = 30.0
+# How long leaving a loop early keeps trying to reach the server. After that the lease returns the records.
+LEAVE_SECONDS = 2.0
+
+
+class StreamOptions(Spec):
+    consumer: Name | None
+    rank: Count
+    ack: Literal["auto", "manual"]
+    prefetch: Count | None
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.ack == "manual" and self.consumer is None:
+            raise InvalidArgument("ack='manual' needs a named consumer, such as consumer='run-7'")
+        return self
+
+
+class Session:
+    def __init__(self, link: Link, options: StreamOptions, spec: Mapping[str, Any], timeout: float | None) -> None:
+        self.link = link
+        self._options = options
+        self._timeout = check_seconds(timeout, "timeout")
+        self._spec = self._spec_from(spec)
+        check_rank(self._spec, options.rank)
+        self._pid = os.getpid()
+        self._cursor: Cursor | None = None
+        self._has_left = False
+        self._resumed_from: SavedState | None = None
+        self._feed: Feed | None = None
+        self._heartbeat: Job | None = None
+
+    def _spec_from(self, fields: Mapping[str, Any]) -> ConsumerSpec:
+        if self._options.consumer is not None:
+            if fields["lease"] is not None:
+                raise InvalidArgument("a named consumer has no lease: it holds its steps until the job comes back")
+            return ConsumerSpec(**fields)
+        lease = LEASE_SECONDS if fields["lease"] is None else fields["lease"]
+        spec = ConsumerSpec(**{**fields, "lease": lease})
+        return spec if self.link.heartbeat_backend else spec.model_copy(update={"lease": MAX_LEASE})
+
+    @property
+    def has_state(self) -> bool:
+        return self._cursor is not None
+
+    @property
+    def is_running(self) -> bool:
+        return self._feed is not None or (self.has_state and self._options.consumer is None and not self._has_left)
+
+    async def enter(self) -> None:
+        """Join at once, unless the spec differs: loading a state may yet change the consumer to this one."""
+        try:
+            await self.open()
+        except SpecMismatch:
+            return
+
+    async def open(self) -> Cursor:
+        if self._pid != os.getpid():
+            if self._cursor is not None and not self._has_left:
+                raise InvalidArgument("this stream belongs to the parent process; call batches() again here")
+            self._pid = os.getpid()
+        if self._cursor is not None and not self._has_left:
+            return self._cursor
+        consumer = self._options.consumer or fresh_id(AUTOMATIC_PREFIX)
+        info = await self.link.retries.run(
+            lambda: self.link.backend.open_consumer(consumer, self._spec, self._options.rank), Deadline(self._timeout)
+        )
+        if info.drained and info.next_step == 0:
+            _log.warning("queue %r is already closed and drained, so this loop will get no batch", self.link.name)
+        return self._seat(info, info.step)
+
+    def _seat(self, info: ConsumerInfo, step: int) -> Cursor:
+        options, backend, lease = self._options, self.link.heartbeat_backend, self._spec.lease
+        seat = Seat(info.id, info.generation, options.rank)
+        self._cursor = Cursor(seat, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
+        self._has_left = False
+        if backend is not None and lease is not None:
+            self._heartbeat = Threads().spawn(partial(keep_alive, backend, self._cursor, lease))
+        return self._cursor
+
+    async def next(self) -> Batch | None:
+        """The next batch, or None at the end."""
+        while True:
+            cursor = await self.open()
+            self._feed = self._feed or Feed(self.link, cursor, self._timeout, self.close)
+            try:
+                step = await self._feed.next()
+            except OutOfRange:
+                await self.close(patience=None)
+                return None
+            except ConsumerExpired as error:
+                if self._options.consumer is not None:
+                    raise
+                _log.warning("%s; its batches went back to queue %r, and may come again", error, self.link.name)
+                await self._stop_jobs()
+                self._has_left = True
+            else:
+                return None if step is None else finish(step[1], self._spec, step[0])
+
+    def state_dict(self, step: int | None) -> dict[str, Any]:
+        cursor = self._cursor
+        if cursor is None:
+            raise InvalidArgument("the stream has no state yet: enter it, load a state or take a batch first")
+        state = SavedState(
+            incarnation=self.link.backend.identity.incarnation,
+            consumer=cursor.seat.consumer,
+            generation=cursor.seat.generation,
+            step=cursor.step if step is None else step + 1,
+        )
+        if state.step > cursor.step:
+            raise InvalidArgument(f"step {step} has not been handed out; the last was {cursor.step - 1}")
+        return state.model_dump()
+
+    async def load_state_dict(self, document: Mapping[str, Any]) -> None:
+        state, consumer = SavedState.parse(document), self._options.consumer
+        if consumer is None:
+            raise InvalidArgument("only a named consumer can resume: use batches(consumer=..., ack='manual')")
+        await self._stop_jobs()
+        info = await self.link.retries.run(
+            lambda: self.link.backend.resume(consumer, state, self._spec, self._options.rank)
+        )
+        self._resumed_from, self._pid = state, os.getpid()
+        self._seat(info, state.step)
+
+    async def commit(self, document: Mapping[str, Any] | None) -> None:
+        state = SavedState.parse(self.state_dict(None) if document is None else document)
+        if state == self._resumed_from:
+            return
+        cursor = self._cursor
+        if cursor is None or state.step > cursor.step or state.model_dump() != self.state_dict(state.step - 1):
+            raise InvalidArgument(
+                "this stream did not make that state; use load_state_dict() to go on from a saved one"
+            )
+        if state.step > cursor.ack_confirmed:
+            await self.link.retries.run(lambda: self.link.backend.ack(cursor.seat, state.step))
+            (self._feed or cursor).confirm(state.step)
+
+    async def close(self, patience: float | None = LEAVE_SECONDS) -> None:
+        """Acknowledge what was trained on. An anonymous consumer leaves, and a named one keeps its place."""
+        if self._pid != os.getpid():
+            return
+        try:
+            await self._leave(patience)
+        except asyncio.CancelledError:
+            # A loop that is left just before the program ends is cancelled here, and should still give back.
+            await self._leave(LEAVE_SECONDS)
+            raise
+
+    async def _leave(self, patience: float | None) -> None:
+        await self._stop_jobs()
+        cursor, backend, deadline = self._cursor, self.link.backend, Deadline(patience)
+        if cursor is None or self._has_left:
+            return
+        try:
+            if cursor.ack_due > cursor.ack_confirmed:
+                await self.link.retries.run(lambda: backend.ack(cursor.seat, cursor.ack_due), deadline)
+                cursor.confirm(cursor.ack_due)
+            if self._options.consumer is None:
+                await self.link.retries.run(lambda: backend.delete_consumer(cursor.seat.consumer), deadline)
+        except BatchfeedError as error:
+            _log.warning("the last batches from queue %r could not be settled: %s", self.link.name, error)
+        self._has_left = self._options.consumer is None
+
+    async def _stop_jobs(self) -> None:
+        jobs = [job for job in (self._feed, self._heartbeat) if job is not None]
+        feed, self._feed, self._heartbeat = self._feed, None, None
+        for job in jobs:
+            job.cancel()
+        if feed is not None:
+            await feed.join()

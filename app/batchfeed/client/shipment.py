@@ -1,0 +1,121 @@
+"""Gets records into a queue exactly once, through timeouts and lost answers, by the producer's offsets."""
+
+import os
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from batchfeed.client.link import Link
+from batchfeed.client.patience import Deadline, LongWait
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, Unavailable
+from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
+from batchfeed.records.records import Records
+
+REQUEST_BYTES = 16 * 2**20
+
+
+@dataclass
+class Lane:
+    """A producer id and its next offset. It carries one shipment at a time."""
+
+    producer: str = field(default_factory=lambda: fresh_id(AUTOMATIC_PREFIX))
+    offset: int = 0
+
+    @property
+    def is_named(self) -> bool:
+        return not self.producer.startswith(AUTOMATIC_PREFIX)
+
+
+class Lanes:
+    """Automatic lanes that are free. One comes back only after a success: otherwise its offset is in doubt."""
+
+    def __init__(self) -> None:
+        self._free: deque[tuple[Lane, int]] = deque()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
+    def take(self) -> Lane:
+        with suppress(IndexError):
+            while True:
+                lane, owner = self._free.pop()
+                if owner == os.getpid():
+                    return lane
+        return Lane()
+
+    def give_back(self, lane: Lane) -> None:
+        self._free.append((lane, os.getpid()))
+
+
+class Shipment:
+    """After any failure `send` may be called again, and goes on without a gap or a repeat."""
+
+    def __init__(self, link: Link, lane: Lane, records: Records) -> None:
+        self.count = len(records)
+        self.done = 0
+        self._link = link
+        self._lane = lane
+        self._parts = deque(records.split(REQUEST_BYTES))
+        # A request may have taken effect unseen, so the queue may rightly have more than was confirmed.
+        self._in_doubt = False
+
+    async def send(self, deadline: Deadline) -> None:
+        long_wait = LongWait(self._link.name)
+        try:
+            while self._parts:
+                await long_wait.run(
+                    lambda wait: self._link.retries.run(lambda: self._request(wait), deadline), deadline
+                )
+        except DeadlineExceeded as timeout:
+            if not self.done:
+                raise
+            reason = str(timeout).rpartition(": wanted")[2]
+            raise PartlyAccepted(
+                f"timed out after {self.done} of {self.count} records went in: wanted{reason}", accepted=self.done
+            ) from None
+        except BatchfeedError as error:
+            if "record" in error.details and self.done:
+                error.details["record"] += self.done
+                error.add_note(f"It is record {error.details['record']} of this call; the first {self.done} went in.")
+            error.details["accepted"] = None if self._in_doubt else self.done
+            raise
+
+    async def _request(self, wait: Wait) -> None:
+        lane, was_in_doubt = self._lane, self._in_doubt
+        self._in_doubt = True
+        try:
+            enqueued = await self._link.backend.enqueue(self._parts[0], Origin(lane.producer, lane.offset), wait)
+        except Unavailable:
+            raise
+        except OffsetGap:
+            self._in_doubt = False
+            if lane.is_named:
+                raise
+            lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
+        except BatchfeedError as error:
+            self._in_doubt = was_in_doubt
+            if "next_offset" in error.details:
+                self._advance(error.details["next_offset"], error.accepted or 0)
+            if isinstance(error, PartlyAccepted):
+                raise DeadlineExceeded(str(error)) from None
+            raise
+        else:
+            self._in_doubt = was_in_doubt
+            assert enqueued.next_offset is not None
+            self._advance(enqueued.next_offset, enqueued.accepted)
+
+    def _advance(self, next_offset: int, accepted: int) -> None:
+        part, stored = self._parts[0], max(0, next_offset - self._lane.offset)
+        if stored > len(part) or (stored > accepted and not self._in_doubt):
+            raise OffsetGap(
+                f"producer {self._lane.producer!r} is at offset {next_offset}, beyond what this writer has sent: "
+                "another writer is using the name",
+                next_offset=next_offset,
+            )
+        self._lane.offset += stored
+        self.done += stored
+        if stored < len(part):
+            self._parts[0] = part.slice(stored, len(part))
+        else:
+            self._parts.popleft()
+            self._in_doubt = False

@@ -1,0 +1,128 @@
+"""The public batch streams."""
+
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from batchfeed.client.runtime import run_blocking
+from batchfeed.client.session import Session
+from batchfeed.records.batch import Batch
+
+
+class BatchStream:
+    """Batches from a queue. Each is acknowledged when the next is asked for, unless `ack="manual"`.
+
+    A stream stops when its `with` block ends or, outside one, when a loop over it is left. An anonymous consumer's
+    unacknowledged batches, the one in hand included, then return to the queue.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._entered = False
+        weakref.finalize(self, lambda: run_blocking(session.close()))
+
+    def __iter__(self) -> Iterator[Batch]:
+        try:
+            while (batch := run_blocking(self._session.next())) is not None:
+                yield batch
+        finally:
+            if not self._entered:
+                self.close()
+
+    def __next__(self) -> Batch:
+        batch = run_blocking(self._session.next())
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def state_dict(self, step: int | None = None) -> dict[str, Any]:
+        """Plain data to save with a model that has trained on every batch so far, or on those up to `batch.step`."""
+        if not self._session.has_state:
+            run_blocking(self._session.open())
+        return self._session.state_dict(step)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on after a saved state. Every rank calls this, in any order; the world size may have changed."""
+        run_blocking(self._session.load_state_dict(state))
+
+    def commit(self, state: Mapping[str, Any] | None = None) -> None:
+        """Say that a state, by default the present one, is safely saved: the queue may drop the steps before it."""
+        run_blocking(self._session.commit(state))
+
+    def close(self) -> None:
+        run_blocking(self._session.close())
+
+    def __enter__(self) -> Self:
+        run_blocking(self._session.enter())
+        self._entered = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._entered = False
+        self.close()
+
+
+class AsyncBatchStream:
+    """The twin of `BatchStream`. `state_dict` is not awaited."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._entered = False
+        weakref.finalize(self, _close_soon, session)
+
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        loop = _AsyncLoop(self)
+        if not self._entered:
+            weakref.finalize(loop, _close_soon, self._session)
+        return loop
+
+    async def __anext__(self) -> Batch:
+        await self._session.link.cleanups.finish()
+        batch = await self._session.next()
+        if batch is None:
+            raise StopAsyncIteration
+        return batch
+
+    def state_dict(self, step: int | None = None) -> dict[str, Any]:
+        return self._session.state_dict(step)
+
+    async def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        await self._session.link.cleanups.finish()
+        await self._session.load_state_dict(state)
+
+    async def commit(self, state: Mapping[str, Any] | None = None) -> None:
+        await self._session.commit(state)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        await self._session.link.cleanups.finish()
+        await self._session.enter()
+        self._entered = True
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._entered = False
+        await self.close()
+
+
+class _AsyncLoop:
+    """One `async for`. Unlike an async generator's, its end is noticed the moment the loop is left."""
+
+    def __init__(self, stream: AsyncBatchStream) -> None:
+        self._stream = stream
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        return await anext(self._stream)
+
+
+def _close_soon(session: Session) -> None:
+    if session.is_running:
+        session.link.cleanups.start(session.close())
