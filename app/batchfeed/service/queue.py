@@ -46,17 +46,24 @@ class QueueService:
         self._last_enqueue: LastEnqueue | None = None
         self._refusal: Callable[[], BatchfeedError] | None = None
         store.on_change = self._room.changed
+        store.on_undo = lambda cause: self._dismiss_all(lambda: Undone(cause))
 
     def refuse_all(self, error: Callable[[], BatchfeedError]) -> None:
         """Wake every waiter with an error, and give the same to every later call."""
         self._refusal = error
         self.leases.stop()
+        self._dismiss_all(error)
+
+    def _dismiss_all(self, error: Callable[[], BatchfeedError]) -> None:
         self._room.dismiss_all(self._offers, error)
         self._room.dismiss_all(self._demands, error)
 
     @asynccontextmanager
     async def _call(self, *, settle: bool = True) -> AsyncIterator[None]:
-        """No answer, not even an error, leaves before what it tells of is safe."""
+        """No answer, not even an error, leaves before what it tells of is safe.
+
+        A block must not suspend after a change, except in line: `sync` would miss an undoing in between.
+        """
         if settle:
             await self._room.settled()
         if self._refusal is not None:
@@ -103,7 +110,7 @@ class QueueService:
             await self._store.close(error and error[:MAX_ERROR_LENGTH])
             if cancel_pending_enqueues:
                 self._room.dismiss_all(self._offers, lambda: QueueClosed("a close cancelled this waiting enqueue"))
-                await self._room.settled()
+        await self._room.settled()
 
     async def delete(self) -> None:
         async with self._call():
@@ -129,7 +136,8 @@ class QueueService:
                     if origin is not None and self._refusal is None:
                         next_offset = (await self._store.producer(origin.producer)).next_offset
         except Undone as error:
-            raise ResourceExhausted(str(error), accepted=offer.safe) from None
+            offsets = {"next_offset": origin.offset + sum(offer.safe)} if origin else {}
+            raise ResourceExhausted(str(error), accepted=offer.safe[0], **offsets) from None
         except BatchfeedError as error:
             error.details["accepted"] = offer.accepted
             if next_offset is not None:
@@ -152,7 +160,7 @@ class QueueService:
                 if offer.done == offer.count:
                     return
                 await self._store.sync()
-                offer.safe = offer.accepted
+                offer.safe = offer.accepted, offer.skipped
                 self._room.changed(self._demands)  # A record that does not fit may mean that they are stalled.
             reason = await self._reason(place)
         if offer.accepted:
@@ -226,8 +234,8 @@ class QueueService:
             await self._store.check_can_fill(spec.step_size, bool(self._offers))
             created = await self._store.open(consumer, spec, rank)
             info = await self._store.consumer(consumer)
-            await self.leases.check()
-            return info, created
+        await self.leases.check()
+        return info, created
 
     async def consumer(self, consumer: str) -> ConsumerInfo:
         async with self._call():
@@ -235,11 +243,7 @@ class QueueService:
 
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
         async with self._call(settle=False):
-            spec = await self._store.ack(seat, None)
-            if fetch.ack_before is not None:
-                if fetch.ack_before > fetch.step:
-                    raise InvalidArgument(f"ack_before={fetch.ack_before} would acknowledge step {fetch.step} unseen")
-                await self._store.ack(seat, fetch.ack_before)
+            spec = await self._store.begin_fetch(seat, fetch)
             while (steps := await self._store.read(seat, fetch)) is None:
                 await self._deal_in_turn(Demand(spec.step_size, seat, fetch.prefetch), seat, fetch, wait)
             return steps
@@ -267,8 +271,8 @@ class QueueService:
             await self._store.resume(consumer, state, spec, rank)
             self._send_back_fetches(consumer)
             info = await self._store.consumer(consumer)
-            await self.leases.check()
-            return info
+        await self.leases.check()
+        return info
 
     async def delete_consumer(self, consumer: str) -> None:
         async with self._call():

@@ -19,7 +19,7 @@ class Offer:
     producer: str | None
     accepted: int = 0
     skipped: int = 0
-    safe: int = 0  # How many of the accepted the store has synced.
+    safe: tuple[int, int] = (0, 0)  # Those two, as of the last sync.
 
     @property
     def done(self) -> int:

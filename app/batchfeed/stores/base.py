@@ -15,7 +15,7 @@ from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
 
 
 class Undone(Unavailable):
-    """From `sync`: the latest changes could not be made safe, and the store has gone back to before them."""
+    """The latest changes could not be made safe, and the store has gone back to before them."""
 
 
 class Appended(NamedTuple):
@@ -51,6 +51,8 @@ class Store(Protocol):
     identity: Identity
     # Called when a waiter might now get on. A hint: it promises nothing.
     on_change: Callable[[], None]
+    # Called when changes were undone, since a waiter may have made one before it parked.
+    on_undo: Callable[[str], None]
 
     async def status(self) -> Status: ...
 
@@ -92,7 +94,10 @@ class Store(Protocol):
     async def open(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> bool:
         """Create a consumer (True) or attach to it. A rank that attaches starts at the first unacknowledged step."""
 
-    async def ack(self, seat: Seat, before: int | None) -> ConsumerSpec: ...
+    async def ack(self, seat: Seat, before: int | None) -> None: ...
+
+    async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
+        """Check a fetch, and only then apply the acknowledgement that rides on it."""
 
     async def deal(self, seat: Seat, fetch: Fetch, rivals: int, enqueues_waiting: bool) -> bool:
         """Deal the fetch's step or the end, if it can be, and later steps up to a fair share among `rivals` more."""

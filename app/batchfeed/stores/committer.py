@@ -105,7 +105,7 @@ class Committer:
     def _write(self, entries: list[Entry]) -> None:
         try:
             self._journal.commit(entries)
-        except sqlite3.OperationalError:
+        except (sqlite3.OperationalError, OSError):
             self._disk.release_reserve()
             self._journal.empty_log()
             if any(records is not None for _, records in entries):

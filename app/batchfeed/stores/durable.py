@@ -15,7 +15,7 @@ import numpy as np
 
 from batchfeed.core import commands
 from batchfeed.core.queue import QueueCore
-from batchfeed.errors import DataLoss, ResourceExhausted, Unavailable
+from batchfeed.errors import DataLoss, ResourceExhausted
 from batchfeed.records.records import Records, too_large
 from batchfeed.records.rows import Ints
 from batchfeed.stores.base import Undone
@@ -50,7 +50,7 @@ class DurableStore(MemoryStore):
     @property
     def _core(self) -> QueueCore:
         if self._outage is not None:
-            raise Unavailable(self._outage)
+            raise Undone(self._outage)
         return self._state.core
 
     @property
@@ -101,6 +101,7 @@ class DurableStore(MemoryStore):
 
     async def _go_back(self, cause: str) -> None:
         self._outage = cause
+        self.on_undo(cause)
         self._adopt(QueueState(self.identity.spec))
         while self._outage is not None:
             try:

@@ -70,6 +70,6 @@ class FolderStores:
         return store
 
     async def aclose(self) -> None:
-        for store in list(self._durable):
-            await store.aclose()
+        while self._durable:
+            await self._durable.pop().aclose()
         self._disk.close()

@@ -4,6 +4,7 @@ Every call blocks, and all are made from one thread. docs/durability.md describe
 """
 
 import dataclasses
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ FORMAT_VERSION = 1
 
 _PAGE_BYTES = 16 * 1024
 _LOG_BYTES = 16 * 2**20
+_SPARE_BYTES = 256 * 1024  # For commands, which are written even when there is no room to claim.
 # Upkeep pauses for waiting commits after about this much work.
 _UPKEEP_BYTES = 8 * 2**20
 _COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
@@ -57,6 +59,8 @@ class Journal:
         except BaseException:
             self._db.close()
             raise
+        # Kept open, because closing any descriptor of a file drops SQLite's lock on it.
+        self._file = path.open("r+b", buffering=0)
         self._forms = forms_of(self.identity.spec) if self.identity else ()
 
     def _open(self, new: Identity | None) -> Identity | None:
@@ -89,6 +93,7 @@ class Journal:
 
     def close(self) -> None:
         self._db.close()
+        self._file.close()
 
     def delete(self) -> None:
         self.close()
@@ -102,6 +107,8 @@ class Journal:
                 if records is not None:
                     self._insert_chunk(records)
             self._db.execute("INSERT INTO commands (commands) VALUES (?)", (orjson.dumps(commands),))
+            if any(records is not None for _, records in entries):
+                self._claim_room()
 
     def load(self) -> QueueState:
         assert self.identity is not None
@@ -134,6 +141,7 @@ class Journal:
             self._db.execute(
                 "INSERT INTO snapshot VALUES (?, ?)", (orjson.dumps(snapshot), ids.astype("<i8").tobytes())
             )
+            self._claim_room()
         live = np.sort(ids)
         chunks = self._chunks_below(snapshot["enqueued"], live)
         # Dead chunks go first, since deleting needs no room on the disk and thinning does.
@@ -162,6 +170,7 @@ class Journal:
                 self._db.execute("DELETE FROM chunks WHERE first_id = ?", (first_id,))
                 if records is not None:
                     self._insert_chunk(records)
+                    self._claim_room()
                 done += size + 1024
 
     def empty_log(self) -> None:
@@ -195,6 +204,16 @@ class Journal:
         file = b"".join(safetensors.write(binary_records.to_tensors(records)))
         row = int(records.ids[0]), int(records.ids[-1]), len(records), zlib.crc32(file), file
         self._db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", row)
+
+    def _claim_room(self) -> None:
+        """Grow the file before a commit needs it to.
+
+        Otherwise the log could take a commit that the file then has no room for. Such a log can never be emptied,
+        and would fill up with the very acknowledgements that should free the disk.
+        """
+        size, needed = os.fstat(self._file.fileno()).st_size, self._pragma("page_count") * _PAGE_BYTES + _SPARE_BYTES
+        if size < needed and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self._file.fileno(), size, needed - size)
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchall()[0][0])

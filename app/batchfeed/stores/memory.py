@@ -30,6 +30,7 @@ class MemoryStore:
     def __init__(self, identity: Identity, budget: MemoryBudget, clock: Callable[[], float] = time.monotonic) -> None:
         self.identity = identity
         self.on_change: Callable[[], None] = lambda: None
+        self.on_undo: Callable[[str], None] = lambda cause: None
         self._clock = clock
         self._limits = ByteLimits(identity.spec, budget, lambda: self.on_change())
         self._hold_ids = counting()
@@ -154,12 +155,19 @@ class MemoryStore:
         self._renew(self._core.consumers[consumer])
         return existing is None
 
-    async def ack(self, seat: Seat, before: int | None) -> ConsumerSpec:
+    async def ack(self, seat: Seat, before: int | None) -> None:
         consumer = rules.seated(self._core, seat)
         self._renew(consumer)
         if before is not None and before > consumer.acked[seat.rank]:
             consumer.check_dealt_before(before)
             self._apply(commands.Ack(seat.consumer, seat.rank, before))
+
+    async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
+        consumer = rules.seated(self._core, seat)
+        consumer.check_fetchable(fetch.step)
+        if fetch.ack_before is not None and fetch.ack_before > fetch.step:
+            raise InvalidArgument(f"ack_before={fetch.ack_before} would acknowledge step {fetch.step} unseen")
+        await self.ack(seat, fetch.ack_before)
         return consumer.spec
 
     async def deal(self, seat: Seat, fetch: Fetch, rivals: int, enqueues_waiting: bool) -> bool:

@@ -1,0 +1,16 @@
+import pytest
+
+from batchfeed.client.cursor import MAX_PREFETCH, MIN_PREFETCH, Cursor
+from batchfeed.protocol import Seat
+
+
+@pytest.mark.parametrize(("seconds_a_step", "depth"), [(1.0, MIN_PREFETCH), (0.0099, 10), (0.00001, MAX_PREFETCH)])
+def test_the_depth_follows_the_trainers_pace_and_not_its_waits(seconds_a_step, depth):
+    cursor, now = Cursor(Seat("c", 1), 0, auto_ack=True, prefetch=None), 0.0
+    for step in range(99):
+        cursor.ask(now)
+        now += 5
+        cursor._ready.append((step, None))
+        cursor.take(now)
+        now += seconds_a_step
+    assert cursor.next_fetch().max_steps == depth

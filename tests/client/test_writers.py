@@ -1,0 +1,142 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import batchfeed as bf
+from batchfeed.client import outbox, shipment
+from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
+from tests.support.staging import parked, until_info, xs
+
+
+async def test_a_writer_flushes_by_age_and_by_size(make, monkeypatch):
+    monkeypatch.setattr(outbox, "FLUSH_RECORDS", 3)
+    queue = await make()
+    async with queue.writer() as writer:
+        await writer.put([0])
+        await until_info(queue, lambda info: info.size == 1)
+    async with queue.writer(flush_after=3600) as writer:
+        for x in range(1, 5):
+            await writer.put([x])
+        await until_info(queue, lambda info: info.size == 4)
+        assert writer.offset == 4
+    assert xs(await queue.dequeue_many(5, timeout=0)) == list(range(5))
+
+
+def test_put_checks_and_copies_at_once(create):
+    queue, scratch = create([bf.Component("x", "int64", [1])]), np.zeros(1, np.int64)
+    with queue.writer(flush_after=3600) as writer:
+        for scratch[0] in range(2):
+            writer.put([scratch])
+        with pytest.raises(InvalidArgument, match="record 2, component 'x'"):
+            writer.put([[0.5]])
+    assert xs(queue.dequeue_many(2)) == [[0], [1]]
+    with pytest.raises(InvalidArgument, match="closed"):
+        writer.put([scratch])
+
+
+def test_a_full_queue_holds_the_writer_back_and_a_timeout_loses_nothing(create, monkeypatch):
+    monkeypatch.setattr(outbox, "FLUSH_RECORDS", 2)
+    queue = create(capacity=1)
+    writer = queue.writer("p", flush_after=3600)
+    for x in range(4):
+        writer.put([x])
+    for call in (lambda: writer.put([99], timeout=0.01), lambda: writer.close(timeout=0.01)):
+        with pytest.raises(DeadlineExceeded, match="waiting to enter"):
+            call()
+    with ThreadPoolExecutor() as pool:
+        flushed = pool.submit(writer.close)
+        assert [queue.dequeue()["x"] for _ in range(4)] == [0, 1, 2, 3]
+        flushed.result()
+    assert (writer.offset, writer.pending, queue.size()) == (4, 0, 0)
+
+
+def test_a_failure_in_the_background_is_raised_and_keeps_the_records(create):
+    queue = create()
+    queue.close()
+    with pytest.raises(QueueClosed) as refused, queue.writer() as writer:
+        writer.put([1])
+    assert writer.pending == 1
+    assert "still has 1 records" in refused.value.__notes__[0]
+
+
+def test_a_named_producer_resumes_and_its_exception_shows_in_the_trainers_wait(create):
+    queue = create(producers=1)
+    with pytest.raises(OSError, match="shard"), queue.writer("p3") as writer:
+        writer.put([0])
+        raise OSError("shard\x1b is gone")
+    with pytest.raises(DeadlineExceeded, match=r"producer p3 reported 'OSError: shard\\x1b is gone'"):
+        queue.dequeue_many(2, timeout=0)
+    with queue.writer("p3") as writer:
+        for x in range(writer.offset, 3):
+            writer.put([x])
+    assert [xs(batch) for batch in queue.batches(9)] == [[0, 1, 2]]
+
+
+def test_leaving_the_block_finishes_only_where_producers_are_counted(create):
+    queue = create()
+    for x in range(2):
+        with queue.writer("p") as writer:
+            writer.put([x])
+    assert [(each.next_offset, each.finished) for each in queue.info().producers] == [(2, False)]
+
+
+def test_two_writers_of_one_name_do_not_skip_each_others_records_silently(create):
+    queue = create()
+    first, second = queue.writer("p"), queue.writer("p")
+    for writer, x in ((first, 1), (second, 2)):
+        writer.put([x])
+        if writer is first:
+            writer.close()
+    for _ in range(2):
+        with pytest.raises(OffsetGap, match="another writer"):
+            second.close()
+
+
+def test_threads_share_a_queue_and_a_writer(create):
+    queue = create(capacity=500)
+    with ThreadPoolExecutor(9) as pool:
+        trained = pool.submit(lambda: [x for batch in queue.batches(50) for x in xs(batch)])
+        with queue.writer("p") as writer:
+            list(pool.map(lambda x: writer.put([x]) if x % 20 else queue.enqueue([x]), range(6000)))
+        queue.close()
+        assert sorted(trained.result()) == list(range(6000))
+
+
+async def test_an_abandoned_enqueue_never_makes_the_next_skip(make):
+    queue = await make(capacity=2)
+    abandoned = await parked(queue, queue.enqueue_many({"x": [0, 1, 2]}))
+    abandoned.cancel()
+    await until_info(queue, lambda info: not info.waiters)
+    await queue.dequeue_many(2)
+    await queue.enqueue_many({"x": [8, 9]})
+    assert xs(await queue.dequeue_many(2, timeout=0)) == [8, 9]
+
+
+async def test_a_large_enqueue_is_split_and_still_counts_as_one(make, monkeypatch):
+    monkeypatch.setattr(shipment, "REQUEST_BYTES", 16)
+    queue = await make(capacity=4)
+    with pytest.raises(PartlyAccepted, match="4 of 7 records") as partly:
+        await queue.enqueue_many({"x": range(7)}, timeout=0)
+    assert (partly.value.accepted, xs(await queue.dequeue_many(4))) == (4, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "writer = bf.Client(URL).queue('q', container=CONTAINER).writer(flush_after=3600); writer.put([5])",
+        "async def main():\n"
+        "    global writer\n"
+        "    writer = (await bf.AsyncClient(URL).queue('q', container=CONTAINER)).writer(flush_after=3600)\n"
+        "    await writer.put([5])\n"
+        "asyncio.run(main())",
+    ],
+    ids=["blocking", "async"],
+)
+def test_a_writer_left_open_is_flushed_at_exit(create, server, container, code):
+    queue = create()
+    program = f"import asyncio, batchfeed as bf\nURL, CONTAINER = {server.url!r}, {container!r}\n{code}"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr == b""
+    assert queue.size() == 1

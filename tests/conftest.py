@@ -1,0 +1,95 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import batchfeed as bf
+from tests.support.http import Http
+from tests.support.server import ServerProcess
+from tests.support.staging import NUMBER
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+LOCAL_KINDS = {
+    "fifo": bf.FIFOQueue,
+    "padding_fifo": bf.PaddingFIFOQueue,
+    "random_shuffle": bf.RandomShuffleQueue,
+    "priority": bf.PriorityQueue,
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where CI has installed all that the tests need, a skip is a failure. Others' data may be absent anywhere."""
+    report = yield
+    if report.skipped and os.environ.get("FAIL_ON_SKIP") and not item.get_closest_marker("public_data"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = ServerProcess(tmp_path_factory.mktemp("data"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """Starts servers for a test to stop, kill or configure."""
+    started = []
+
+    def start(*flags, data_dir=tmp_path / "data", **options):
+        started.append(ServerProcess(data_dir, *flags, **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def container():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def client(server, container):
+    with bf.Client(server.url) as client:
+        yield client
+        client.delete_container(container)
+
+
+@pytest.fixture
+def http(server, client, container):
+    return Http(server.port, container)
+
+
+@pytest.fixture
+def create(client, container):
+    """Creates a blocking queue on the server. Its name is `q`."""
+    return lambda components=NUMBER, **spec: client.create_queue(
+        "q", container=container, components=components, **spec
+    )
+
+
+@pytest.fixture(params=["in_process", "http"])
+async def make(request, container):
+    """Creates an awaited queue, once in this process and once on the server."""
+    if request.param == "in_process":
+
+        async def make(components=NUMBER, kind="fifo", **spec):
+            return LOCAL_KINDS[kind](spec.pop("component_types", components), **spec)
+
+        yield make
+        return
+    async with bf.AsyncClient(request.getfixturevalue("server").url) as client:
+
+        async def make(components=NUMBER, **spec):
+            spec |= {} if "component_types" in spec else {"components": components}
+            return await client.create_queue(container=container, **spec)
+
+        yield make
+        await client.delete_container(container)

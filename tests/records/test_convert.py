@@ -1,0 +1,95 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import batchfeed as bf
+from batchfeed.errors import InvalidArgument
+from tests.support.staging import TOKENS
+
+SPELLINGS = {
+    "lists": lambda good, value: {"v": [[good], [good, value]]},
+    "tuples": lambda good, value: [[(good,)], {"v": (good, value)}],
+    "arrays": lambda good, value: {"v": [np.array([good]), np.array([value])]},
+}
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("int32", 1.5), ("uint8", 300), ("uint8", -1), ("uint64", -1), ("int64", 2**63), ("int64", 2**70),
+        ("int64", -(2.0**63)), ("int32", float("nan")), ("int32", float("inf")), ("int32", True), ("int32", "3"),
+        ("float32", None), ("float32", 1e39), ("float16", 70000), ("bfloat16", 1e39), ("float64", 10**400),
+        ("float32", "1.5"), ("float32", 1j), ("float32", {}), ("bool", 2), ("bool", "true"),
+        ("string", 3), ("string", None), ("text", b"\xff"), ("text", "\ud800"), ("string", {"b64": "!"}),
+    ],
+    ids=lambda value: ascii(value)[:12],
+)  # fmt: skip
+async def test_a_value_is_never_changed_silently(dtype, value, spell):
+    queue = bf.FIFOQueue([bf.Component("v", dtype, [-1])])
+    with pytest.raises(InvalidArgument, match="record 1, component 'v': ") as refused:
+        await queue.enqueue_many(spell("a" if dtype in ("string", "text") else 1, value))
+    assert refused.value.details == {"record": 1, "component": "v"}
+    assert await queue.size() == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "stored"),
+    [
+        ("int32", np.array([1, -2], np.int64), [1, -2]),
+        ("uint8", [255, 2.0, np.int64(3), np.array(4)], [255, 2, 3, 4]),
+        ("int64", [2**63 - 1, 1.0], [2**63 - 1, 1]),
+        ("uint64", [2**64 - 1, 0], [2**64 - 1, 0]),
+        ("int16", np.array([258], ">i2"), [258]),
+        ("int8", np.arange(6)[::2], [0, 2, 4]),
+        ("int8", np.array([3], ml_dtypes.bfloat16), [3]),
+        ("int8", range(2), [0, 1]),
+        ("int8", np.array([]), []),
+        ("bool", [1, False], [True, False]),
+        ("float16", np.array([0.1]), [float(np.float16(0.1))]),
+        ("bfloat16", [1.00390625, 3], [1.0, 3.0]),
+        ("float32", ["inf", "-inf", 1], [np.inf, -np.inf, 1.0]),
+        ("string", ["é", b"\xff\0", {"b64": "AA=="}], [b"\xc3\xa9", b"\xff\0", b"\0"]),
+        ("text", np.array(["é", "ab"]), ["é", "ab"]),
+    ],
+)
+async def test_lossless_casts_and_float_rounding_are_made(dtype, given, stored):
+    queue = bf.FIFOQueue([bf.Component("v", dtype, [-1])])
+    await queue.enqueue({"v": given})
+    async with queue.writer() as writer:
+        await writer.put({"v": given})
+    assert (await queue.dequeue_many(2))["v"].tolist() == [stored, stored]
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([{"tokens": [1]}], "record 0, component 'label': is missing"),
+        ([{"tokens": [1], "lable": 0}], "'label': is missing; got \\['lable'\\]"),
+        ([{"tokens": [1], "label": 0, "z": 1}], "record 0: component 'z' is unknown"),
+        ([[[1], 0], [[1]]], "record 1: expected the components"),
+        ([[[[1]], 0]], r"record 0, component 'tokens': shape \[1, 1\] does not fit \[-1\]"),
+        ([[1, 0]], r"shape \[\] does not fit \[-1\]"),
+        ([[[1], [0]]], r"'label': shape \[1\] does not fit \[\]"),
+        ([[[[1], [2, 3]], 0]], "differ in length"),
+        ([[None, 0]], "null"),
+        ([[np.ma.array([1, 2], mask=[0, 1]), 0]], "masked"),
+        ({"tokens": [[1], [2]], "label": [0]}, "'label': has 1 records, but 'tokens' has 2"),
+        ({"tokens": [[1]], "label": 0}, "'label': expected one value for each record"),
+        ("tokens", "expected a mapping of columns or a list of records"),
+    ],
+)
+async def test_a_misshapen_record_is_named(records, message):
+    with pytest.raises(InvalidArgument, match=message):
+        await bf.FIFOQueue(TOKENS).enqueue_many(records)
+
+
+@pytest.mark.parametrize("side", [3, 200])
+async def test_strided_arrays_keep_their_values_and_the_queue_keeps_its_own_copy(make, side):
+    queue = await make([bf.Component("m", "float32", [-1, -1])])
+    matrix = np.arange(side * (side + 1), dtype=np.float32).reshape(side, -1)
+    given = [matrix.T, matrix[::-1, ::2], matrix]
+    expected = [each.tolist() for each in given]
+    await queue.enqueue_many({"m": given})
+    matrix[:] = 0
+    assert [row.tolist() for row in (await queue.dequeue_many(3)).rows("m")] == expected

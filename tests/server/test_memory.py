@@ -1,0 +1,80 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+import batchfeed as bf
+from batchfeed.errors import DeadlineExceeded, PartlyAccepted, Stalled, TooLarge
+from batchfeed.server.allowance import BodyAllowance
+from batchfeed.stores.budget import available_memory
+from tests.support.http import SAFETENSORS, Http
+from tests.support.staging import parked, until
+
+BLOB = [bf.Component("x", "uint8", [-1])]
+MIB = np.zeros(2**20, np.uint8)
+
+
+async def test_max_memory_is_shared_by_all_queues(own_server):
+    async with bf.AsyncClient(own_server("--max-memory", "3.5MiB").url) as client:
+        first, second = [await client.create_queue(components=BLOB) for _ in range(2)]
+        with pytest.raises(TooLarge, match="--max-memory"):
+            await first.enqueue([np.zeros(4 * 2**20, np.uint8)])
+        with pytest.raises(PartlyAccepted, match="3 of 4"):
+            await first.enqueue_many({"x": [MIB] * 4}, timeout=0)
+        with pytest.raises(Stalled, match="--max-memory"):
+            await first.dequeue_many(4)
+        producer = await parked(second, second.enqueue([MIB]))
+        trainer = await parked(second, second.dequeue())
+        await first.dequeue()
+        await producer, await trainer
+        await first.delete()
+        assert await second.enqueue_many({"x": [MIB] * 3}, timeout=0) == 3
+
+
+def test_bodies_that_fill_their_allowance_hold_up_producers_but_not_trainers(own_server):
+    server = own_server("--max-memory", "16MiB")
+    http = Http(server.port, "default")
+    with bf.Client(server.url) as client:
+        queue = client.create_queue("q", components=BLOB)
+        queue.enqueue([[1]])
+        upload = http.begin(
+            "POST", "q/enqueue", Content_Type=SAFETENSORS, Content_Length=str(100 * 2**20), Expect="100-continue"
+        )
+        assert b"100 Continue" in upload.sock.recv(100)
+        with pytest.raises(DeadlineExceeded, match="bodies take"):
+            queue.enqueue([[2]], timeout=0)
+        with queue.batches(1) as stream:
+            assert next(stream)["x"].tolist() == [[1]]
+            stream.commit()
+            until(lambda: queue.info().bytes == 0)
+        upload.close()
+        queue.enqueue([[2]])
+
+
+async def test_a_small_body_does_not_overtake_a_large_one():
+    allowance, order = BodyAllowance(10), []
+
+    async def upload(nbytes):
+        async with allowance.reserve(nbytes, 30):
+            order.append(nbytes)
+
+    async with allowance.reserve(6, 0):
+        uploads = [asyncio.create_task(upload(nbytes)) for nbytes in (99, 1)]
+        await asyncio.sleep(0)
+    await asyncio.gather(*uploads)
+    assert (order, allowance.used) == ([99, 1], 0)
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"), [("0::/a/b", "a/memory.max"), ("4:cpu:/\n3:memory:/a", "memory/memory.limit_in_bytes")]
+)
+def test_a_cgroup_limit_lowers_the_default(tmp_path, membership, file):
+    assert available_memory(tmp_path) > 12345
+    for path, text in {
+        "proc/self/cgroup": membership,
+        f"sys/fs/cgroup/{file}": "12345\n",
+        "sys/fs/cgroup/memory.max": "max",
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert available_memory(tmp_path) == 12345

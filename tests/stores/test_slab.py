@@ -1,0 +1,29 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import batchfeed as bf
+from tests.conftest import LOCAL_KINDS
+from tests.support.model import draw, philox
+
+COMPONENTS = [bf.Component("x", "int64"), bf.Component("tokens", "int32", [-1])]
+
+
+@pytest.mark.parametrize("kind", ["fifo", "random_shuffle", "priority"])
+async def test_a_drained_queue_gives_its_memory_back_and_keeps_its_order(kind):
+    count, queue = 40_000, LOCAL_KINDS[kind](COMPONENTS, seed=5)
+    expected = draw(list(range(count)), philox(5, 0), count) if kind == "random_shuffle" else list(range(count))
+    tracemalloc.start()
+    try:
+        await queue.enqueue_many({"x": range(count), "tokens": np.arange(count).repeat(50).reshape(count, 50)})
+        full = tracemalloc.get_traced_memory()[0]
+        async with queue.batches(10, prefetch=0) as holder:
+            held = await anext(holder)
+            await queue.dequeue_many(count - 20)
+            assert tracemalloc.get_traced_memory()[0] < full / 20
+            assert held.ids.tolist() == expected[:10]
+            assert (await queue.dequeue_many(10))["tokens"][:, 0].tolist() == expected[-10:]
+        assert sorted((await queue.dequeue_many(10))["tokens"][:, 0].tolist()) == sorted(expected[:10])
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,50 @@
+"""A loopback proxy that cuts connections. The fault benchmark uses it too."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    """`keep(direction, data)` gives how many of the bytes get through; fewer than all cuts the connection."""
+
+    def __init__(self, port, keep):
+        self._target, self._keep = ("127.0.0.1", port), keep
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.cuts = {"request": 0, "reply": 0}
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._relay, args=[self._listener.accept()[0]], daemon=True).start()
+
+    def _relay(self, client):
+        with client, suppress(OSError), socket.create_connection(self._target) as server:
+            for side in (client, server):
+                side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(target=self._pump, args=[server, client, "reply"], daemon=True)
+            replies.start()
+            self._pump(client, server, "request")
+            replies.join()
+
+    def _pump(self, source, target, direction):
+        with suppress(OSError):
+            while data := source.recv(1 << 18):
+                kept = self._keep(direction, data)
+                target.sendall(data[:kept])
+                if kept < len(data):
+                    self.cuts[direction] += 1
+                    break
+        for side in (source, target):
+            with suppress(OSError):
+                side.shutdown(socket.SHUT_RDWR)

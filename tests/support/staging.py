@@ -1,0 +1,33 @@
+"""Races are staged by waiting for a state, never for a time."""
+
+import asyncio
+import time
+
+import batchfeed as bf
+
+NUMBER = [bf.Component("x", "int64")]
+TOKENS = [bf.Component("tokens", "int32", [-1]), bf.Component("label", "int64")]
+
+
+def until(condition):
+    while not (value := condition()):
+        time.sleep(0.002)
+    return value
+
+
+async def until_info(queue, condition):
+    while not condition(await queue.info()):
+        await asyncio.sleep(0.001)
+
+
+async def parked(queue, call):
+    """Start a call, and give its task once the queue shows it waiting."""
+    before = len((await queue.info()).waiters)
+    task = asyncio.ensure_future(call)
+    await until_info(queue, lambda info: task.done() or len(info.waiters) > before)
+    assert not task.done(), task.result()
+    return task
+
+
+def xs(batch):
+    return batch["x"].tolist()
