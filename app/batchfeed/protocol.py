@@ -58,6 +58,7 @@ class Origin:
 
     producer: str
     offset: int
+    writer: str | None = None  # The key with which the sender claimed the producer, if it did.
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +130,8 @@ class QueueBackend(Protocol):
 
     async def delete(self) -> None: ...
 
-    async def producer(self, producer: str) -> ProducerInfo: ...
+    async def claim_producer(self, producer: str, writer: str) -> ProducerInfo:
+        """Make `writer` the producer's writer. Earlier ones' requests are refused, even those on their way."""
 
     async def finish_producer(self, producer: str) -> ProducerInfo: ...
 

@@ -5,6 +5,7 @@ import pickle
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import orjson
 import pytest
@@ -39,6 +40,27 @@ def test_an_enqueue_whose_answer_is_lost_is_stored_once(create, server, containe
         remote.enqueue([3])
     assert proxy.cuts["reply"] == 3
     assert (queue.size(), xs(queue.dequeue_many(3))) == (3, [1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", [bf.Client, bf.AsyncClient])
+async def test_an_answer_cut_at_any_byte_is_unavailable(server, container, kind):
+    left = 0
+
+    def keep(direction, data):
+        nonlocal left
+        kept = min(left, len(data)) if direction == "reply" else len(data)
+        left -= kept if direction == "reply" else 0
+        return kept
+
+    with Proxy(server.port, keep) as proxy:
+        client = kind(proxy.url, retry_for=0)
+        for cut_at in range(999):
+            left = cut_at
+            with suppress(Unavailable):
+                assert await client._list(container) == []
+                break
+        await client._close()
+    assert (cut_at > 100, left) == (True, 0)
 
 
 def test_giving_up_says_that_the_outcome_is_unknown_and_skips_nothing_later(create, server, container):

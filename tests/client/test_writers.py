@@ -8,7 +8,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.client import outbox, shipment
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
-from tests.support.staging import parked, until_info, xs
+from tests.support.staging import parked, until, until_info, xs
 
 
 async def test_a_writer_flushes_by_age_and_by_size(make, monkeypatch):
@@ -83,16 +83,26 @@ def test_leaving_the_block_finishes_only_where_producers_are_counted(create):
     assert [(each.next_offset, each.finished) for each in queue.info().producers] == [(2, False)]
 
 
-def test_two_writers_of_one_name_do_not_skip_each_others_records_silently(create):
-    queue = create()
-    first, second = queue.writer("p"), queue.writer("p")
-    for writer, x in ((first, 1), (second, 2)):
-        writer.put([x])
-        if writer is first:
-            writer.close()
+def test_a_new_writer_of_a_name_shuts_out_the_old_one_and_skips_nothing(create):
+    queue = create(capacity=1)
+    old = queue.writer("p")
+    old.put([0]), old.put([99])
+    until(lambda: queue.size() and queue.info().waiters)
+    with queue.writer("p") as new:
+        assert (new.offset, queue.dequeue()["x"]) == (1, 0)
+        new.put([1])
     for _ in range(2):
-        with pytest.raises(OffsetGap, match="another writer"):
-            second.close()
+        with pytest.raises(OffsetGap, match="taken over by another writer"):
+            old.close()
+    assert (queue.dequeue()["x"], queue.size()) == (1, 0)
+
+
+def test_a_plain_caller_that_uses_a_writers_name_is_noticed(create, http):
+    writer = create().writer("p")
+    http("POST", "q/enqueue?producer=p&offset=0", {"records": [[1]]})
+    writer.put([2])
+    with pytest.raises(OffsetGap, match="another writer"):
+        writer.close()
 
 
 def test_threads_share_a_queue_and_a_writer(create):

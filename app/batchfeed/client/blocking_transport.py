@@ -56,6 +56,9 @@ class BlockingTransport:
         connection.sock.settimeout(request.read_timeout)
         connection.request(request.method, self.address.prefix + request.target, request.body or None, request.headers)
         with connection.getresponse() as answer:
+            # http.client takes an answer that is cut within its headers for one that has no more headers.
+            if answer.length is None and not answer.chunked and not answer.peek(1):
+                raise ConnectionResetError("the answer was cut short")
             if not answer.length:
                 return Response(answer.status, np.frombuffer(bytearray(answer.read()), np.uint8))
             body = np.empty(answer.length, np.uint8)

@@ -94,7 +94,7 @@ class HttpQueue:
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         body = safetensors.write(binary_records.to_tensors(records))
-        query = {"producer": origin.producer, "offset": origin.offset} if origin else {}
+        query = asdict(origin) if origin else {}
         return self._server.parse(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
 
     async def dequeue_one(self, wait: Wait) -> Record:
@@ -115,8 +115,8 @@ class HttpQueue:
     async def delete(self) -> None:
         await self._call("DELETE", "")
 
-    async def producer(self, producer: str) -> ProducerInfo:
-        return self._server.parse(ProducerInfo, await self._call("GET", f"/producers/{producer}"))
+    async def claim_producer(self, producer: str, writer: str) -> ProducerInfo:
+        return self._server.parse(ProducerInfo, await self._call("POST", f"/producers/{producer}/claim", writer=writer))
 
     async def finish_producer(self, producer: str) -> ProducerInfo:
         return self._server.parse(ProducerInfo, await self._call("POST", f"/producers/{producer}/finish"))

@@ -12,7 +12,7 @@ from batchfeed.client.patience import Deadline, check_seconds
 from batchfeed.client.runtime import Job
 from batchfeed.client.shipment import Lane, Shipment
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument
-from batchfeed.protocol import AUTOMATIC_PREFIX
+from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.records.convert import RecordBuffer
 from batchfeed.schema.base import check_name, printable
 
@@ -31,6 +31,7 @@ class Outbox:
         self.link = link
         self._producer = producer
         self._flush_after = check_seconds(flush_after, "flush_after")
+        self._key = fresh_id()
         self._closed = False
         self._begin()
 
@@ -71,9 +72,9 @@ class Outbox:
                 raise InvalidArgument(f"writer {self._producer!r} belongs to the parent process; open another here")
             self._begin()  # What was buffered is the parent's to send.
         if self._lane is None and (producer := self._producer) is not None:
-            info = await self.link.retries.run(lambda: self.link.backend.producer(producer))
+            info = await self.link.retries.run(lambda: self.link.backend.claim_producer(producer, self._key))
             if self._lane is None:
-                self._lane, self._offset = Lane(producer, info.next_offset), info.next_offset
+                self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
 
     async def put(self, record: Any, timeout: float | None) -> None:
         await self.open()

@@ -20,10 +20,7 @@ class Lane:
 
     producer: str = field(default_factory=lambda: fresh_id(AUTOMATIC_PREFIX))
     offset: int = 0
-
-    @property
-    def is_named(self) -> bool:
-        return not self.producer.startswith(AUTOMATIC_PREFIX)
+    writer: str | None = None  # Set for a named producer.
 
 
 class Lanes:
@@ -84,12 +81,14 @@ class Shipment:
         lane, was_in_doubt = self._lane, self._in_doubt
         self._in_doubt = True
         try:
-            enqueued = await self._link.backend.enqueue(self._parts[0], Origin(lane.producer, lane.offset), wait)
+            enqueued = await self._link.backend.enqueue(
+                self._parts[0], Origin(lane.producer, lane.offset, lane.writer), wait
+            )
         except Unavailable:
             raise
         except OffsetGap:
-            self._in_doubt = False
-            if lane.is_named:
+            self._in_doubt = was_in_doubt
+            if lane.writer is not None:
                 raise
             lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
         except BatchfeedError as error:

@@ -38,6 +38,12 @@ class Close:
 
 
 @dataclass(frozen=True, slots=True)
+class Claim:
+    producer: str
+    writer: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     producer: str
 
@@ -98,4 +104,4 @@ class Leave:
     consumer: str
 
 
-Command = Append | Draw | Settle | Close | Finish | Report | Open | Deal | End | Ack | AckAll | Regroup | Leave
+Command = Append | Draw | Settle | Close | Claim | Finish | Report | Open | Deal | End | Ack | AckAll | Regroup | Leave

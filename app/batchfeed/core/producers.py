@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from batchfeed.errors import OffsetGap, ResourceExhausted
+from batchfeed.errors import InvalidArgument, OffsetGap, ResourceExhausted
 from batchfeed.protocol import AUTOMATIC_PREFIX, Origin
 from batchfeed.schema.status import ProducerInfo
 
@@ -18,6 +18,7 @@ class Producers:
     def __init__(self) -> None:
         self.named: dict[str, int] = {}
         self._automatic: OrderedDict[str, int] = OrderedDict()
+        self._writers: dict[str, str] = {}
         self.finished: set[str] = set()
         self.reports: dict[str, str] = {}
 
@@ -32,6 +33,8 @@ class Producers:
 
     def already_stored(self, origin: Origin, count: int) -> int:
         """How many of `count` records from `origin` the queue has had before."""
+        if origin.writer not in (None, self._writers.get(origin.producer)):
+            raise OffsetGap(f"producer {origin.producer!r} has been taken over by another writer")
         expected = self.offset(origin.producer)
         if origin.offset > expected:
             raise OffsetGap(
@@ -40,6 +43,11 @@ class Producers:
                 next_offset=expected,
             )
         return min(count, expected - origin.offset)
+
+    def check_named(self, producer: str) -> None:
+        if self._offsets(producer) is not self.named:
+            raise InvalidArgument(f"this needs a named producer, and ids that start with {AUTOMATIC_PREFIX!r} are not")
+        self.check_room_for(producer)
 
     def check_room_for(self, producer: str) -> None:
         if self._offsets(producer) is self.named and producer not in self.named and len(self.named) >= MAX_NAMED:
@@ -55,6 +63,10 @@ class Producers:
         if len(self._automatic) > MAX_AUTOMATIC:
             self._automatic.popitem(last=False)
 
+    def claim(self, producer: str, writer: str) -> None:
+        self.named.setdefault(producer, 0)
+        self._writers[producer] = writer
+
     def finish(self, producer: str) -> None:
         self.advance(producer, 0)
         self.finished.add(producer)
@@ -63,9 +75,14 @@ class Producers:
         self.reports = dict([*self.reports.items(), (producer, error)][-MAX_REPORTS:])
 
     def snapshot(self) -> dict[str, Any]:
-        return {"offsets": self.named | self._automatic, "finished": sorted(self.finished), "reports": {**self.reports}}
+        return {
+            "offsets": self.named | self._automatic,
+            "writers": {**self._writers},
+            "finished": sorted(self.finished),
+            "reports": {**self.reports},
+        }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         for producer, offset in snapshot["offsets"].items():
             self.advance(producer, offset)
-        self.finished, self.reports = set(snapshot["finished"]), snapshot["reports"]
+        self._writers, self.finished, self.reports = snapshot["writers"], set(snapshot["finished"]), snapshot["reports"]

@@ -61,6 +61,8 @@ class QueueCore:
                 self._return(self.holds.pop(hold))
             case commands.Close(error):
                 self.closed, self.error = True, self.error or error
+            case commands.Claim(producer, writer):
+                self.producers.claim(producer, writer)
             case commands.Finish(producer):
                 self.producers.finish(producer)
                 self.closed |= len(self.producers.finished) == self.spec.producers

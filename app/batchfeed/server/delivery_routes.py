@@ -13,7 +13,7 @@ from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo
 from batchfeed.server import documents, exchange
 from batchfeed.server.exchange import json_response
-from batchfeed.server.queries import AckQuery, FetchQuery, QueueQuery, RankQuery, SeatQuery
+from batchfeed.server.queries import AckQuery, ClaimQuery, FetchQuery, QueueQuery, RankQuery, SeatQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
 from batchfeed.wire import json
@@ -116,6 +116,15 @@ async def resume(request: Request, query: RankQuery) -> Response:
 async def get_producer(request: Request, query: QueueQuery) -> Response:
     """Show where a producer is to go on"""
     return json_response(await (await queue_of(request, query)).producer(request.path_params["id"]))
+
+
+@routes.add("POST", PRODUCER + "/claim", {200: [ProducerInfo]})
+async def claim_producer(request: Request, query: ClaimQuery) -> Response:
+    """Take a producer over from any earlier writer
+
+    The answer's offset then stays true, even if a request of the earlier writer is still on its way.
+    """
+    return json_response(await (await queue_of(request, query)).claim_producer(request.path_params["id"], query.writer))
 
 
 @routes.add("POST", PRODUCER + "/finish", {200: [ProducerInfo]})

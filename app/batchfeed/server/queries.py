@@ -45,16 +45,23 @@ class WaitingQuery(QueueQuery):
 class EnqueueQuery(WaitingQuery):
     producer: Name | None = Field(None, description="With `offset`, makes the request safe to resend.")
     offset: Number | None = Field(None, description="How many of the producer's records come before these.")
+    writer: Name | None = Field(None, description="Refuse the request unless this key is the last to claim `producer`.")
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
         if (self.producer is None) != (self.offset is None):
             raise InvalidArgument("give both producer and offset, or neither")
+        if self.writer is not None and self.producer is None:
+            raise InvalidArgument("writer needs producer and offset")
         return self
 
     @property
     def origin(self) -> Origin | None:
-        return None if self.producer is None or self.offset is None else Origin(self.producer, self.offset)
+        return None if self.producer is None or self.offset is None else Origin(self.producer, self.offset, self.writer)
+
+
+class ClaimQuery(QueueQuery):
+    writer: Name = Field(description="A fresh key, to be sent with each enqueue.")
 
 
 class DequeueQuery(WaitingQuery):

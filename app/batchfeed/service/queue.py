@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from batchfeed.batching.finish import finish, finish_one
@@ -168,7 +169,7 @@ class QueueService:
         raise DeadlineExceeded(f"timed out: {reason}")
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, came_before_close: bool) -> None:
-        rest = Origin(origin.producer, origin.offset + offer.done) if origin else None
+        rest = replace(origin, offset=origin.offset + offer.done) if origin else None
         appended = await self._store.append(records.slice(offer.done, offer.count), rest, came_before_close)
         offer.accepted += appended.accepted
         offer.skipped += appended.skipped
@@ -177,6 +178,11 @@ class QueueService:
 
     async def producer(self, producer: str) -> ProducerInfo:
         async with self._call():
+            return await self._store.producer(producer)
+
+    async def claim_producer(self, producer: str, writer: str) -> ProducerInfo:
+        async with self._call():
+            await self._store.claim(producer, writer)
             return await self._store.producer(producer)
 
     async def finish_producer(self, producer: str) -> ProducerInfo:

@@ -12,7 +12,7 @@ from batchfeed.core.consumers import Consumer
 from batchfeed.core.leases import Leases
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import InvalidArgument, NotFound, OutOfRange, ProducerFailed, ResourceExhausted, SpecMismatch
-from batchfeed.protocol import AUTOMATIC_PREFIX, Fetch, Identity, Origin, Seat, Steps
+from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
@@ -124,11 +124,13 @@ class MemoryStore:
     async def named_producers(self) -> list[ProducerInfo]:
         return [self._core.producers.info(producer) for producer in sorted(self._core.producers.named)]
 
+    async def claim(self, producer: str, writer: str) -> None:
+        self._core.producers.check_named(producer)
+        self._apply(commands.Claim(producer, writer))
+
     async def finish(self, producer: str) -> None:
-        if producer.startswith(AUTOMATIC_PREFIX):
-            raise InvalidArgument(f"only a named producer can finish, and {producer!r} is an automatic id")
+        self._core.producers.check_named(producer)
         if producer not in self._core.producers.finished:
-            self._core.producers.check_room_for(producer)
             self._apply(commands.Finish(producer))
 
     async def report(self, producer: str, error: str) -> None:
