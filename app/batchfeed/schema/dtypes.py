@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,7 +18,6 @@ DType = Literal[
 Array = NDArray[Any]
 
 STRING_DTYPES = ("string", "text")
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 _LARGEST_EXACT_FLOAT = 2**53
 
@@ -27,11 +25,19 @@ _LARGEST_EXACT_FLOAT = 2**53
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype in STRING_DTYPES:
         return np.dtype(object)
-    return BFLOAT16 if dtype == "bfloat16" else np.dtype(dtype)
+    if dtype == "bfloat16":
+        import ml_dtypes  # It can take longer to import than all the rest together.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def dtype_name(dtype: object) -> object:
@@ -47,7 +53,7 @@ def cast_array(array: Array, target: np.dtype[Any]) -> Array:
         return array
     if not (array.dtype.kind in "iu" or is_float(array.dtype)):
         return cast_numbers(array.ravel().tolist(), target).reshape(array.shape)
-    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     with np.errstate(all="ignore"):
         result = source.astype(target)
         if is_float(target):

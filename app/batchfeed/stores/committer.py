@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,10 +16,13 @@ from batchfeed.stores.journal import Entry, Journal
 
 _log = logging.getLogger("batchfeed")
 
-# Upkeep starts when the garbage exceeds both half the live data and one of these.
-GARBAGE_WHEN_BUSY = 16 * 2**20
+# Upkeep starts when the garbage exceeds both half the live data and one of these. The first is well below the size
+# of the log, so that a queue which is read as fast as it is written reuses its pages before they are copied out.
+GARBAGE_WHEN_BUSY = 2 * 2**20
 GARBAGE_WHEN_IDLE = 64 * 1024
 IDLE_SECONDS = 1.0
+# A command that nobody waits for, such as the acknowledgement on a parked fetch, waits this long for company.
+UNAWAITED_SECONDS = 0.02
 _COMMAND_BYTES = 64
 
 
@@ -46,7 +50,7 @@ class Committer:
         self._go_back = go_back
         self._open = _Group()
         self._writing = _Group()
-        self._work = asyncio.Event()
+        self._work, self._awaited = asyncio.Event(), asyncio.Event()
         self._upkeep: Iterator[None] | None = None
         self._live_bytes = live_bytes
         self._garbage = max(0, journal.path.stat().st_size - live_bytes)
@@ -71,6 +75,7 @@ class Committer:
         group = self._open if self._open.entries else self._writing
         if group.entries:
             group.waiters.append(asyncio.get_running_loop().create_future())
+            self._awaited.set()
             await group.waiters[-1]
 
     def stop(self) -> None:
@@ -88,6 +93,11 @@ class Committer:
                 await self._advance(self._upkeep)
 
     async def _commit(self) -> None:
+        if not self._open.waiters:
+            self._awaited.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(UNAWAITED_SECONDS):
+                    await self._awaited.wait()
         self._writing, self._open = self._open, _Group()
         if self._upkeep is None and self._is_untidy(GARBAGE_WHEN_IDLE if self._short_of_room else GARBAGE_WHEN_BUSY):
             self._start_upkeep(shrink=self._short_of_room)

@@ -9,6 +9,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -135,7 +136,7 @@ class Journal:
 
     def upkeep(self, snapshot: dict[str, Any], ids: Ints, shrink: bool) -> Iterator[None]:
         """Replace all commands so far by a snapshot, then drop the records it lacks. Commits may come at each yield."""
-        with self._transaction():
+        with self._transaction(flush=False):
             self._db.execute("DELETE FROM commands")
             self._db.execute("DELETE FROM snapshot")
             self._db.execute(
@@ -162,7 +163,7 @@ class Journal:
 
     def _rewrite_some(self, work: list[tuple[int, Ints]]) -> None:
         done = 0
-        with self._transaction():
+        with self._transaction(flush=False):
             while work and done < _UPKEEP_BYTES:
                 first_id, keep = work.pop()
                 records = self._live_part(first_id, keep) if len(keep) else None
@@ -201,9 +202,14 @@ class Journal:
 
     def _insert_chunk(self, records: Records) -> None:
         assert records.ids is not None
-        file = b"".join(safetensors.write(binary_records.to_tensors(records)))
-        row = int(records.ids[0]), int(records.ids[-1]), len(records), zlib.crc32(file), file
-        self._db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", row)
+        pieces, first_id = safetensors.write(binary_records.to_tensors(records)), int(records.ids[0])
+        crc = reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)
+        row = first_id, int(records.ids[-1]), len(records), crc, sum(map(len, pieces))
+        # Written in place: a bound value would be joined once and copied twice on its way to the pages.
+        self._db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?, zeroblob(?))", row)
+        with self._db.blobopen("chunks", "records", first_id) as blob:
+            for piece in pieces:
+                blob.write(piece)
 
     def _claim_room(self) -> None:
         """Grow the file before a commit needs it to.
@@ -219,7 +225,9 @@ class Journal:
         return int(self._db.execute(f"PRAGMA {name}").fetchall()[0][0])
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def _transaction(self, *, flush: bool = True) -> Iterator[None]:
+        """Without `flush`, a power cut may undo the transaction, but only together with all that came after it."""
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield

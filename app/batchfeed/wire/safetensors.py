@@ -5,6 +5,7 @@ The official package copies every tensor, cannot give NumPy a bfloat16, and igno
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +15,22 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import LARGE_ROW, Buffer, Bytes, as_bytes
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import MAX_RANK
-from batchfeed.schema.dtypes import BFLOAT16, Array
+from batchfeed.schema.dtypes import Array, DType, numpy_dtype
 
 MEDIA_TYPE = "application/vnd.safetensors"
 MAX_HEADER_BYTES = 4 * 2**20
 
 _METADATA = "__metadata__"
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    "BF16": BFLOAT16,
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_DTYPES: dict[str, DType] = {
+    "BOOL": "bool", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
+    "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
+    "F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16",
+}  # fmt: skip
+
+
+@cache
+def _code(dtype: np.dtype[Any]) -> str:
+    return next(code for code, name in _DTYPES.items() if name == dtype.name)
 
 
 class Scattered(NamedTuple):
@@ -45,7 +49,7 @@ def write(tensors: Mapping[str, Array | Scattered], metadata: Mapping[str, str] 
     # The widest dtypes go first, which leaves every tensor aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
         end = offset + math.prod(tensor.shape) * tensor.dtype.itemsize
-        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (offset, end)}
+        header[name] = {"dtype": _code(tensor.dtype), "shape": tensor.shape, "data_offsets": (offset, end)}
         buffers += tensor.buffers if isinstance(tensor, Scattered) else [as_bytes(tensor)]
         offset = end
     text = orjson.dumps(header)
@@ -105,7 +109,7 @@ def _view(name: str, entry: Any, data: Bytes) -> Array:
             raise _malformed(f"tensor {brief(name)} needs a dtype, a shape and two data_offsets")
     if code not in _DTYPES:
         raise InvalidArgument(f"tensor {brief(name)} has the unsupported dtype {brief(code)}")
-    dtype = _DTYPES[code]
+    dtype = numpy_dtype(_DTYPES[code])
     if len(shape) > MAX_RANK + 1 or math.prod(max(size, 1) for size in shape) >= 2**59:
         raise _malformed(f"tensor {brief(name)} has the impossible shape {brief(shape)}")
     if end > len(data) or end - start != math.prod(shape) * dtype.itemsize:
