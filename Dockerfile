@@ -1,0 +1,28 @@
+# Any image with Python 3.11 or later and its venv module.
+ARG BASE_IMAGE=python:3.13-slim
+
+FROM ${BASE_IMAGE} AS build
+WORKDIR /source
+RUN python3 -m venv /opt/batchfeed
+COPY pyproject.toml constraints.txt README.md ./
+COPY app app
+RUN /opt/batchfeed/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM ${BASE_IMAGE}
+RUN useradd --uid 10001 --no-create-home batchfeed && install -d -o batchfeed /data
+COPY --from=build /opt/batchfeed /opt/batchfeed
+COPY docker/healthcheck.py /opt/batchfeed/
+COPY examples /opt/batchfeed/examples
+# Inside a container, who can connect is decided by how its port is published.
+ENV PATH=/opt/batchfeed/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    BATCHFEED_HOST=0.0.0.0 \
+    BATCHFEED_ALLOW_ANONYMOUS=true \
+    BATCHFEED_DATA_DIR=/data
+WORKDIR /opt/batchfeed
+USER 10001
+VOLUME /data
+EXPOSE 8750
+HEALTHCHECK --interval=5s --timeout=3s --start-period=60s CMD ["python", "/opt/batchfeed/healthcheck.py"]
+# As process 1, Python ignores the SIGTERM that uvicorn raises again after stopping, and exits with 0.
+CMD ["batchfeed", "serve"]
