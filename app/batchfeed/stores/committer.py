@@ -54,6 +54,7 @@ class Committer:
         self._upkeep: Iterator[None] | None = None
         self._live_bytes = live_bytes
         self._garbage = max(0, journal.path.stat().st_size - live_bytes)
+        self._upkeep_failed = False
         self._may_shrink = False
         self._short_of_room = False
         self._task = asyncio.create_task(self._run())
@@ -68,8 +69,9 @@ class Committer:
         self._work.set()
 
     def hurry_upkeep(self) -> None:
-        self._short_of_room = True
-        self._work.set()
+        if not self._upkeep_failed and not self._short_of_room:
+            self._short_of_room = True
+            self._work.set()
 
     async def sync(self) -> None:
         group = self._open if self._open.entries else self._writing
@@ -116,14 +118,17 @@ class Committer:
         try:
             self._journal.commit(entries)
         except (sqlite3.OperationalError, OSError):
-            self._disk.release_reserve()
-            self._journal.empty_log()
+            self._make_room()
             if any(records is not None for _, records in entries):
                 raise  # The reserve is for draining, and new records would use it up.
             self._journal.commit(entries)
 
+    def _make_room(self) -> None:
+        self._disk.release_reserve()
+        self._journal.empty_log()
+
     def _undo(self, cause: str) -> None:
-        self._upkeep = None
+        self._upkeep, self._may_shrink = None, True
         for waiter in self._end(self._writing) + self._end(self._open):
             waiter.set_exception(Undone(cause))
 
@@ -156,7 +161,10 @@ class Committer:
         try:
             if await self._disk.run(lambda: next(upkeep, True)) is None:
                 return
+            self._upkeep_failed = False
         except (sqlite3.Error, OSError, ValueError) as error:
-            _log.warning("%s: upkeep stopped, and will be tried again later: %s", self._journal.path, error)
-            self._disk.release_reserve()
+            if not self._upkeep_failed:
+                _log.warning("%s: upkeep stopped, and will be tried again later: %s", self._journal.path, error)
+            self._upkeep_failed = self._may_shrink = True
+            await self._disk.run(self._make_room)
         self._upkeep = None

@@ -30,8 +30,8 @@ FORMAT_VERSION = 1
 _PAGE_BYTES = 16 * 1024
 _LOG_BYTES = 16 * 2**20
 _SPARE_BYTES = 256 * 1024  # For commands, which are written even when there is no room to claim.
-# Upkeep pauses for waiting commits after about this much work.
-_UPKEEP_BYTES = 8 * 2**20
+# Upkeep pauses for waiting commits after about this much work, which must also fit a full disk's reserve.
+_UPKEEP_BYTES = 2 * 2**20
 _COMMANDS: dict[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
 _TABLES = (
     "CREATE TABLE queue (container TEXT NOT NULL, name TEXT NOT NULL, incarnation TEXT NOT NULL, spec BLOB NOT NULL)",
