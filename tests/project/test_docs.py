@@ -1,0 +1,77 @@
+"""Runs the examples of every page, in order, against a fresh server."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from batchfeed import errors
+from batchfeed.server.app import ROUTES
+from tests.support.server import clean_environment
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(
+    r"(?<!<!-- not run -->\n)^```(sh|python)\n(.*?)^```\n(?:```(?:text|json)\n(.*?)^```\n)?", re.S | re.M
+)
+SEPARATOR = "=== next block ==="
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def script(language, blocks, address):
+    if language == "python":
+        return [sys.executable, "-c", "".join(f"{code}print({SEPARATOR!r})\n" for code, _ in blocks)]
+    if not all(map(shutil.which, ("bash", "curl", "jq"))):
+        pytest.skip("needs bash, curl and jq")
+    lines = ["set -euo pipefail", f'python() {{ "{sys.executable}" "$@"; }}']
+    for code, expected in blocks:
+        # A block that shows no output must not hide an error; one that shows it may be about an error.
+        lines += [
+            f'curl() {{ command curl --noproxy "*" {"" if expected else "--fail"} "$@"; }}',
+            code,
+            f"echo '{SEPARATOR}'",
+        ]
+    return ["bash", "-c", "\n".join(lines).replace("localhost:8750", address)]
+
+
+@each([page for page in PAGES if BLOCK.search(text_of(page))])
+def test_the_examples_run_and_print_what_the_page_shows(page, own_server, tmp_path):
+    server = own_server()
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for language in ("sh", "python"):
+        if blocks := [(code, shown) for kind, code, shown in BLOCK.findall(text_of(page)) if kind == language]:
+            command = script(language, blocks, server.url.removeprefix("http://"))
+            environment = clean_environment(BATCHFEED_URL=server.url)
+            run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+            assert (run.returncode, run.stderr) == (0, "")
+            for (_, shown), printed in zip(blocks, run.stdout.split(SEPARATOR + "\n")[:-1], strict=True):
+                assert not shown or printed == shown
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text_of(page)):
+        target = page.parent / file if file else page
+        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text_of(target), re.M)]
+        assert not anchor or anchor in headings, (file, anchor)
+
+
+def test_the_http_page_has_every_route_and_error():
+    page = text_of(ROOT / "docs/http.md")
+    for route in ROUTES:
+        assert (
+            f"`{route.method} {route.path.removeprefix('/v1/queues/{name}')}" in page
+            or f"`{route.method} {route.path}`" in page
+        )
+    for kind in errors.BatchfeedError.__subclasses__():
+        assert re.search(rf"^\| [\d, ]*{kind.status}.*`{kind.code}`", page, re.M), kind
