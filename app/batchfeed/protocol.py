@@ -7,10 +7,11 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from batchfeed.batching.recipe import Recipe
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
+from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
@@ -82,12 +83,16 @@ class Fetch:
 
 @dataclass(frozen=True, slots=True)
 class Steps:
-    """One rank's records of consecutive steps. `pressure` is the part of the byte limit that the consumer holds."""
+    """One rank's records of consecutive steps.
+
+    `pressure` is the part of the byte limit that the consumer holds, and `skipped` how many records it has left out.
+    """
 
     first: int
     counts: Sequence[int]
     records: Records
     pressure: float
+    skipped: int
 
     def __iter__(self) -> Iterator[tuple[int, Records]]:
         start = 0
@@ -97,14 +102,15 @@ class Steps:
 
     def write(self) -> list[memoryview]:
         tensors = binary_records.to_tensors(self.records) | {_COUNTS: np.array(self.counts, np.int64)}
-        return safetensors.write(tensors, {"layout": "raw", "step": str(self.first), "pressure": str(self.pressure)})
+        metadata = {"layout": "raw", "step": self.first, "pressure": self.pressure, "skipped": self.skipped}
+        return safetensors.write(tensors, {key: str(value) for key, value in metadata.items()})
 
     @classmethod
     def read(cls, forms: Sequence[Form], file: Bytes) -> Self:
         tensors, metadata = safetensors.read(file)
         counts = tensors.pop(_COUNTS).tolist()
         records = binary_records.from_tensors(forms, tensors)
-        return cls(int(metadata["step"]), counts, records, float(metadata["pressure"]))
+        return cls(int(metadata["step"]), counts, records, float(metadata["pressure"]), int(metadata["skipped"]))
 
 
 class QueueBackend(Protocol):
@@ -122,9 +128,9 @@ class QueueBackend(Protocol):
 
     async def dequeue_one(self, wait: Wait) -> Record: ...
 
-    async def dequeue(self, spec: BatchSpec, wait: Wait) -> Batch: ...
+    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch: ...
 
-    async def peek(self, count: int, layout: Layout | None) -> Batch: ...
+    async def peek(self, recipe: Recipe) -> Batch: ...
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None: ...
 

@@ -31,7 +31,7 @@ def test_the_examples_work_and_the_answers_fit_their_schemas(http, description):
     for method, route, query in [
         ("put", "", ""), ("post", "/enqueue", ""), ("get", "/peek", ""), ("post", "/dequeue", ""),
         ("put", "/consumers/{id}", ""), ("get", "/producers/{id}", ""), ("post", "/close", ""),
-        ("post", "/consumers/{id}/fetch", "?generation=1&step=0&layout=sparse"), ("get", "", ""),
+        ("post", "/consumers/{id}/fetch", "?generation=1&step=0"), ("get", "", ""),
     ]:  # fmt: skip
         operation, body = description["paths"]["/v1/queues/{name}" + route][method], None
         if "requestBody" in operation:

@@ -256,7 +256,7 @@ def test_a_consumer_over_plain_http(http, queue):
     first = safetensors.numpy.load(http("POST", f"q/consumers/c/fetch?{seat}&step=0", Accept=SAFETENSORS).body)
     assert first["tokens"].tolist() == [[3, 3, 3, 0], [4, 4, 4, 4]]
     [last] = http("POST", f"q/consumers/c/fetch?{seat}&step=1&ack_before=1").json["steps"]
-    assert (last["step"], last["ids"], last["batch"]["tokens"]) == (1, [-1, -1], [[], []])
+    assert (last["step"], last["ids"], last["batch"]["tokens"]) == (1, [-1, -1], [[0], [0]])
     state = {"incarnation": consumer["incarnation"], "consumer": "c", "generation": consumer["generation"], "step": 1}
     resumed = http("POST", "q/consumers/c/resume", {"state": state, "world_size": 1}).json
     assert http("POST", f"q/consumers/c/ack?{seat}").problem == (409, "consumer_expired")

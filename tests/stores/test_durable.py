@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
+from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, ResourceExhausted, Unavailable
 from batchfeed.protocol import Fetch, Origin, Seat, Steps, Wait
 from batchfeed.records.convert import from_any
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
+from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.service.registry import Service
 from batchfeed.stores import committer
 from batchfeed.stores.budget import MemoryBudget
@@ -54,6 +55,15 @@ def enqueue(queue, values, origin=None, word="é"):
     return queue.enqueue(records, origin, Wait(0))
 
 
+def dequeue(queue, n):
+    return queue.dequeue(dequeue_recipe(queue.forms, n, True, {}), Wait(0))
+
+
+def consumer_spec(n):
+    planning = [{}, {"group_by": "words"}, {"max_tokens": 2, "too_long": "skip"}, {"pack_to": 2}][n % 4]
+    return ConsumerSpec(batch_size=2, world_size=1 + n % 3, window=5, **planning)
+
+
 async def act(queue, action, n):
     """One call, and all that can be seen of its outcome."""
     name, incarnation = "ab"[n % 2], queue.identity.incarnation
@@ -67,11 +77,11 @@ async def act(queue, action, n):
         outcome = await {
             "enqueue": lambda: enqueue(queue, [x * 7 % 5 for x in range(3 * n)]),
             "produce": lambda: enqueue(queue, list(range(4 + n)), Origin(name, n // 2)),
-            "dequeue": lambda: queue.dequeue(BatchSpec(batch_size=n, last="partial"), Wait(0)),
-            "open": lambda: queue.open_consumer(name, ConsumerSpec(batch_size=2, world_size=1 + n % 2), 0),
+            "dequeue": lambda: dequeue(queue, n),
+            "open": lambda: queue.open_consumer(name, consumer_spec(n), 0),
             "fetch": lambda: queue.fetch(seat, Fetch(consumer.next_step, 2), Wait(0)),
             "ack": lambda: queue.ack(seat, consumer.next_step),
-            "resume": lambda: queue.resume(name, state, ConsumerSpec(batch_size=2, world_size=1 + n % 3), None),
+            "resume": lambda: queue.resume(name, state, consumer_spec(n), None),
             "leave": lambda: queue.delete_consumer(name),
             "finish": lambda: queue.finish_producer(name),
         }[action]()
@@ -173,7 +183,7 @@ async def test_a_failed_commit_is_undone_with_all_that_was_built_on_it(queue, mo
     gate.failure = sqlite3.OperationalError("disk I/O error")
     producer = asyncio.create_task(enqueue(queue, [2, 3], Origin("p", 2)))
     await gate.reached(1)
-    trainer = asyncio.create_task(queue.dequeue(BatchSpec(batch_size=4), Wait(0)))
+    trainer = asyncio.create_task(dequeue(queue, 4))
     await asyncio.sleep(0)
     gate.let_through()
     with pytest.raises(ResourceExhausted, match="disk I/O error") as refused:
@@ -184,7 +194,7 @@ async def test_a_failed_commit_is_undone_with_all_that_was_built_on_it(queue, mo
     while queue._store._outage:
         await asyncio.sleep(0.001)
     assert (refused.value.accepted, (await queue.producer("p")).next_offset) == (0, 2)
-    assert sorted(xs(await queue.dequeue(BatchSpec(batch_size=2), Wait(0)))) == [0, 1]
+    assert sorted(xs(await dequeue(queue, 2))) == [0, 1]
 
 
 async def test_a_call_whose_change_was_undone_never_reports_success(queue, monkeypatch):
@@ -214,14 +224,14 @@ async def test_disk_use_follows_the_live_data(queue, tmp_path, monkeypatch):
         await enqueue(queue, list(range(500)), word="x" * 1000)
     assert used() > 20_000_000
     # A shuffle leaves a few survivors in every chunk.
-    await queue.dequeue(BatchSpec(batch_size=9_800), Wait(0))
+    await dequeue(queue, 9_800)
     while used() > 1_000_000:
         await asyncio.sleep(0.005)
-    survivors = (await queue.peek(999, None)).ids.tolist()
+    survivors = (await queue.peek(peek_recipe(queue.forms, 999, None))).ids.tolist()
     await queue.service.aclose()
     service = await started(tmp_path)
     reopened = await service.queue("c", "q")
-    assert (await reopened.peek(999, None)).ids.tolist() == survivors
+    assert (await reopened.peek(peek_recipe(queue.forms, 999, None))).ids.tolist() == survivors
     await reopened.delete()
     assert used() == 0
     await service.aclose()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import batchfeed as bf
 from batchfeed.batching.finish import finish
+from batchfeed.batching.recipe import Recipe
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import BatchSpec
@@ -54,8 +55,9 @@ def exact(arrays):
 
 
 def rows_of(records):
+    form = records.columns[0].form
     records.ids = np.arange(len(records))
-    return finish(records, BatchSpec(batch_size=9, layout="ragged")).rows("a/b.c")
+    return finish(records, Recipe(BatchSpec(batch_size=9, layout="ragged"), [form])).rows("a/b.c")
 
 
 @settings(max_examples=400)
@@ -64,12 +66,15 @@ def test_safetensors(column, layout):
     form, arrays = column
     raw = file_of(safetensors.write(binary_records.to_tensors(stored(form, arrays))))
     batch = finish(
-        binary_records.from_tensors([form], safetensors.read(raw)[0]), BatchSpec(batch_size=9, layout=layout)
+        binary_records.from_tensors([form], safetensors.read(raw)[0]),
+        Recipe(BatchSpec(batch_size=9, layout=layout), [form]),
     )
     file = file_of(binary_batches.write_batch(batch))
-    assert exact(binary_batches.read_batch([form], file).rows(form.name)) == exact(arrays)
+    assert exact(binary_batches.read_batch(Recipe(BatchSpec(layout=layout), [form]), file).rows(form.name)) == exact(
+        arrays
+    )
     if isinstance(sparse := batch[form.name], bf.SparseTensor):
-        padded = finish(stored(form, arrays), BatchSpec(batch_size=9))[form.name]
+        padded = finish(stored(form, arrays), Recipe(BatchSpec(batch_size=9), [form]))[form.name]
         assert list(padded.shape) == sparse.dense_shape.tolist()
         assert exact([padded[tuple(sparse.indices.T)]]) == exact([sparse.values])
     else:  # An answer can be enqueued again as it is.
@@ -83,7 +88,9 @@ def test_json(column):
 
     def spelled(records):
         records.ids = np.arange(len(records))
-        return json.batch_document(finish(records, BatchSpec(batch_size=9, layout="ragged")))["batch"][form.name]
+        return json.batch_document(finish(records, Recipe(BatchSpec(batch_size=9, layout="ragged"), [form])))["batch"][
+            form.name
+        ]
 
     values = spelled(stored(form, arrays))
     back = json.read_records([form], orjson.dumps({"records": [[value] for value in values]}))

@@ -4,39 +4,60 @@ import math
 
 import numpy as np
 
+from batchfeed.batching.fitting import fit
+from batchfeed.batching.packing import pack, rows_in_order
+from batchfeed.batching.recipe import PLAIN, Recipe, Shaping
 from batchfeed.errors import TooLarge
-from batchfeed.records.batch import FILLER_ID, Batch, Record, SparseTensor, padded_shape, published_lengths
+from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, as_bytes, detached, offsets_of
 from batchfeed.schema.base import brief
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout
 from batchfeed.schema.dtypes import Array
 
 MAX_PADDING_BYTES = 2**30
 
 
-def finish(records: Records, spec: BatchSpec, step: int | None = None) -> Batch:
+def finish(records: Records, recipe: Recipe, step: int | None = None) -> Batch:
+    records, skipped = fit(records, recipe)
     assert records.ids is not None
-    fill_up = (spec.ending if isinstance(spec, ConsumerSpec) else spec.last) == "pad"
-    rows = spec.batch_size if fill_up else len(records)
-    forms, arrays, lengths = {}, {}, {}
+    spec, rows = recipe.spec, len(records)
+    if spec.ending == "pad" and not recipe.packed:
+        rows = max(rows, 1 if recipe.budgets else spec.batch_size or 0)
+    arrays: dict[str, Array | SparseTensor] = {}
+    lengths, packings = {}, {}
+    packed = _packed(records, recipe) if recipe.packed else {}
     for column in records.columns:
-        form = forms[column.form.name] = column.form
-        _check_padding(column, rows, spec.layout, records.ids)
-        table = _extended(column.lengths, rows, 0)
-        arrays[form.name] = _lay_out(column, table, spec.layout)
+        form, table = column.form, _extended(column.lengths, rows, 0)
         if form.variable_axes:
             lengths[form.name] = published_lengths(form, table)
-    return Batch(forms, arrays, lengths, _extended(records.ids, rows, FILLER_ID), spec.layout, step)
+        if form.name in packed:
+            arrays[form.name], packings[form.name] = packed[form.name]
+        elif spec.layout == "padded" or not form.variable_axes:
+            arrays[form.name] = _pad(column, rows, recipe.shapings.get(form.name, PLAIN), records.ids)
+        elif spec.layout == "sparse":
+            shape = np.array(padded_shape(form, table), np.int64)
+            arrays[form.name] = SparseTensor(_positions(column), detached(column.elements()), shape)
+        else:
+            arrays[form.name] = detached(column.elements())
+    return assemble(recipe, arrays, lengths, _extended(records.ids, rows, FILLER_ID), skipped, packings, step)
+
+
+def assemble(
+    recipe: Recipe,
+    arrays: dict[str, Array | SparseTensor],
+    lengths: dict[str, Ints],
+    ids: Ints,
+    skipped: Ints,
+    packings: dict[str, Packing],
+    step: int | None,
+) -> Batch:
+    left = {name for name, shaping in recipe.shapings.items() if shaping.pad_side == "left"}
+    return Batch(recipe.forms, arrays, lengths, ids, recipe.spec.layout, step, skipped, packings, left)
 
 
 def finish_one(records: Records) -> Record:
     assert records.ids is not None
-    arrays = {
-        column.form.name: detached(column.elements()).reshape(column.form.shape_with(column.lengths[0].tolist()))
-        for column in records.columns
-    }
-    return Record(arrays, int(records.ids[0]))
+    return Record({column.form.name: detached(column.arrays()[0]) for column in records.columns}, int(records.ids[0]))
 
 
 def _extended(array: Ints, rows: int, filler: int) -> Ints:
@@ -45,48 +66,50 @@ def _extended(array: Ints, rows: int, filler: int) -> Ints:
     return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), filler)])
 
 
-def _check_padding(column: Column, rows: int, layout: Layout, ids: Ints) -> None:
-    form = column.form
-    if form.variable_axes and layout != "padded":
-        return
-    if not form.variable_axes and rows == len(ids):
-        return
-    shape = (rows, *padded_shape(form, column.lengths)[1:])
+def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]]:
+    assert records.ids is not None
+    columns = [column for column in records.columns if column.form.name in recipe.packed]
+    row_count, widths = recipe.spec.batch_size or 0, list(recipe.packed.values())
+    record_rows = rows_in_order([column.lengths[:, 0] for column in columns], widths)
+    packed = {}
+    for column, width in zip(columns, widths, strict=True):
+        _check_padding(column, (row_count, *column.form.shape_with([width])), records.ids)
+        packed[column.form.name] = pack(column, record_rows, row_count, width)
+    return packed
+
+
+def _check_padding(column: Column, shape: tuple[int, ...], ids: Ints) -> None:
     # An empty axis counts as 1, since masks and JSON still spend memory on the other axes.
     padding = math.prod(max(size, 1) for size in shape) - column.element_total
-    if padding * form.dtype.itemsize > MAX_PADDING_BYTES:
+    if padding * column.form.dtype.itemsize > MAX_PADDING_BYTES:
         raise TooLarge(
-            f"component {form.name!r} of records {brief(ids.tolist())} would be padded to {list(shape)}, over the "
-            f"limit of {MAX_PADDING_BYTES} bytes of padding; ask for fewer records, or for the ragged layout",
-            component=form.name,
+            f"component {column.form.name!r} of records {brief(ids.tolist())} would be padded to {list(shape)}, over "
+            f"the limit of {MAX_PADDING_BYTES} bytes of padding; ask for fewer records, or for the ragged layout",
+            component=column.form.name,
             ids=ids.tolist(),
         )
 
 
-def _lay_out(column: Column, lengths: Ints, layout: Layout) -> Array | SparseTensor:
-    shape = padded_shape(column.form, lengths)
-    if layout == "padded" or not column.form.variable_axes:
-        return _pad(column, shape)
-    if layout == "sparse":
-        return SparseTensor(_positions(column), detached(column.elements()), np.array(shape, np.int64))
-    return detached(column.elements())
-
-
-def _pad(column: Column, shape: tuple[int, ...]) -> Array:
+def _pad(column: Column, rows: int, shaping: Shaping, ids: Ints) -> Array:
     form = column.form
+    # A batch of fillers alone still gets one position, since few models can take none.
+    longest = column.lengths.max(axis=0, initial=int(rows > 0 and not len(ids))).tolist()
+    shape = (rows, *form.shape_with([*map(shaping.padded, longest[:1]), *longest[1:]]))
+    _check_padding(column, shape, ids)
     if column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
     fill_is_zero = not form.is_string and not any(form.fill.tobytes())
     padded = np.zeros(shape, form.dtype) if fill_is_zero else np.full(shape, form.fill, form.dtype)
+    left = shaping.pad_side == "left"
     if form.variable_axes == [0] and not form.is_string:
-        # Each record is then a prefix of its row, so bytes can be copied with no thought of shape.
+        # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
         target, width = as_bytes(padded).data, padded.strides[0]
-        for start, piece in zip(range(0, len(target), width), column.values.pieces(), strict=False):
+        starts = np.arange(len(ids)) * width + (width - column.values.sizes if left else 0)
+        for start, piece in zip(starts.tolist(), column.values.pieces(), strict=True):
             target[start : start + len(piece)] = piece
-        return padded
-    elements, offsets = column.elements(), offsets_of(element_counts(form, column.lengths)).tolist()
-    for row, own in enumerate(map(form.shape_with, column.lengths.tolist())):
-        padded[row, ...][tuple(map(slice, own))] = elements[offsets[row] : offsets[row + 1]].reshape(own)
+    else:
+        for row, array in enumerate(column.arrays()):
+            padded[row, ...][form.place_of(array.shape, shape[1:], left)] = array
     return padded
 
 

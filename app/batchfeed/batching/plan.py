@@ -1,8 +1,163 @@
-"""How the records of one step are shared among ranks."""
+"""Cuts a window of records into steps. It sees only their lengths, and names them by their place in the window."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from batchfeed.batching.packing import best_fit
+from batchfeed.batching.recipe import PLAIN, Recipe
+from batchfeed.records.rows import Ints
+from batchfeed.schema.base import MAX_RECORDS
+from batchfeed.schema.batch import ConsumerSpec
+
+Step = list[Ints]  # One batch for each rank.
+_NONE: Ints = np.empty(0, np.int64)
 
 
-def rank_span(records: int, world_size: int, rank: int) -> tuple[int, int]:
-    """The start and end of a rank's share. Shares of a short step differ by at most one record."""
-    each, extra = divmod(records, world_size)
-    start = rank * each + min(rank, extra)
-    return start, start + each + (rank < extra)
+def even_shares(count: int, world_size: int) -> list[int]:
+    each, extra = divmod(count, world_size)
+    return [each + (rank < extra) for rank in range(world_size)]
+
+
+def needs_planning(recipe: Recipe, spec: ConsumerSpec) -> bool:
+    return spec.is_length_aware or bool(recipe.limits and spec.too_long != "truncate")
+
+
+@dataclass
+class Plan:
+    """Records that are in no step and not too long are left over, and come first in the next window."""
+
+    steps: list[Step]
+    too_long: Ints
+
+
+@dataclass
+class Window:
+    """`carried` records at the front were left over last time. If `flush` is set, none may be left over now."""
+
+    count: int
+    lengths: Mapping[str, Ints]
+    carried: int = 0
+    flush: bool = False
+
+
+def plan(recipe: Recipe, spec: ConsumerSpec, window: Window, random: np.random.Generator) -> Plan:
+    over = recipe.too_long(window.lengths, window.count) & (spec.too_long != "truncate")
+    lengths = {name: np.minimum(own, recipe.limits.get(name, MAX_RECORDS)) for name, own in window.lengths.items()}
+    fitting = np.flatnonzero(~over)
+    if not len(fitting):
+        return Plan([], np.flatnonzero(over))
+    if recipe.packed:
+        full, last = _packed_steps(recipe, spec, fitting, lengths, window)
+    elif recipe.budgets:
+        full, last = _budget_steps(recipe, spec, fitting, lengths, window.flush), []
+    else:
+        full, last = _sized_steps(spec, fitting, lengths[recipe.group_by] if recipe.group_by else None, window.flush)
+    if spec.is_length_aware:
+        # Batches of a step are in order of cost, so each step starts them at another rank.
+        turns = random.integers(spec.world_size, size=len(full)).tolist()
+        full = [
+            full[index][turn:] + full[index][:turn]
+            for index, turn in zip(random.permutation(len(full)), turns, strict=True)
+        ]
+    return Plan(full + last, np.flatnonzero(over))
+
+
+def _cut(records: Ints, sizes: list[int]) -> list[Ints]:
+    return [records[start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]).tolist())]
+
+
+def _grouped(batches: list[Ints], world_size: int) -> list[Step]:
+    return [batches[start : start + world_size] for start in range(0, len(batches), world_size)]
+
+
+def _sized_steps(spec: ConsumerSpec, records: Ints, key: Ints | None, flush: bool) -> tuple[list[Step], list[Step]]:
+    whole = len(records) - len(records) % spec.step_size
+    records = records if flush else records[:whole]
+    if key is not None:
+        records = records[np.argsort(key[records], kind="stable")]
+    full = _grouped(list(records[:whole].reshape(-1, spec.step_size // spec.world_size)), spec.world_size)
+    rest = records[whole:]
+    return full, [_cut(rest, even_shares(len(rest), spec.world_size))] if len(rest) else []
+
+
+def _budget_steps(
+    recipe: Recipe, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], flush: bool
+) -> list[Step]:
+    key = recipe.group_by or next(iter(recipe.budgets))
+    widths = {name: np.maximum(recipe.shapings.get(name, PLAIN).padded(lengths[name]), 1) for name in recipe.budgets}
+    # The most rows that a batch with this record in it can have.
+    rows = np.minimum.reduce([budget // widths[name] for name, budget in recipe.budgets.items()])
+    rows = np.minimum(rows, spec.batch_size or MAX_RECORDS)
+    longest_first = records[np.argsort(-lengths[key][records], kind="stable")]
+    sizes = _batch_sizes(rows[longest_first])
+    if not flush:
+        complete = len(sizes) - (sizes[-1] < rows[longest_first[-sizes[-1] :]].min())
+        wanted = complete - complete % spec.world_size
+        if not wanted:
+            return []
+        # The newest records are left over: the fewest that bring the batches down to whole steps.
+        stop = _longest_prefix(rows, longest_first, wanted, len(sizes))
+        longest_first = longest_first[longest_first < stop]
+        sizes = _batch_sizes(rows[longest_first])
+    while len(sizes) % spec.world_size:
+        largest = sizes.index(max(sizes))
+        sizes[largest : largest + 1] = even_shares(sizes[largest], 2)
+    batches = _cut(longest_first, sizes)
+    if spec.world_size > 1:
+        cost = sum(widths.values(), start=np.zeros_like(rows))
+        batches.sort(key=lambda batch: -len(batch) * int(cost[batch].max(initial=0)))
+    return _grouped(batches, spec.world_size)
+
+
+def _batch_sizes(rows: Ints) -> list[int]:
+    """Cut records, in this order, into batches that are each as large as all their records allow."""
+    first_is_tightest = bool((rows[1:] >= rows[:-1]).all())
+    sizes, start, count = [], 0, len(rows)
+    while start < count:
+        size = rows.item(start)
+        if not first_is_tightest:
+            allowed = np.minimum.accumulate(rows[start : start + size])
+            size = int((allowed > np.arange(len(allowed))).sum())
+        sizes.append(size)
+        start += size
+    if sizes:
+        sizes[-1] -= start - count
+    return sizes
+
+
+def _longest_prefix(rows: Ints, order: Ints, wanted: int, batches: int) -> int:
+    """How many of the window's first records make at most `wanted` batches, when all of them make `batches`."""
+
+    def too_many(stop: int) -> bool:
+        return len(_batch_sizes(rows[order[order < stop]])) > wanted
+
+    end = len(rows)
+    start = max(0, end - 2 * (batches - wanted + 1) * end // batches)
+    return bisect_left(range(end + 1), True, 0 if too_many(start) else start, key=too_many) - 1
+
+
+def _packed_steps(
+    recipe: Recipe, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], window: Window
+) -> tuple[list[Step], list[Step]]:
+    sizes, widths = np.stack([lengths[name] for name in recipe.packed], axis=1), list(recipe.packed.values())
+    rows_needed = (np.cumsum(sizes[records], axis=0) / widths).max(axis=1)
+    row_count = len(records) if window.flush else int(rows_needed[-1]) // spec.step_size * spec.step_size
+    # Leftovers go in first, then the records that should fill the rows, longest first; the newest only plug gaps.
+    carried = 0 if window.flush else int(np.searchsorted(records, window.carried))
+    chosen = records[carried : max(carried, int(np.searchsorted(rows_needed, row_count, "right")))]
+    order = np.concatenate(
+        [records[:carried], chosen[np.argsort(-sizes[chosen, 0], kind="stable")], records[carried + len(chosen) :]]
+    )
+    rows = [order[row] for row in best_fit(sizes[order].tolist(), widths, row_count)]
+    # The rows opened last are the emptiest, so at the end they make the last step even if it has all its rows.
+    whole = (len(rows) - window.flush) // spec.step_size * spec.step_size
+    shares = [spec.step_size // spec.world_size] * (whole // spec.step_size * spec.world_size)
+    if window.flush and whole < len(rows):
+        shares += even_shares(len(rows) - whole, spec.world_size)
+    spans = pairwise(np.cumsum([0, *shares]).tolist())
+    steps = _grouped([np.concatenate([_NONE, *rows[start:stop]]) for start, stop in spans], spec.world_size)
+    return steps[: whole // spec.step_size], steps[whole // spec.step_size :]

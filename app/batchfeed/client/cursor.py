@@ -17,6 +17,7 @@ class Cursor:
         self.seat = seat
         self.step = step  # The next to hand out.
         self.ack_due = self.ack_sent = self.ack_confirmed = step
+        self.skipped = 0
         self.failure: Exception | None = None
         self.asked_at: float | None = None  # Since when the trainer has been waiting.
         self.auto_ack = auto_ack
@@ -75,6 +76,7 @@ class Cursor:
 
     def received(self, fetch: Fetch, steps: Steps) -> None:
         self._ready.extend(steps)
+        self.skipped = steps.skipped
         self._held_off = False
         self._batch_bytes = 1 + steps.records.nbytes // len(steps.counts)
         self.confirm(fetch.ack_before or 0)

@@ -1,19 +1,21 @@
 """The backend over HTTP: one request for each call, on either transport."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import orjson
 from pydantic import BaseModel, ValidationError
 
+from batchfeed.batching.recipe import Recipe
 from batchfeed.client.transport import Request, Transport
 from batchfeed.errors import BatchfeedError
 from batchfeed.protocol import MAX_TIMEOUT, Fetch, Identity, Origin, Seat, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
+from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
@@ -26,6 +28,14 @@ Model = TypeVar("Model", bound=BaseModel)
 Body = Mapping[str, Any] | Sequence[memoryview] | None
 
 
+def _pairs(query: Mapping[str, object]) -> Iterator[str]:
+    for key, value in query.items():
+        if isinstance(value, dict):
+            yield from (f"{key}={quote(component, safe='')}:{each}" for component, each in value.items())
+        elif value is not None and value is not False:
+            yield f"{key}={value}"
+
+
 class HttpBackend:
     def __init__(self, transport: Transport, token: str | None) -> None:
         self.transport = transport
@@ -34,7 +44,7 @@ class HttpBackend:
     async def call(
         self, method: str, path: str, query: Mapping[str, object], body: Body = None, wait: Wait | None = None
     ) -> Bytes:
-        """Names are checked before they get here, and no other value in a path or query needs escaping."""
+        """Names are checked before they get here, so nothing in a path needs escaping."""
         headers = {"Accept": safetensors.MEDIA_TYPE, "Accept-Encoding": "identity"}
         if self.token:
             headers["Authorization"] = f"Bearer {self.token}"
@@ -46,7 +56,7 @@ class HttpBackend:
         if wait is not None:
             seconds = MAX_TIMEOUT if wait.timeout is None else wait.timeout
             query = {**query, "timeout": f"{seconds:.4f}", "waiter": wait.waiter, "keep_place": wait.keep_place}
-        pairs = "&".join(f"{key}={value}" for key, value in query.items() if value is not None and value is not False)
+        pairs = "&".join(_pairs(query))
         response = await self.transport.send(
             Request(method, f"{path}?{pairs}", headers, pieces, seconds + ANSWER_SECONDS)
         )
@@ -100,14 +110,15 @@ class HttpQueue:
     async def dequeue_one(self, wait: Wait) -> Record:
         return binary_batches.read_record(self.forms, await self._call("POST", "/dequeue", wait=wait))
 
-    async def dequeue(self, spec: BatchSpec, wait: Wait) -> Batch:
+    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
         # The server finishes these, so that a batch which cannot be finished stays in the queue.
-        up_to = spec.last == "partial"
-        file = await self._call("POST", "/dequeue", wait=wait, n=spec.batch_size, up_to=up_to, layout=spec.layout)
-        return binary_batches.read_batch(self.forms, file)
+        options = recipe.spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
+        options |= {"n": recipe.spec.batch_size, "up_to": recipe.spec.last == "partial"}
+        return binary_batches.read_batch(recipe, await self._call("POST", "/dequeue", wait=wait, **options))
 
-    async def peek(self, count: int, layout: Layout | None) -> Batch:
-        return binary_batches.read_batch(self.forms, await self._call("GET", "/peek", n=count, layout=layout))
+    async def peek(self, recipe: Recipe) -> Batch:
+        file = await self._call("GET", "/peek", n=recipe.spec.batch_size, layout=recipe.spec.layout)
+        return binary_batches.read_batch(recipe, file)
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
         await self._call("POST", "/close", {"error": error}, cancel_pending_enqueues=cancel_pending_enqueues)

@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, Unpack
 
+from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
 from batchfeed.client.link import Link
 from batchfeed.client.outbox import Outbox
 from batchfeed.client.patience import Deadline, LongWait
@@ -17,7 +18,7 @@ from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.convert import from_any
 from batchfeed.schema.base import check_name, printable
-from batchfeed.schema.batch import BatchSpec, Last, Layout
+from batchfeed.schema.batch import DEFAULT_WINDOW, Last, Layout, ShapeOptions
 from batchfeed.schema.component import Component
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import QueueInfo
@@ -65,9 +66,12 @@ class _Queue(Generic[Stream, AnyWriter]):
 
     def batches(
         self,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
-        layout: Layout = "padded",
+        group_by: str | None = None,
+        max_tokens: int | dict[str, int] | None = None,
+        pack_to: int | dict[str, int] | None = None,
+        window: int = DEFAULT_WINDOW,
         last: Last | None = None,
         prefetch: int | None = None,
         timeout: float | None = None,
@@ -76,15 +80,20 @@ class _Queue(Generic[Stream, AnyWriter]):
         rank: int = 0,
         world_size: int = 1,
         ack: Literal["auto", "manual"] = "auto",
+        **shape: Unpack[ShapeOptions],
     ) -> Stream:
         """Batches until the queue is closed and drained. No record is lost if this process dies.
+
+        `group_by` batches records of like length, `max_tokens` bounds rows x padded length, and `pack_to` fills rows
+        with several records; each plans up to `window` records together.
 
         `prefetch` is the most batches to fetch ahead, by default what the loop uses in 0.1 s. `timeout` bounds the
         wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
         process dies. With one, they are kept for the job's next start; ranks and `ack="manual"` need a name.
         """
         options = StreamOptions(consumer=consumer, rank=rank, ack=ack, prefetch=prefetch)
-        spec = {"batch_size": batch_size, "layout": layout, "last": last, "world_size": world_size, "lease": lease}
+        spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
+        spec |= {"window": window, "last": last, "world_size": world_size, "lease": lease}
         return self._stream_type(Session(self._link, options, spec, timeout))
 
     def __repr__(self) -> str:
@@ -114,17 +123,17 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
     async def dequeue(self, *, timeout: float | None = None) -> Record:
         return await self._wait_for(self._link.backend.dequeue_one, timeout)
 
-    async def dequeue_many(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
-        spec = BatchSpec.parse({"n": n, "layout": layout, "last": "leave"})
-        return await self._wait_for(lambda wait: self._link.backend.dequeue(spec, wait), timeout)
+    async def dequeue_many(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+        recipe = dequeue_recipe(self._link.backend.forms, n, False, shape)
+        return await self._wait_for(lambda wait: self._link.backend.dequeue(recipe, wait), timeout)
 
-    async def dequeue_up_to(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
-        spec = BatchSpec.parse({"n": n, "layout": layout, "last": "partial"})
-        return await self._wait_for(lambda wait: self._link.backend.dequeue(spec, wait), timeout)
+    async def dequeue_up_to(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+        recipe = dequeue_recipe(self._link.backend.forms, n, True, shape)
+        return await self._wait_for(lambda wait: self._link.backend.dequeue(recipe, wait), timeout)
 
     async def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
-        count = BatchSpec.parse({"n": n, "layout": layout or "padded"}).batch_size
-        return await self._retry(lambda: self._link.backend.peek(count, layout))
+        recipe = peek_recipe(self._link.backend.forms, n, layout)
+        return await self._retry(lambda: self._link.backend.peek(recipe))
 
     async def info(self) -> QueueInfo:
         return await self._retry(self._link.backend.info)
@@ -182,13 +191,13 @@ class Queue(_Queue[BatchStream, Writer]):
         """Remove one record, unpadded. Like the other dequeues it is at most once; `batches` loses nothing."""
         return run_blocking(self._calls.dequeue(timeout=timeout))
 
-    def dequeue_many(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
+    def dequeue_many(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
         """Remove exactly `n` records. Raises `OutOfRange` if the queue is closed and has fewer."""
-        return run_blocking(self._calls.dequeue_many(n, layout=layout, timeout=timeout))
+        return run_blocking(self._calls.dequeue_many(n, timeout=timeout, **shape))
 
-    def dequeue_up_to(self, n: int, *, layout: Layout = "padded", timeout: float | None = None) -> Batch:
+    def dequeue_up_to(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
         """Like `dequeue_many`, but takes what is left of a closed queue."""
-        return run_blocking(self._calls.dequeue_up_to(n, layout=layout, timeout=timeout))
+        return run_blocking(self._calls.dequeue_up_to(n, timeout=timeout, **shape))
 
     def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
         """Show up to `n` ready records, and change nothing."""

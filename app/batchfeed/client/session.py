@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from batchfeed.batching.finish import finish
+from batchfeed.batching.recipe import Recipe
 from batchfeed.client.cursor import Cursor
 from batchfeed.client.feed import Feed, keep_alive
 from batchfeed.client.link import Link
@@ -48,6 +49,7 @@ class Session:
         self._options = options
         self._timeout = check_seconds(timeout, "timeout")
         self._spec = self._spec_from(spec)
+        self._recipe = Recipe(self._spec, link.backend.forms)
         check_rank(self._spec, options.rank)
         self._pid = os.getpid()
         self._cursor: Cursor | None = None
@@ -68,6 +70,10 @@ class Session:
     @property
     def has_state(self) -> bool:
         return self._cursor is not None
+
+    @property
+    def skipped(self) -> int:
+        return self._cursor.skipped if self._cursor else 0
 
     @property
     def is_running(self) -> bool:
@@ -111,7 +117,10 @@ class Session:
             self._feed = self._feed or Feed(self.link, cursor, self._timeout, self.close)
             try:
                 step = await self._feed.next()
-            except OutOfRange:
+            except OutOfRange as end:
+                cursor.skipped = end.details.get("skipped", cursor.skipped)
+                if cursor.skipped:
+                    _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.link.name)
                 await self.close(patience=None)
                 return None
             except ConsumerExpired as error:
@@ -121,7 +130,7 @@ class Session:
                 await self._stop_jobs()
                 self._has_left = True
             else:
-                return None if step is None else finish(step[1], self._spec, step[0])
+                return None if step is None else finish(step[1], self._recipe, step[0])
 
     def state_dict(self, step: int | None) -> dict[str, Any]:
         cursor = self._cursor

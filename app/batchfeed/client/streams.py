@@ -10,7 +10,18 @@ from batchfeed.client.session import Session
 from batchfeed.records.batch import Batch
 
 
-class BatchStream:
+class _Stream:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._entered = False
+
+    @property
+    def skipped(self) -> int:
+        """How many records the consumer has left out as too long, with `too_long="skip"`."""
+        return self._session.skipped
+
+
+class BatchStream(_Stream):
     """Batches from a queue. Each is acknowledged when the next is asked for, unless `ack="manual"`.
 
     A stream stops when its `with` block ends or, outside one, when a loop over it is left. An anonymous consumer's
@@ -18,8 +29,7 @@ class BatchStream:
     """
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._entered = False
+        super().__init__(session)
         weakref.finalize(self, lambda: run_blocking(session.close()))
 
     def __iter__(self) -> Iterator[Batch]:
@@ -63,12 +73,11 @@ class BatchStream:
         self.close()
 
 
-class AsyncBatchStream:
+class AsyncBatchStream(_Stream):
     """The twin of `BatchStream`. `state_dict` is not awaited."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._entered = False
+        super().__init__(session)
         weakref.finalize(self, _close_soon, session)
 
     def __aiter__(self) -> AsyncIterator[Batch]:

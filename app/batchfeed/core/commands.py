@@ -70,7 +70,38 @@ class Deal:
 
 
 @dataclass(frozen=True, slots=True)
+class Gather:
+    """Draw `count` records into the consumer's pool, to be planned."""
+
+    consumer: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Deal records from the pool, named by their place in it.
+
+    The first `too_long` are skipped, or dealt as a step of their own, as the consumer's spec says. The rest make
+    steps, whose `shares` are the number of records for each rank.
+    """
+
+    consumer: str
+    records: list[int]
+    too_long: int
+    shares: list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Unpool:
+    """Put the consumer's pool back into the queue."""
+
+    consumer: str
+
+
+@dataclass(frozen=True, slots=True)
 class End:
+    """Deal the end, and put the pool back."""
+
     consumer: str
 
 
@@ -104,4 +135,22 @@ class Leave:
     consumer: str
 
 
-Command = Append | Draw | Settle | Close | Claim | Finish | Report | Open | Deal | End | Ack | AckAll | Regroup | Leave
+Command = (
+    Append
+    | Draw
+    | Settle
+    | Close
+    | Claim
+    | Finish
+    | Report
+    | Open
+    | Deal
+    | Gather
+    | Plan
+    | Unpool
+    | End
+    | Ack
+    | AckAll
+    | Regroup
+    | Leave
+)

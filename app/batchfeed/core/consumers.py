@@ -1,18 +1,30 @@
 """A consumer: the steps it has dealt, and how far each rank has acknowledged them."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
+
+import numpy as np
 
 from batchfeed.errors import ConsumerExpired, InvalidArgument
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 
+NO_SLOTS: Ints = np.empty(0, np.int64)
+
 
 class Step(NamedTuple):
     slots: Ints
     nbytes: int
+    # The number of records for each rank. A step of records that are too long has none: every rank gets them all,
+    # so that every rank meets the same error.
+    shares: Sequence[int]
+
+    def share_of(self, rank: int) -> Ints:
+        start = sum(self.shares[:rank])
+        return self.slots[start : start + self.shares[rank]] if self.shares else self.slots
 
 
 @dataclass
@@ -28,6 +40,11 @@ class Consumer:
     first_step: int = 0
     ended: bool = False
     steps: deque[Step] = field(default_factory=deque)
+    # Records drawn for the next plan. The first `carried` were left over by the last.
+    pool: Ints = field(default_factory=lambda: NO_SLOTS)
+    carried: int = 0
+    skipped: int = 0
+    # Of the steps alone.
     held: int = 0
     held_bytes: int = 0
 
@@ -48,6 +65,10 @@ class Consumer:
         count = min(self.acked) - self.first_step
         self.first_step += count
         return self._drop(count)
+
+    def drop_pool(self) -> Ints:
+        pool, self.pool, self.carried = self.pool, NO_SLOTS, 0
+        return pool
 
     def drop_all(self) -> list[Step]:
         return self._drop(len(self.steps))

@@ -1,11 +1,13 @@
 """The state of one queue, and what each command does to it."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from batchfeed.batching.plan import even_shares
 from batchfeed.core import commands
-from batchfeed.core.consumers import Consumer, Step
+from batchfeed.core.consumers import NO_SLOTS, Consumer, Step
 from batchfeed.core.orders import SlotTable, order_for
 from batchfeed.core.philox import Philox
 from batchfeed.core.producers import Producers
@@ -13,18 +15,25 @@ from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec
 
-NO_SLOTS: Ints = np.empty(0, np.int64)
+_PLAIN_FIELDS = ("closed", "error", "enqueued", "acknowledged", "returned", "skipped", "generations")
+_PLAIN_CONSUMER_FIELDS = (
+    "name",
+    "generation",
+    "fork_generation",
+    "fork_step",
+    "first_step",
+    "ended",
+    "carried",
+    "skipped",
+)
 
-_PLAIN_FIELDS = ("closed", "error", "enqueued", "acknowledged", "returned", "generations")
-_PLAIN_CONSUMER_FIELDS = ("name", "generation", "fork_generation", "fork_step", "first_step", "ended")
 
-
-def slots_of(steps: list[Step]) -> Ints:
+def slots_of(steps: Iterable[Step]) -> Ints:
     return np.concatenate([NO_SLOTS, *(step.slots for step in steps)])
 
 
 class QueueCore:
-    """Every record is ready (in `order`), held (in `holds` or a consumer's steps), or acknowledged and gone."""
+    """Every record is ready (in `order`), held (in `holds` or by a consumer), or acknowledged and gone."""
 
     def __init__(self, spec: QueueSpec, table: SlotTable, samples_used: int = 0) -> None:
         self.spec = spec
@@ -39,6 +48,7 @@ class QueueCore:
         self.enqueued = 0
         self.acknowledged = 0
         self.returned = 0
+        self.skipped = 0
         self.generations = 0
 
     @property
@@ -73,8 +83,17 @@ class QueueCore:
                 self.generations += 1
                 self.consumers[name] = Consumer(name, spec, self.generations, [0] * spec.world_size, self.generations)
             case commands.Deal(name, steps, size):
-                self._hold_steps(self.consumers[name], list(self.order.take(steps * size).reshape(steps, size)))
+                shares = even_shares(size, self.consumers[name].spec.world_size)
+                for slots in self.order.take(steps * size).reshape(steps, size):
+                    self._hold(self.consumers[name], slots, shares)
+            case commands.Gather(name, count):
+                self.consumers[name].pool = np.concatenate([self.consumers[name].pool, self.order.take(count)])
+            case commands.Plan():
+                return self._deal_from_pool(self.consumers[command.consumer], command)
+            case commands.Unpool(name):
+                self.order.put_back(self.consumers[name].drop_pool())
             case commands.End(name):
+                self.order.put_back(self.consumers[name].drop_pool())
                 self.consumers[name].ended = True
             case commands.Ack(name, rank, before):
                 self.consumers[name].acked[rank] = before
@@ -84,16 +103,33 @@ class QueueCore:
                 consumer.acked = [max(acked, before) for acked in consumer.acked]
                 return self._acknowledge(slots_of(consumer.drop_acknowledged()))
             case commands.Regroup(name, fields):
-                self._return(slots_of(self.consumers[name].drop_all()))
+                self._empty(self.consumers[name])
                 self.generations += 1
                 self.consumers[name].regroup(ConsumerSpec(**fields), self.generations)
             case commands.Leave(name):
-                self._return(slots_of(self.consumers.pop(name).drop_all()))
+                self._empty(self.consumers.pop(name))
         return NO_SLOTS
 
-    def _hold_steps(self, consumer: Consumer, steps: list[Ints]) -> None:
-        for slots in steps:
-            consumer.hold(Step(slots, self._table.weigh(slots)))
+    def _hold(self, consumer: Consumer, slots: Ints, shares: Sequence[int]) -> None:
+        consumer.hold(Step(slots, self._table.weigh(slots), shares))
+
+    def _deal_from_pool(self, consumer: Consumer, plan: commands.Plan) -> Ints:
+        places = np.array(plan.records, np.int64)
+        slots, consumer.pool = consumer.pool[places], np.delete(consumer.pool, places)
+        consumer.carried = len(consumer.pool)
+        too_long, start = slots[: plan.too_long], plan.too_long
+        if len(too_long) and consumer.spec.too_long == "error":
+            self._hold(consumer, too_long, ())
+            too_long = NO_SLOTS
+        for shares in plan.shares:
+            self._hold(consumer, slots[start : (start := start + sum(shares))], shares)
+        consumer.skipped += len(too_long)
+        self.skipped += len(too_long)
+        return self._acknowledge(too_long)
+
+    def _empty(self, consumer: Consumer) -> None:
+        self._return(slots_of(consumer.drop_all()))
+        self.order.put_back(consumer.drop_pool())
 
     def _acknowledge(self, slots: Ints) -> Ints:
         self.acknowledged += len(slots)
@@ -114,12 +150,12 @@ class QueueCore:
             "consumers": [
                 {name: getattr(consumer, name) for name in _PLAIN_CONSUMER_FIELDS}
                 | {"spec": consumer.spec.model_dump(), "acked": [*consumer.acked]}
-                | {"steps": [len(step.slots) for step in consumer.steps]}
+                | {"steps": [[len(step.slots), step.shares] for step in consumer.steps], "pool": len(consumer.pool)}
                 for consumer in consumers
             ],
         }
-        steps = [step for consumer in consumers for step in consumer.steps]
-        return state, np.concatenate([self.order.slots(), *self.holds.values(), slots_of(steps)])
+        held = [slots for consumer in consumers for slots in (slots_of(consumer.steps), consumer.pool)]
+        return state, np.concatenate([self.order.slots(), *self.holds.values(), *held])
 
     @classmethod
     def restore(cls, spec: QueueSpec, table: SlotTable, state: dict[str, Any], slots: Ints) -> Self:
@@ -140,5 +176,7 @@ class QueueCore:
             plain = {name: saved[name] for name in _PLAIN_CONSUMER_FIELDS}
             consumer = Consumer(spec=ConsumerSpec(**saved["spec"]), acked=saved["acked"], **plain)
             core.consumers[consumer.name] = consumer
-            core._hold_steps(consumer, [next_slots(count) for count in saved["steps"]])
+            for count, shares in saved["steps"]:
+                core._hold(consumer, next_slots(count), shares)
+            consumer.pool = next_slots(saved["pool"])
         return core

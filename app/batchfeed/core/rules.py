@@ -34,20 +34,34 @@ def check_can_fill(core: QueueCore, count: int, enqueues_waiting: bool) -> None:
         )
 
 
+def above_floor(core: QueueCore, enqueues_waiting: bool) -> int:
+    return max(0, len(core.order) - (0 if is_sealed(core, enqueues_waiting) else core.spec.min_after_dequeue))
+
+
+def _others_leased(core: QueueCore, asker: str | None) -> list[Consumer]:
+    return [each for each in core.consumers.values() if each.spec.lease is not None and each.name != asker]
+
+
+def idle_pools(core: QueueCore, asker: str | None) -> list[str]:
+    """Leased consumers with records that they have drawn and not planned.
+
+    Once no new record can come, those go back for whoever is first in line: their owner may be waiting behind.
+    """
+    return [consumer.name for consumer in _others_leased(core, asker) if len(consumer.pool)]
+
+
 def drawable(core: QueueCore, count: int, *, or_fewer: bool, enqueues_waiting: bool, asker: str | None = None) -> int:
     """How many records may be drawn now by a caller who wants `count`: that or more, a last few, or 0 to wait.
 
     Raises the end of the queue once nothing more can come, not even back from another's lease.
     """
     check_can_fill(core, count, enqueues_waiting)
-    ready = len(core.order)
+    ready = above_floor(core, enqueues_waiting)
     if not is_sealed(core, enqueues_waiting):
-        above_floor = ready - core.spec.min_after_dequeue
-        return above_floor if above_floor >= count else 0
+        return ready if ready >= count else 0
     if ready >= count or (or_fewer and ready):
         return ready
-    leased = (each for each in core.consumers.values() if each.spec.lease is not None and each.name != asker)
-    if core.holds or any(consumer.held for consumer in leased):
+    if core.holds or any(consumer.held for consumer in _others_leased(core, asker)):
         return 0
     raise the_end(core)
 

@@ -1,15 +1,14 @@
 """What a trainer receives."""
 
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import element_counts
-from batchfeed.records.rows import Ints, offsets_of
+from batchfeed.records.records import split_elements
+from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import Layout
 from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array
@@ -23,6 +22,12 @@ class SparseTensor(NamedTuple):
     indices: Ints
     values: Array
     dense_shape: Ints
+
+
+class Packing(NamedTuple):
+    segment_ids: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    cumulative_lengths: NDArray[np.int32]
 
 
 class _Arrays(Mapping[str, Any]):
@@ -53,8 +58,13 @@ class Record(_Arrays):
 class Batch(_Arrays):
     """A mapping from component name to a writable array that belongs to the caller.
 
-    `ids` has each row's record id. `lengths` has an entry for each variable component, of shape [rows], or
-    [rows, k] for k variable axes. `step` is the consumer's step, or None after a plain dequeue.
+    `ids` has the records' ids. `lengths` has an entry for each variable component, of shape [records], or
+    [records, k] for k variable axes. `step` is the consumer's step, or None after a plain dequeue. `skipped` has the
+    ids of records that a plain dequeue left out as too long.
+
+    A packed component has several records in a row. `segment_ids` then gives each position's record, counting from 1
+    in the order of `ids`, and 0 for padding; `positions` counts from 0 in each record; and `cumulative_lengths` has
+    the records' bounds among the real positions.
     """
 
     def __init__(
@@ -64,18 +74,26 @@ class Batch(_Arrays):
         lengths: dict[str, Ints],
         ids: Ints,
         layout: Layout,
-        step: int | None = None,
+        step: int | None,
+        skipped: Ints,
+        packings: Mapping[str, Packing],
+        padded_left: Collection[str],
     ) -> None:
         super().__init__(arrays)
         self._forms = forms
+        self._padded_left = padded_left
         self.lengths = lengths
         self.ids = ids
         self.layout = layout
         self.step = step
+        self.skipped = skipped
+        self.segment_ids = {name: packing.segment_ids for name, packing in packings.items()}
+        self.positions = {name: packing.positions for name, packing in packings.items()}
+        self.cumulative_lengths = {name: packing.cumulative_lengths for name, packing in packings.items()}
 
     @property
     def count(self) -> int:
-        """The number of rows. (`len` counts components, as for any mapping.)"""
+        """The number of records, fillers included. (`len` counts components, as for any mapping.)"""
         return len(self.ids)
 
     @property
@@ -85,29 +103,35 @@ class Batch(_Arrays):
 
     def mask(self, name: str) -> NDArray[np.bool_]:
         """True where the padded component has real values: [rows], then one axis for each variable axis."""
-        if self._forms[name].shape is None:
+        form, shape = self._forms[name], self._padded_shape(name)
+        if form.shape is None:
             raise InvalidArgument(f"component {name!r} has no declared shape, so it has no mask")
+        if name in self.segment_ids:
+            return self.segment_ids[name] > 0
         mask = self.valid
-        for lengths in self._length_table(name).T:
-            inside = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        for axis, lengths in zip(form.variable_axes, self._length_table(name).T, strict=True):
+            left = name in self._padded_left and axis == form.variable_axes[0]
+            inside = np.arange(shape[1 + axis])[:: -1 if left else 1] < lengths[:, None]
             mask = mask[..., None] & np.expand_dims(inside, tuple(range(1, mask.ndim)))
         return mask
 
     def rows(self, name: str) -> list[Array]:
-        """Each row's value without its padding, in any layout. The arrays are views of the batch."""
+        """Each record's value without padding, in any layout."""
         form, values, table = self._forms[name], self[name], self._length_table(name)
-        shapes = map(form.shape_with, table.tolist())
+        if name in self.segment_ids:
+            return split_elements(form, table, values[self.mask(name)].ravel())
         if self.layout == "padded" or not form.variable_axes:
-            return [values[(row, *map(slice, shape), ...)] for row, shape in enumerate(shapes)]
-        flat = values.values if isinstance(values, SparseTensor) else values
-        spans = pairwise(offsets_of(element_counts(form, table)).tolist())
-        return [flat[start:stop].reshape(shape) for (start, stop), shape in zip(spans, shapes, strict=True)]
+            left, shapes = name in self._padded_left, map(form.shape_with, table.tolist())
+            return [values[row, ...][form.place_of(own, values.shape[1:], left)] for row, own in enumerate(shapes)]
+        return split_elements(form, table, values.values if isinstance(values, SparseTensor) else values)
 
     def _length_table(self, name: str) -> Ints:
         lengths = self.lengths.get(name, np.empty((self.count, 0), np.int64))
         return lengths[:, None] if lengths.ndim == 1 else lengths
 
     def _padded_shape(self, name: str) -> tuple[int, ...]:
+        if self.layout == "padded":
+            return tuple(self[name].shape)
         return padded_shape(self._forms[name], self._length_table(name))
 
     def __repr__(self) -> str:

@@ -115,8 +115,8 @@ def _convert_uniform(form: Form, values: Sequence[Any] | Array) -> Column | None
     if kinds == {list} and form.shape == (VARIABLE,):
         lengths = np.fromiter(map(len, values), np.int64, count).reshape(count, 1)
         return _column(form, lengths, cast_elements(form, list(chain.from_iterable(values))))
-    if kinds == {np.ndarray} and form.shape and not form.is_string:
-        return _convert_arrays(form, form.shape, values)
+    if len(kinds) == 1 and is_array(values[0]) and form.shape and not form.is_string:
+        return _convert_arrays(form, form.shape, values if kinds == {np.ndarray} else list(map(as_array, values)))
     return None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -93,6 +94,16 @@ class Column:
         if self.sizes is None:
             return self.values.packed().view(self.form.dtype)
         return string_array(self.form, self.sizes.packed().view(np.int64), self.values.packed())
+
+    def arrays(self) -> list[Array]:
+        """Each record's value, in its own shape."""
+        return split_elements(self.form, self.lengths, self.elements())
+
+
+def split_elements(form: Form, lengths: Ints, elements: Array) -> list[Array]:
+    spans = pairwise(offsets_of(element_counts(form, lengths)).tolist())
+    shapes = map(form.shape_with, lengths.tolist())
+    return [elements[start:stop].reshape(shape) for (start, stop), shape in zip(spans, shapes, strict=True)]
 
 
 def string_array(form: Form, sizes: Ints, data: Array) -> Array:

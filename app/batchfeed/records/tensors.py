@@ -1,6 +1,7 @@
 """One caller's value, be it an array, nested lists or JSON, as a checked tensor of a component."""
 
 import math
+import sys
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, Form
-from batchfeed.schema.dtypes import Array, cast_array, cast_numbers, encode_string
+from batchfeed.schema.dtypes import Array, cast_array, cast_numbers, encode_string, numpy_dtype
 
 _NESTING = (list, tuple, range)
 
@@ -23,6 +24,11 @@ def as_array(value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgument("the array has masked elements; fill them first")
     try:
+        # If a tensor exists, PyTorch has been imported.
+        if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+            if value.dtype == torch.bfloat16:
+                return np.asarray(value.detach().view(torch.int16).numpy(force=True)).view(numpy_dtype("bfloat16"))
+            value = value.numpy(force=True)
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"{type(value).__name__} cannot be read as an array: {brief(str(error))}") from None

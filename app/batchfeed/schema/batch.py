@@ -1,24 +1,50 @@
 """The batch spec, which plain dequeues and consumers share, and the consumer's own spec and saved state."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypedDict, TypeVar
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_RECORDS, Count, Name, Positive, Spec, plain_number
 
 Layout = Literal["padded", "ragged", "sparse", "raw"]
 Last = Literal["partial", "pad", "leave"]
+Side = Literal["left", "right"]
+TooLong = Literal["error", "truncate", "skip"]
+Size = Annotated[Count, Field(le=MAX_RECORDS)]
+PositiveSize = Annotated[Positive, Field(le=MAX_RECORDS)]
+
+Value = TypeVar("Value")
+PerComponent = Annotated[
+    Annotated[Value, Tag("value")] | Annotated[dict[str, Value], Tag("component")],
+    Discriminator(lambda given: "component" if isinstance(given, dict) else "value"),
+]
 
 MAX_WORLD_SIZE = 65_536
 MAX_LEASE = 365 * 86_400.0
+DEFAULT_WINDOW = 8192
+MAX_WINDOW = 2**20
+
+
+class ShapeOptions(TypedDict, total=False):
+    """The fields of `BatchSpec` that say what a batch looks like, as keyword arguments."""
+
+    layout: Layout
+    pad_to: int | dict[str, int] | None
+    pad_to_multiple_of: int | dict[str, int] | None
+    pad_side: Side | dict[str, Side] | None
+    max_length: int | dict[str, int] | None
+    too_long: TooLong
+    truncate_side: Side | dict[str, Side] | None
 
 
 class BatchSpec(Spec):
-    """How records become a batch."""
+    """How records become a batch. A component's length is that of its first variable axis."""
 
-    batch_size: Annotated[Count, Field(le=MAX_RECORDS)] = Field(
-        validation_alias=AliasChoices("batch_size", "n"), description="Records in a batch. `n` is another spelling."
+    batch_size: Size | None = Field(
+        default=None,
+        validation_alias=AliasChoices("batch_size", "n"),
+        description="Rows in a batch; with `max_tokens`, the most. `n` is another spelling.",
     )
     layout: Layout = "padded"
     last: Last | None = Field(
@@ -26,11 +52,31 @@ class BatchSpec(Spec):
         description="What becomes of a closed queue's last few records: a short batch (the default for one rank), "
         "a batch filled up (the default for several), or none.",
     )
+    pad_to: PerComponent[Size] | None = Field(default=None, description="Pad to exactly this length.")
+    pad_to_multiple_of: PerComponent[PositiveSize] | None = None
+    pad_side: PerComponent[Side] | None = Field(default=None, description="Where padding goes; right by default.")
+    max_length: PerComponent[Size] | None = Field(default=None, description="The greatest length of a record.")
+    too_long: TooLong = Field(default="error", description="What becomes of a record that cannot fit any batch.")
+    truncate_side: PerComponent[Side] | None = Field(default=None, description="Which end is cut; right by default.")
+
+    @property
+    def ending(self) -> Last:
+        return self.last or "partial"
 
 
 class ConsumerSpec(BatchSpec):
     """A cursor that deals numbered steps, each of `world_size` disjoint batches."""
 
+    group_by: str | None = Field(
+        default=None, strict=True, description="Batch records of like length in this component."
+    )
+    max_tokens: PerComponent[PositiveSize] | None = Field(default=None, description="The most rows x padded length.")
+    pack_to: PerComponent[PositiveSize] | None = Field(
+        default=None, description="Fill rows of this length with records."
+    )
+    window: Annotated[Positive, Field(le=MAX_WINDOW)] = Field(
+        default=DEFAULT_WINDOW, description="The most records that are planned together."
+    )
     world_size: Annotated[Positive, Field(le=MAX_WORLD_SIZE)] = 1
     lease: Annotated[float, Field(strict=True, gt=0, le=MAX_LEASE), BeforeValidator(plain_number)] | None = Field(
         default=None, description="Seconds without a call after which held records return to the queue. null: never."
@@ -38,15 +84,27 @@ class ConsumerSpec(BatchSpec):
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        if self.batch_size == 0:
-            raise InvalidArgument("batch_size must be at least 1")
+        if self.batch_size == 0 or (self.batch_size is None and not self.max_tokens):
+            raise InvalidArgument("give a batch_size of at least 1, or max_tokens")
+        if self.pack_to and (self.max_tokens or self.group_by):
+            raise InvalidArgument("pack_to gives batches of one shape, so it cannot go with max_tokens or group_by")
         if self.lease is not None and self.world_size > 1:
             raise InvalidArgument("a consumer with several ranks must be named, and cannot have a lease")
         return self
 
     @property
+    def is_length_aware(self) -> bool:
+        return bool(self.group_by or self.max_tokens or self.pack_to)
+
+    @property
     def step_size(self) -> int:
-        return self.batch_size * self.world_size
+        """The records in a step; where that varies, the fewest."""
+        return self.world_size * (1 if self.max_tokens else self.batch_size or 1)
+
+    @property
+    def least_draw(self) -> int:
+        """What must be ready at once. A window is gathered bit by bit, so it can outgrow the queue's capacity."""
+        return 1 if self.is_length_aware else self.step_size
 
     @property
     def ending(self) -> Last:

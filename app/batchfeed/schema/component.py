@@ -116,6 +116,14 @@ class Form:
         sizes = iter(lengths)
         return tuple(next(sizes) if size == VARIABLE else size for size in self.shape)
 
+    def place_of(self, own: Sequence[int], padded: Sequence[int], left: bool) -> tuple[Any, ...]:
+        """The index of a record's real values in its padded row. Left padding is along the first variable axis."""
+        spans = [slice(size) for size in own]
+        if left:
+            axis = self.variable_axes[0]
+            spans[axis] = slice(padded[axis] - own[axis], None)
+        return (*spans, ...)
+
     def lengths_of(self, shape: Sequence[int]) -> list[int]:
         """The inverse of `shape_with`. A shape that the component does not allow is refused."""
         if self.shape is None:

@@ -28,7 +28,8 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype == "bfloat16":
         import ml_dtypes  # It can take longer to import than all the rest together.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype(dtype)
 
 

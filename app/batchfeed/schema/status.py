@@ -36,8 +36,10 @@ class ConsumerInfo(Document):
     next_step: int = Field(description="The first step not yet dealt.")
     acked: list[int] = Field(description="For each rank, the first step that it has not acknowledged.")
     ended: bool = Field(description="The end has been dealt: `next_step` will never come.")
-    held: int
+    held: int = Field(description="Records in its unacknowledged steps, and those gathered.")
+    gathered: int = Field(description="Records drawn for the next window and not yet in a step.")
     held_bytes: int
+    skipped: int = Field(description="Records left out as too long.")
     drained: bool = Field(description="The queue is closed, and has no record ready or held.")
 
 
@@ -56,6 +58,7 @@ class Counters(Document):
     enqueued: int
     acknowledged: int = Field(description="Gone for good, by a plain dequeue or an acknowledgement.")
     returned: int = Field(description="Put back after being held.")
+    skipped: int = Field(description="Left out by consumers as too long. They count as acknowledged too.")
 
 
 class QueueInfo(Document):

@@ -7,9 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from batchfeed.batching.finish import finish
+from batchfeed.batching.recipe import Recipe
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.protocol import Fetch, Seat, Steps
-from batchfeed.schema.batch import ConsumerSpec, SavedState
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo
 from batchfeed.server import documents, exchange
 from batchfeed.server.exchange import json_response
@@ -37,24 +38,23 @@ async def fetch(request: Request, query: FetchQuery) -> Response:
     Asking again gives the same batch. As safetensors, only `layout=raw` carries more than one step.
     """
     queue, binary = await queue_of(request, query), exchange.wants_binary(request)
-    max_steps = 1 if binary and query.layout != "raw" else query.max_steps
-    wanted = Fetch(query.step, max_steps, query.ack_before, query.prefetch)
-    steps = await queue.fetch(_seat(request, query), wanted, exchange.wait_for(request, query))
-    if binary and query.layout == "raw":
+    seat, raw = _seat(request, query), query.layout == "raw"
+    wanted = Fetch(query.step, 1 if binary and not raw else query.max_steps, query.ack_before, query.prefetch)
+    steps = await queue.fetch(seat, wanted, exchange.wait_for(request, query))
+    if binary and raw:
         return exchange.BinaryResponse(steps.write())
-    spec = (await queue.consumer(request.path_params["id"])).spec
-    spec = spec.model_copy(update={"layout": query.layout or spec.layout})
+    recipe = Recipe(BatchSpec(layout="raw") if raw else (await queue.consumer(seat.consumer)).spec, queue.forms)
     if binary:
-        return exchange.batch_response(request, finish(steps.records, spec, steps.first))
-    return json_response({"steps": _documents(steps, spec), "pressure": steps.pressure})
+        return exchange.batch_response(request, finish(steps.records, recipe, steps.first))
+    return json_response({"steps": _documents(steps, recipe), "pressure": steps.pressure, "skipped": steps.skipped})
 
 
-def _documents(steps: Steps, spec: ConsumerSpec) -> list[dict[str, Any]]:
+def _documents(steps: Steps, recipe: Recipe) -> list[dict[str, Any]]:
     """A step that cannot be finished is an error of its own, and must not take the steps before it along."""
     finished: list[dict[str, Any]] = []
     for step, records in steps:
         try:
-            finished.append(json.batch_document(finish(records, spec, step)))
+            finished.append(json.batch_document(finish(records, recipe, step)))
         except TooLarge:
             if not finished:
                 raise

@@ -99,6 +99,7 @@ class BatchAnswer(Document):
     batch: dict[str, list[Any] | dict[Literal["indices", "values", "dense_shape"], list[Any]]]
     lengths: dict[str, list[int] | list[list[int]]] = Field(description="One entry for each variable component.")
     shapes: dict[str, list[int]] = Field(description="The padded shapes, whatever the layout.")
+    skipped: list[int] = Field([], description="The ids of records left out as too long, if any.")
 
 
 class RecordAnswer(Document):
@@ -115,11 +116,15 @@ class StepAnswer(BatchAnswer):
     model_config = _example({"step": 0, **_BATCH})
 
     step: int
+    segment_ids: dict[str, list[list[int]]] = Field({}, description="If packed: 1 + the index in `ids`; 0 is padding.")
+    positions: dict[str, list[list[int]]] = Field({}, description="If packed: the position within the record.")
+    cumulative_lengths: dict[str, list[int]] = Field({}, description="If packed: the bounds of the records.")
 
 
 class FetchAnswer(Document):
     steps: list[StepAnswer]
     pressure: float = Field(description="The part of the byte limit that this consumer's held steps take.")
+    skipped: int = Field(description="How many records this consumer has left out as too long.")
 
 
 class Health(Document):

@@ -1,6 +1,7 @@
 """The query parameters of each route."""
 
-from typing import Annotated, Self
+import re
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote_plus
 
 from pydantic import AfterValidator, Field, model_validator
@@ -8,11 +9,15 @@ from pydantic import AfterValidator, Field, model_validator
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import MAX_TIMEOUT, Origin
 from batchfeed.schema.base import DEFAULT_CONTAINER, MAX_INT64, MAX_RECORDS, Name, Spec, check_container
-from batchfeed.schema.batch import Layout
+from batchfeed.schema.batch import Layout, TooLong
 
 Number = Annotated[int, Field(ge=0, le=MAX_INT64)]
 RecordCount = Annotated[int, Field(ge=0, le=MAX_RECORDS)]
 Container = Annotated[str, AfterValidator(check_container)]
+
+
+_PER_COMPONENT = ("pad_to", "pad_to_multiple_of", "pad_side", "max_length", "truncate_side")
+_SPELLING = "A value, or COMPONENT:VALUE, which may be repeated."
 
 
 class Query(Spec):
@@ -21,11 +26,12 @@ class Query(Spec):
     @classmethod
     def read(cls, query_string: bytes) -> Self:
         """An empty value is an absent one, and a name alone is a flag that is set."""
-        fields = {}
+        fields: dict[str, Any] = {}
         for pair in filter(None, query_string.decode("latin-1").split("&")):
             name, equals, value = pair.partition("=")
             if value or not equals:
-                fields[unquote_plus(name)] = unquote_plus(value) if equals else "true"
+                name, value = unquote_plus(name), unquote_plus(value) if equals else "true"
+                fields[name] = [*fields.get(name, ()), value] if name in _PER_COMPONENT else value
         try:
             return cls(**fields)
         except InvalidArgument as error:
@@ -68,12 +74,26 @@ class DequeueQuery(WaitingQuery):
     n: RecordCount | None = Field(None, description="Records in the batch. Without it: one record, with no batch axis.")
     up_to: bool = Field(False, description="Take fewer than `n` once the queue is closed.")
     layout: Layout = "padded"
+    pad_to: tuple[str, ...] = Field((), description=f"Pad to exactly this length. {_SPELLING}")
+    pad_to_multiple_of: tuple[str, ...] = Field((), description=_SPELLING)
+    pad_side: tuple[str, ...] = Field((), description=f"left or right. {_SPELLING}")
+    max_length: tuple[str, ...] = Field((), description=f"The greatest length of a record. {_SPELLING}")
+    too_long: TooLong = Field("error", description="With `error`, the records stay in the queue.")
+    truncate_side: tuple[str, ...] = Field((), description=f"left or right. {_SPELLING}")
 
     @model_validator(mode="after")
-    def _check_layout(self) -> Self:
-        if self.n is None and self.layout == "sparse":
-            raise InvalidArgument("layout=sparse needs n")
+    def _check_single_record(self) -> Self:
+        if self.n is None and (self.layout == "sparse" or any(getattr(self, name) for name in _PER_COMPONENT)):
+            raise InvalidArgument("a single record comes as it is; the sparse layout and the shape options need n")
         return self
+
+    def shape_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"layout": self.layout, "too_long": self.too_long}
+        for name in _PER_COMPONENT:
+            pairs = [given.rpartition(":")[::2] for given in getattr(self, name)]
+            values = {key: int(text) if re.fullmatch("[0-9]{1,19}", text) else text for key, text in pairs}
+            options[name] = values[""] if values.keys() == {""} else values or None
+        return options
 
 
 class PeekQuery(QueueQuery):
@@ -102,5 +122,5 @@ class FetchQuery(SeatQuery, WaitingQuery):
     step: Number
     max_steps: Annotated[RecordCount, Field(ge=1)] = Field(1, description="Also give later steps that are ready now.")
     ack_before: Number | None = Field(None, description="First acknowledge all steps before this.")
-    layout: Layout | None = Field(None, description="By default, the consumer's.")
+    layout: Literal["raw"] | None = Field(None, description="Give the records as stored, for the caller to finish.")
     prefetch: bool = Field(False, description="The trainer is still busy, and may yet acknowledge more.")

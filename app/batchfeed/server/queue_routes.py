@@ -6,12 +6,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from batchfeed.batching.finish import finish, finish_one
+from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import check_container, check_name
-from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import Enqueued, QueueInfo, QueueList
 from batchfeed.server import documents, exchange
@@ -65,8 +65,10 @@ async def dequeue(request: Request, query: DequeueQuery) -> Response:
         raise InvalidArgument("dequeue takes no body; put its options in the query, as in ?n=64")
     if query.n is None:
         return await queue.deliver(None, wait, lambda records: exchange.record_response(request, finish_one(records)))
-    spec = BatchSpec(batch_size=query.n, layout=query.layout, last="partial" if query.up_to else "leave")
-    return await queue.deliver(spec, wait, lambda records: exchange.batch_response(request, finish(records, spec)))
+    recipe = dequeue_recipe(queue.forms, query.n, query.up_to, query.shape_options())
+    return await queue.deliver(
+        recipe.spec, wait, lambda records: exchange.batch_response(request, finish(records, recipe))
+    )
 
 
 @routes.add("PUT", QUEUE, {200: [QueueInfo], 201: [QueueInfo]}, documents.QueueRequest)
@@ -107,7 +109,8 @@ async def get_queue(request: Request, query: QueueQuery) -> Response:
 @routes.add("GET", QUEUE + "/peek", {200: [documents.BatchAnswer]}, binary=True)
 async def peek(request: Request, query: PeekQuery) -> Response:
     """Show ready records, and change nothing"""
-    return exchange.batch_response(request, await (await queue_of(request, query)).peek(query.n, query.layout))
+    queue = await queue_of(request, query)
+    return exchange.batch_response(request, await queue.peek(peek_recipe(queue.forms, query.n, query.layout)))
 
 
 @routes.add("POST", QUEUE + "/close", {200: [QueueInfo]}, documents.CloseRequest)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from batchfeed.batching.finish import finish, finish_one
+from batchfeed.batching.recipe import Recipe
 from batchfeed.errors import (
     BatchfeedError,
     DeadlineExceeded,
@@ -19,7 +20,7 @@ from batchfeed.errors import (
 from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import forms_of
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, WaiterInfo
@@ -27,9 +28,11 @@ from batchfeed.service import reasons
 from batchfeed.service.leases import LeaseTimer
 from batchfeed.service.reasons import Demand, LastEnqueue, Offer
 from batchfeed.service.waiting import Line, Place, WaitingRoom
-from batchfeed.stores.base import Status, Store, Undone
+from batchfeed.stores.base import Circumstances, Status, Store, Undone
 
 MAX_ERROR_LENGTH = 2000
+# How long a fetch lets a window fill before it makes do with what is there.
+LINGER_SECONDS = 0.1
 
 Answer = TypeVar("Answer")
 
@@ -98,13 +101,11 @@ class QueueService:
                 consumers=status.consumers,
             )
 
-    async def peek(self, count: int, layout: Layout | None) -> Batch:
-        if layout is None:
-            layout = "ragged" if any(form.shape is None for form in self.forms) else "padded"
-        if layout in ("padded", "sparse"):
+    async def peek(self, recipe: Recipe) -> Batch:
+        if recipe.spec.layout in ("padded", "sparse"):
             self._check_shapes_declared()
         async with self._call():
-            return finish(await self._store.peek(count), BatchSpec(batch_size=count, layout=layout))
+            return finish(await self._store.peek(recipe.spec.batch_size or 0), recipe)
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
         async with self._call():
@@ -202,12 +203,12 @@ class QueueService:
     async def dequeue_one(self, wait: Wait) -> Record:
         return await self.deliver(None, wait, finish_one)
 
-    async def dequeue(self, spec: BatchSpec, wait: Wait) -> Batch:
-        return await self.deliver(spec, wait, lambda records: finish(records, spec))
+    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
+        return await self.deliver(recipe.spec, wait, lambda records: finish(records, recipe))
 
     async def deliver(self, spec: BatchSpec | None, wait: Wait, build: Callable[[Records], Answer]) -> Answer:
         """Draw a batch, or with no spec one record. It is acknowledged once `build` has made an answer of it."""
-        count, or_fewer = (1, False) if spec is None else (spec.batch_size, spec.last in ("partial", "pad"))
+        count, or_fewer = (1, False) if spec is None else (spec.batch_size or 0, spec.ending != "leave")
         async with self._call(settle=False):
             if spec is not None:
                 self._check_shapes_declared()
@@ -236,8 +237,7 @@ class QueueService:
     async def put_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> tuple[ConsumerInfo, bool]:
         """The consumer, and whether this call created it."""
         async with self._call():
-            self._check_shapes_declared()
-            await self._store.check_can_fill(spec.step_size, bool(self._offers))
+            await self._check_consumer_can_work(spec)
             created = await self._store.open(consumer, spec, rank)
             info = await self._store.consumer(consumer)
         await self.leases.check()
@@ -251,18 +251,20 @@ class QueueService:
         async with self._call(settle=False):
             spec = await self._store.begin_fetch(seat, fetch)
             while (steps := await self._store.read(seat, fetch)) is None:
-                await self._deal_in_turn(Demand(spec.step_size, seat, fetch.prefetch), seat, fetch, wait)
+                await self._deal_in_turn(spec, seat, fetch, wait)
             return steps
 
-    async def _deal_in_turn(self, demand: Demand, seat: Seat, fetch: Fetch, wait: Wait) -> None:
-        with self._room.join(self._demands, demand, wait) as place:
+    async def _deal_in_turn(self, spec: ConsumerSpec, seat: Seat, fetch: Fetch, wait: Wait) -> None:
+        demand = Demand(spec.step_size, seat, fetch.prefetch)
+        with self._room.join(self._demands, demand, wait, LINGER_SECONDS if spec.is_length_aware else 0) as place:
             self._room.changed(self._demands)  # With this trainer waiting too, the head may be stalled.
             while await place.turn():
-                rivals = len(self._waiting_consumers()) - 1
-                if await self._store.deal(seat, fetch, rivals, bool(self._offers)):
+                now = Circumstances(bool(self._offers), len(self._waiting_consumers()) - 1, not place.lingering)
+                if await self._store.deal(seat, fetch, now):
                     self._send_back_fetches(seat.consumer)
                     return
-                await self._check_not_stalled(demand)
+                if not self._demands.due:
+                    await self._check_not_stalled(demand)
             if place.timed_out:
                 await self._store.ack(seat, None)
                 raise DeadlineExceeded(f"timed out: {await self._reason(place)}")
@@ -273,7 +275,7 @@ class QueueService:
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         async with self._call():
-            await self._store.check_can_fill(spec.step_size, bool(self._offers))
+            await self._check_consumer_can_work(spec)
             await self._store.resume(consumer, state, spec, rank)
             self._send_back_fetches(consumer)
             info = await self._store.consumer(consumer)
@@ -303,6 +305,11 @@ class QueueService:
                     f"component {form.name!r} has no declared shape, so records can only be dequeued one at a time",
                     component=form.name,
                 )
+
+    async def _check_consumer_can_work(self, spec: ConsumerSpec) -> None:
+        self._check_shapes_declared()
+        Recipe(spec, self.forms)
+        await self._store.check_can_fill(spec.least_draw, bool(self._offers))
 
     async def _check_not_stalled(self, demand: Demand) -> None:
         if not await self._store.is_full():

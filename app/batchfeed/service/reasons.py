@@ -51,7 +51,11 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
 
 def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int, last: LastEnqueue | None) -> str:
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
-    parts = [f"wanted {demand.count}{floor}", f"{status.ready} ready", *_ahead(ahead)]
+    own = next((each for each in status.consumers if demand.seat and each.id == demand.seat.consumer), None)
+    wanted = "a step's worth" if own and (own.spec.max_tokens or own.spec.pack_to) else demand.count
+    parts = [f"wanted {wanted}{floor}", f"{status.ready} ready", *_ahead(ahead)]
+    if own and own.gathered:
+        parts.append(f"{own.gathered} gathered")
     if status.closed:
         parts.append(
             f"the queue is closed, but {status.held} held records may yet come back" if status.held else "closed"
@@ -67,10 +71,12 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
         parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
     if status.full:
         parts.append(f"{status.full} is reached, with {status.held} records held")
-        for consumer in sorted(status.consumers, key=lambda consumer: -consumer.held_bytes)[:1]:
-            if consumer.held:
-                rank = consumer.acked.index(consumer.step)
-                parts.append(f"rank {rank} of consumer {consumer.id!r} has not acknowledged step {consumer.step}")
+    largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
+    for consumer in status.consumers:
+        uneven = consumer is own and max(consumer.acked) > consumer.step
+        if uneven or (consumer is largest and consumer.step < consumer.next_step):
+            rank = consumer.acked.index(consumer.step)
+            parts.append(f"rank {rank} of consumer {consumer.id!r} has not acknowledged step {consumer.step}")
     parts += [f"producer {producer} reported {error!r}" for producer, error in status.reports.items()]
     return "; ".join(parts)
 
@@ -88,7 +94,7 @@ def stall(spec: QueueSpec, status: Status, demand: Demand, waiting: Iterable[Dem
         for other in waiting
         if other.seat is not None and (other is demand or not other.prefetch)
     }
-    holders = [consumer for consumer in status.consumers if consumer.held]
+    holders = [consumer for consumer in status.consumers if consumer.step < consumer.next_step]
     for consumer in holders:
         slowest = [rank for rank, acked in enumerate(consumer.acked) if acked == consumer.step]
         if not any((consumer.id, rank) in stuck for rank in slowest):
@@ -100,6 +106,6 @@ def stall(spec: QueueSpec, status: Status, demand: Demand, waiting: Iterable[Dem
             "committed; commit more often, or raise that limit"
         )
     return Stalled(
-        f"{status.full} is reached with {status.ready} records ready, but a draw of {demand.count} needs "
-        f"{demand.count + spec.min_after_dequeue}; raise that limit, or lower min_after_dequeue or the batch size"
+        f"{status.full} is reached with {status.ready + status.held} records ready, too few for a batch above "
+        f"min_after_dequeue={spec.min_after_dequeue}; raise that limit, or lower the floor or the batch size"
     )

@@ -49,6 +49,7 @@ class Place(Generic[Want]):
         self.ticket = ticket
         self.since = since
         self.line = line
+        self.lingering = False
         self.expired = False
         self.timed_out = False
         self._room = room
@@ -57,7 +58,8 @@ class Place(Generic[Want]):
         self._dismissed = False
         self._error: BatchfeedError | None = None
         self._wakeup: asyncio.Future[None] | None = None
-        self._alarms: list[asyncio.TimerHandle | asyncio.Task[None]] | None = None
+        self._has_slept = False
+        self._alarms: list[asyncio.TimerHandle | asyncio.Task[None]] = []
 
     @property
     def ahead(self) -> int:
@@ -81,6 +83,15 @@ class Place(Generic[Want]):
                 return False
             await self._sleep()
 
+    def linger(self, seconds: float) -> None:
+        if seconds:
+            self.lingering = True
+            self._alarms.append(asyncio.get_running_loop().call_later(seconds, self._stop_lingering))
+
+    def _stop_lingering(self) -> None:
+        self.lingering = False
+        self._room.changed(self.line)
+
     def dismiss(self, error: BatchfeedError | None = None) -> None:
         """Make `turn` raise `error`, or without one return False."""
         self._dismissed, self._error = True, self._error or error
@@ -92,8 +103,8 @@ class Place(Generic[Want]):
 
     async def _sleep(self) -> None:
         loop = asyncio.get_running_loop()
-        if self._alarms is None:
-            self._alarms = []
+        if not self._has_slept:
+            self._has_slept = True
             if self._wait.timeout is not None:
                 self._alarms.append(loop.call_later(self._wait.timeout, self._expire))
             if self._wait.abandoned is not None:
@@ -110,7 +121,7 @@ class Place(Generic[Want]):
         self.dismiss(Unavailable("the caller went away"))
 
     def disarm(self) -> None:
-        for alarm in self._alarms or ():
+        for alarm in self._alarms:
             alarm.cancel()
 
 
@@ -125,10 +136,12 @@ class WaitingRoom:
         self._observers: list[tuple[int, asyncio.Future[None]]] = []
 
     @contextmanager
-    def join(self, line: Line[Want], want: Want, wait: Wait) -> Iterator[Place[Want]]:
+    def join(self, line: Line[Want], want: Want, wait: Wait, linger: float = 0) -> Iterator[Place[Want]]:
+        """A place that is `lingering` gets a further turn when that time ends, which is well before its timeout."""
         absence = self._recall(line, wait.waiter)
         ticket, since = (absence.ticket, absence.since) if absence else (next(self._tickets), time.monotonic())
         place = Place(self, line, want, wait, ticket, since)
+        place.linger(min(linger, linger if wait.timeout is None else wait.timeout / 2))
         insort(line.places, place, key=lambda place: place.ticket)
         line.due |= line.places[0] is place
         self._pass_turn()

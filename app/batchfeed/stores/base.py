@@ -23,6 +23,14 @@ class Appended(NamedTuple):
     skipped: int
 
 
+class Circumstances(NamedTuple):
+    """What the service knows when it asks for a deal."""
+
+    enqueues_waiting: bool
+    rivals: int  # Other consumers that are waiting.
+    hurry: bool  # A window has had its time to fill.
+
+
 class Hold(NamedTuple):
     id: int
     records: Records
@@ -101,8 +109,8 @@ class Store(Protocol):
     async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
         """Check a fetch, and only then apply the acknowledgement that rides on it."""
 
-    async def deal(self, seat: Seat, fetch: Fetch, rivals: int, enqueues_waiting: bool) -> bool:
-        """Deal the fetch's step or the end, if it can be, and later steps up to a fair share among `rivals` more."""
+    async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
+        """Deal the fetch's step or the end, if it can be, and later steps up to a fair share."""
 
     async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
         """The steps of a fetch that have been dealt. Raises the end if that is what was dealt."""

@@ -3,7 +3,6 @@
 Every call blocks, and all are made from one thread. docs/durability.md describes the format.
 """
 
-import dataclasses
 import os
 import sqlite3
 import zlib
@@ -102,7 +101,7 @@ class Journal:
         self.log_path.unlink(missing_ok=True)
 
     def commit(self, entries: Sequence[Entry]) -> None:
-        commands = [[type(command).__name__, dataclasses.asdict(command)] for command, _ in entries]
+        commands = [[type(command).__name__, command] for command, _ in entries]
         with self._transaction():
             for _, records in entries:
                 if records is not None:

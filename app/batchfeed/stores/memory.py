@@ -6,17 +6,17 @@ from itertools import count as counting
 
 import numpy as np
 
-from batchfeed.batching.plan import rank_span
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.leases import Leases
 from batchfeed.core.queue import QueueCore
-from batchfeed.errors import InvalidArgument, NotFound, OutOfRange, ProducerFailed, ResourceExhausted, SpecMismatch
+from batchfeed.errors import InvalidArgument, NotFound, ResourceExhausted, SpecMismatch
 from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
-from batchfeed.stores.base import Appended, Hold, Status, Store
+from batchfeed.stores import dealing
+from batchfeed.stores.base import Appended, Circumstances, Hold, Status, Store
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.limits import ByteLimits
 from batchfeed.stores.state import QueueState
@@ -60,7 +60,9 @@ class MemoryStore:
             nbytes=self._state.slab.nbytes,
             closed=core.closed,
             error=core.error,
-            counters=Counters(enqueued=core.enqueued, acknowledged=core.acknowledged, returned=core.returned),
+            counters=Counters(
+                enqueued=core.enqueued, acknowledged=core.acknowledged, returned=core.returned, skipped=core.skipped
+            ),
             consumers=[self._describe(consumer) for consumer in core.consumers.values()],
             finished_producers=len(core.producers.finished),
             reports=dict(core.producers.reports),
@@ -98,6 +100,7 @@ class MemoryStore:
         rules.check_can_fill(self._core, count, enqueues_waiting)
 
     async def draw(self, count: int, or_fewer: bool, enqueues_waiting: bool) -> Hold | None:
+        self._reclaim_pools(enqueues_waiting, None)
         count = min(count, rules.drawable(self._core, count, or_fewer=or_fewer, enqueues_waiting=enqueues_waiting))
         if not count:
             return None
@@ -172,22 +175,22 @@ class MemoryStore:
         await self.ack(seat, fetch.ack_before)
         return consumer.spec
 
-    async def deal(self, seat: Seat, fetch: Fetch, rivals: int, enqueues_waiting: bool) -> bool:
+    async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
         consumer = rules.seated(self._core, seat)
-        if consumer.ended or fetch.step < consumer.next_step:
-            return True
-        size, or_fewer = consumer.spec.step_size, consumer.spec.ending != "leave"
-        try:
-            count = rules.drawable(
-                self._core, size, or_fewer=or_fewer, enqueues_waiting=enqueues_waiting, asker=seat.consumer
-            )
-        except (OutOfRange, ProducerFailed):
-            self._apply(commands.End(seat.consumer))
-            return True
-        if count:
-            steps = min(self._steps_to_send(consumer, fetch), count // size // (1 + rivals))
-            self._apply(commands.Deal(seat.consumer, max(1, steps), min(size, count)))
-        return count > 0
+        if not consumer.ended and fetch.step == consumer.next_step:
+            self._reclaim_pools(now.enqueues_waiting, seat.consumer)
+            now = now._replace(hurry=now.hurry or self._limits.reached is not None)
+            for command in dealing.deal(
+                self._core, self._state.slab, consumer, self._steps_to_send(consumer, fetch), now
+            ):
+                self._apply(command)
+            consumer = rules.seated(self._core, seat)
+        return consumer.ended or fetch.step < consumer.next_step
+
+    def _reclaim_pools(self, enqueues_waiting: bool, asker: str | None) -> None:
+        if rules.is_sealed(self._core, enqueues_waiting) or self._limits.reached:
+            for consumer in rules.idle_pools(self._core, asker):
+                self._apply(commands.Unpool(consumer))
 
     async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
         consumer = rules.seated(self._core, seat)
@@ -195,19 +198,23 @@ class MemoryStore:
         self._renew(consumer)
         if fetch.step == consumer.next_step:
             if consumer.ended:
-                raise rules.the_end(self._core)
+                end = rules.the_end(self._core)
+                end.details["skipped"] = consumer.skipped
+                raise end
             return None
-        shares = [
-            step.slots[slice(*rank_span(len(step.slots), consumer.spec.world_size, seat.rank))]
-            for step in consumer.dealt(fetch.step, self._steps_to_send(consumer, fetch))
-        ]
+        shares = [step.share_of(seat.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
+        counts = list(map(len, shares))
+        count = max(1, int(np.searchsorted(np.cumsum(counts), self._records_to_send(), "right")))
+        records = self._state.slab.get(np.concatenate(shares[:count]))
         pressure = self._limits.share_of(consumer.held, consumer.held_bytes)
-        return Steps(fetch.step, list(map(len, shares)), self._state.slab.get(np.concatenate(shares)), pressure)
+        return Steps(fetch.step, counts[:count], records, pressure, consumer.skipped)
+
+    def _records_to_send(self) -> int:
+        slab = self._state.slab
+        return MAX_FETCH_BYTES // (1 + slab.nbytes // max(1, len(slab)))
 
     def _steps_to_send(self, consumer: Consumer, fetch: Fetch) -> int:
-        slab = self._state.slab
-        batch_bytes = consumer.spec.batch_size * (1 + slab.nbytes // max(1, len(slab)))
-        return max(1, min(fetch.max_steps, MAX_FETCH_BYTES // batch_bytes))
+        return max(1, min(fetch.max_steps, self._records_to_send() // (consumer.spec.batch_size or 1)))
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None:
         check_rank(spec, rank)
@@ -253,8 +260,10 @@ class MemoryStore:
             next_step=consumer.next_step,
             acked=consumer.acked,
             ended=consumer.ended,
-            held=consumer.held,
-            held_bytes=consumer.held_bytes,
+            held=consumer.held + len(consumer.pool),
+            held_bytes=consumer.held_bytes + self._state.slab.weigh(consumer.pool),
+            gathered=len(consumer.pool),
+            skipped=consumer.skipped,
             drained=self._core.closed and not len(self._state.slab),
         )
 

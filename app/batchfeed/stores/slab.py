@@ -72,7 +72,7 @@ def bookkeeping_bytes(forms: Sequence[Form]) -> int:
 
 class Slab:
     def __init__(self, forms: Sequence[Form]) -> None:
-        self._forms = forms
+        self.forms = forms
         self.ids: Ints = np.zeros(0, np.int64)
         self._lengths = [np.zeros((0, len(form.variable_axes)), np.int64) for form in forms]
         self._columns = [_strips_for(form) for form in forms]
@@ -100,7 +100,7 @@ class Slab:
     def get(self, slots: Ints) -> Records:
         columns = [
             Column(form, lengths[slots], *(strip.get(slots) for strip in strips))
-            for form, lengths, strips in zip(self._forms, self._lengths, self._columns, strict=True)
+            for form, lengths, strips in zip(self.forms, self._lengths, self._columns, strict=True)
         ]
         return Records(columns, self.ids[slots])
 
@@ -112,6 +112,11 @@ class Slab:
 
     def weigh(self, slots: Ints) -> int:
         return sum(strip.weigh(slots) for strip in self._strips)
+
+    def lengths(self, slots: Ints) -> dict[str, Ints]:
+        """The length of each variable component."""
+        tables = zip(self.forms, self._lengths, strict=True)
+        return {form.name: lengths[slots, 0] for form, lengths in tables if form.variable_axes}
 
     def priorities(self, slots: Ints) -> Ints:
         return self._strips[0].get(slots).packed().view(np.int64)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from batchfeed.core.commands import Command
-from batchfeed.core.queue import NO_SLOTS, QueueCore
+from batchfeed.core.consumers import NO_SLOTS
+from batchfeed.core.queue import QueueCore
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints
 from batchfeed.schema.queue import QueueSpec, forms_of

@@ -1,19 +1,20 @@
 """Finished batches and single records as safetensors."""
 
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import numpy as np
 
-from batchfeed.records.batch import Batch, Record, SparseTensor
+from batchfeed.batching.finish import assemble
+from batchfeed.batching.recipe import Recipe
+from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.records import string_array
 from batchfeed.records.rows import Bytes, Rows, detached
-from batchfeed.schema.batch import Layout
 from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import IDS, LENGTHS, SIZES
 
+SKIPPED = ":skipped"
 INDICES = ":indices"
 DENSE_SHAPE = ":dense_shape"
 
@@ -25,21 +26,25 @@ def write_batch(batch: Batch) -> list[memoryview]:
             tensors[name + INDICES], value, tensors[name + DENSE_SHAPE] = value
         tensors |= _tensors_of(name, value)
     tensors |= {name + LENGTHS: lengths for name, lengths in batch.lengths.items()}
+    for field in Packing._fields:
+        tensors |= {f"{name}:{field}": array for name, array in getattr(batch, field).items()}
+    if len(batch.skipped):
+        tensors[SKIPPED] = batch.skipped
     metadata = {"layout": batch.layout} | ({} if batch.step is None else {"step": str(batch.step)})
     return safetensors.write(tensors, metadata)
 
 
-def read_batch(forms: Sequence[Form], file: Bytes) -> Batch:
-    tensors, metadata = safetensors.read(file)
+def read_batch(recipe: Recipe, file: Bytes) -> Batch:
+    """The answer to a plain dequeue or a peek."""
+    forms, (tensors, _) = recipe.forms.values(), safetensors.read(file)
     arrays: dict[str, Array | SparseTensor] = {}
     for form in forms:
         values = arrays[form.name] = _array_of(form, tensors)
         if form.name + INDICES in tensors:
             arrays[form.name] = SparseTensor(tensors[form.name + INDICES], values, tensors[form.name + DENSE_SHAPE])
     lengths = {form.name: tensors[form.name + LENGTHS].copy() for form in forms if form.variable_axes}
-    return Batch(
-        {form.name: form for form in forms}, arrays, lengths, tensors[IDS].copy(), cast(Layout, metadata["layout"])
-    )
+    skipped = tensors.get(SKIPPED, tensors[IDS][:0]).copy()
+    return assemble(recipe, arrays, lengths, tensors[IDS].copy(), skipped, {}, None)
 
 
 def write_record(record: Record) -> list[memoryview]:

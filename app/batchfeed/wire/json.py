@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from batchfeed.errors import InvalidArgument, TooLarge
-from batchfeed.records.batch import Batch, Record, SparseTensor
+from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Buffer
@@ -70,13 +70,16 @@ def batch_document(batch: Batch) -> dict[str, Any]:
             values[name] = _nested(batch.rows(name))
         else:
             values[name] = _nested([value])[0]
-    return ({} if batch.step is None else {"step": batch.step}) | {
+    document = ({} if batch.step is None else {"step": batch.step}) | {
         "count": batch.count,
         "ids": batch.ids.tolist(),
         "batch": values,
         "lengths": {name: lengths.tolist() for name, lengths in batch.lengths.items()},
         "shapes": {name: batch._padded_shape(name) for name in batch},
     }
+    for field in Packing._fields if batch.segment_ids else ():
+        document[field] = {name: array.tolist() for name, array in getattr(batch, field).items()}
+    return document | ({"skipped": batch.skipped.tolist()} if len(batch.skipped) else {})
 
 
 def record_document(record: Record) -> dict[str, Any]:
