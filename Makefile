@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run demo test lint format constraints
+.PHONY: run demo test torch lint format constraints
 
 run: .venv/.run
 	$(BIN)/batchfeed serve $(ARGS)
@@ -11,6 +11,10 @@ demo: .venv/.run
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# PyTorch is large, so its tests skip until this has been run.
+torch: | $(BIN)/pip
+	$(BIN)/pip install --quiet torch==2.13.0
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -24,7 +28,7 @@ format: .venv/.dev
 
 # Pins what is installed. To upgrade: empty constraints.txt, delete .venv, and run this.
 constraints: .venv/.dev
-	$(BIN)/pip freeze --exclude-editable > constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude torch > constraints.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "batchfeed needs Python 3.11 or later; try make PYTHON=python3.11")'

@@ -14,14 +14,14 @@ TEXT_COLUMNS = ("text", "sentence")
 LABEL_COLUMNS = ("label", "category")
 
 
-def open_queue(name: str) -> bf.Queue:
+def open_queue(name: str, producers: int) -> bf.Queue:
     """Whoever comes first creates the queue, and the others attach to it."""
     return bf.Client().create_queue(
         name,
         kind="random_shuffle",
         capacity=50_000,
         min_after_dequeue=10_000,
-        producers=1,
+        producers=producers,
         components=[bf.Component("tokens", "int32", [-1]), bf.Component("label", "text")],
     )
 

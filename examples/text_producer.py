@@ -13,11 +13,16 @@ def main() -> None:
     parser.add_argument("csv", type=Path, help="with the columns text and label (or sentence and category)")
     parser.add_argument("--queue", default="sentences")
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--producers", type=int, default=1, help="how many share the file")
+    parser.add_argument("--index", type=int, default=0, help="which of them this is")
     arguments = parser.parse_args()
+    if not 0 <= arguments.index < arguments.producers:
+        parser.error("--index must be from 0 to one less than --producers")
 
-    records = [{"tokens": tokenise(text), "label": label} for text, label in read_labelled(arguments.csv)]
-    # The queue counts one producer, so it closes when this block ends without an exception.
-    with open_queue(arguments.queue).writer(producer="csv") as writer:
+    rows = read_labelled(arguments.csv)[arguments.index :: arguments.producers]
+    records = [{"tokens": tokenise(text), "label": label} for text, label in rows]
+    # The queue counts its producers, and closes when all have left this block without an exception.
+    with open_queue(arguments.queue, arguments.producers).writer(producer=f"csv-{arguments.index}") as writer:
         start = writer.offset
         for position in range(start, arguments.epochs * len(records)):
             writer.put(records[position % len(records)])

@@ -41,12 +41,13 @@ class BagOfTokens:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--queue", default="sentences")
+    parser.add_argument("--producers", type=int, default=1, help="how many feed the queue")
     parser.add_argument("--test", type=Path, help="a labelled CSV to measure accuracy on at the end")
     arguments = parser.parse_args()
     test = read_labelled(arguments.test) if arguments.test else []
 
     model, records = BagOfTokens(), 0
-    for batch in open_queue(arguments.queue).batches(64):
+    for batch in open_queue(arguments.queue, arguments.producers).batches(64):
         accuracy = model.learn(batch["tokens"], batch.mask("tokens"), batch["label"])
         records += batch.count
         if batch.step % 200 == 0:

@@ -1,6 +1,7 @@
 """Shared queues that turn variable-length records into shuffled, padded batches.
 
-The names in `__all__` and the module `batchfeed.errors` are public. Everything else is private.
+The names in `__all__` and the modules `batchfeed.errors` and `batchfeed.torch` are public.
+Everything else is private.
 """
 
 from importlib import import_module

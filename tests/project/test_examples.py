@@ -1,4 +1,3 @@
-import os
 import re
 import runpy
 import subprocess
@@ -7,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.public_data import BANKING77_TEST, BANKING77_TRAIN, needs_banking77
 from tests.support.server import clean_environment
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
-PUBLIC_DATA = Path(os.environ.get("PUBLIC_DATA", ROOT.parent / "shared/conformance/public"))
 read_labelled = runpy.run_path(str(EXAMPLES / "text_data.py"))["read_labelled"]
 
 
@@ -33,10 +32,9 @@ def test_the_trainer_learns_the_sample(server, container):
     assert accuracy(server, container, EXAMPLES / "sentences.csv", EXAMPLES / "sentences.csv", 20) == 1
 
 
-@pytest.mark.public_data
-@pytest.mark.skipif(not (PUBLIC_DATA / "banking77_train.csv").exists(), reason="set PUBLIC_DATA to a BANKING77 folder")
+@needs_banking77
 def test_the_trainer_learns_banking77(server, container):
-    assert accuracy(server, container, PUBLIC_DATA / "banking77_train.csv", PUBLIC_DATA / "banking77_test.csv", 3) > 0.8
+    assert accuracy(server, container, BANKING77_TRAIN, BANKING77_TEST, 3) > 0.8
 
 
 def test_a_csv_as_a_spreadsheet_saves_it(tmp_path):
