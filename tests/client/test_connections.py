@@ -15,6 +15,7 @@ from batchfeed import errors
 from batchfeed.client.transport import Address
 from batchfeed.errors import InvalidArgument, NotFound, Unavailable
 from batchfeed.wire import problems
+from tests.support.http import Http
 from tests.support.proxy import Proxy
 from tests.support.staging import NUMBER, until, xs
 
@@ -219,3 +220,36 @@ async def test_an_async_client_survives_a_fork(create, server, container):
         in_a_fork(lambda: asyncio.run(queue.enqueue([1])))
         await queue.enqueue([2])
         assert xs(await queue.dequeue_many(3, timeout=0)) == [0, 1, 2]
+
+
+def test_an_enqueue_that_waits_at_a_close_survives_a_cut(create, server, container):
+    queue = create(capacity=1)
+    http, body = Http(server.port, container), {"records": [[1], [2]]}
+    route = "q/enqueue?producer=p&offset=0&waiter=w&keep_place=true"
+    cut = http.begin("POST", route, body)
+    until(lambda: queue.info().waiters)
+    queue.close()
+    cut.close()
+    until(lambda: not queue.info().waiters)
+    resend = http.begin("POST", route, body)
+    assert [queue.dequeue()["x"] for _ in range(2)] == [1, 2]
+    assert http.finish(resend).json == {"accepted": 1, "skipped": 1, "next_offset": 2}
+
+
+def test_a_timeout_after_a_lost_answer_does_not_claim_that_nothing_changed(own_server):
+    server, uploads = own_server("--max-memory", "16MiB"), []
+
+    def keep(direction, data):
+        if b'"accepted"' not in data or uploads:
+            return len(data)
+        headers = {"Content_Length": str(2**27), "Expect": "100-continue"}
+        uploads.append(Http(server.port, "default").begin("POST", "q/enqueue", **headers))
+        uploads[0].sock.recv(100)  # It now has the whole allowance, so the resend never reaches the queue.
+        return 0
+
+    with Proxy(server.port, keep) as proxy, bf.Client(proxy.url) as client:
+        queue = client.create_queue("q", components=NUMBER)
+        with pytest.raises(Unavailable) as unknown:
+            queue.enqueue([1], timeout=1)
+        assert (unknown.value.accepted, queue.size()) == (None, 1)
+    uploads[0].close()

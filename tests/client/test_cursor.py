@@ -1,6 +1,7 @@
 import pytest
 
 from batchfeed.client.cursor import MAX_PREFETCH, MIN_PREFETCH, Cursor
+from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import Seat
 
 
@@ -11,6 +12,19 @@ def test_the_depth_follows_the_trainers_pace_and_not_its_waits(seconds_a_step, d
         cursor.ask(now)
         now += 5
         cursor._ready.append((step, None))
-        cursor.take(now)
+        cursor.hand_out(now)
+        cursor.asked_at = None
         now += seconds_a_step
     assert cursor.next_fetch().max_steps == depth
+
+
+@pytest.mark.parametrize("error", [DeadlineExceeded, Stalled, Unavailable])
+def test_a_prefetch_that_failed_is_tried_again_once_the_trainer_waits(error):
+    cursor = Cursor(Seat("c", 1), 0, auto_ack=True, prefetch=2)
+    cursor.failed(cursor.next_fetch(), error("early"))
+    assert not cursor.wants_fetch
+    cursor.ask(0)
+    assert (cursor.upcoming(), cursor.wants_fetch) == (None, True)
+    cursor.failed(cursor.next_fetch(), error("now"))
+    with pytest.raises(error, match="now"):
+        cursor.upcoming()

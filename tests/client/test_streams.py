@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from itertools import islice
+from unittest.mock import Mock
 
 import pytest
 
@@ -231,3 +232,19 @@ def test_a_remade_queue_is_not_taken_for_the_old_one(create):
 def test_options_that_cannot_work_are_refused(create, options, message):
     with pytest.raises(InvalidArgument, match=message):
         next(create(capacity=4).batches(**{"batch_size": 2, **options}))
+
+
+async def test_the_warning_allows_for_the_floor(make, caplog):
+    queue = await make(max_bytes=80, min_after_dequeue=6)
+    await queue.enqueue_many({"x": range(10)})
+    async with queue.batches(2, consumer="run", ack="manual", prefetch=0) as stream:
+        await anext(stream)
+    assert "take 50%" in caplog.text
+
+
+def test_a_batch_that_ctrl_c_cuts_off_is_not_counted(create, monkeypatch):
+    with filled(create, 4).batches(2) as stream:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("batchfeed.client.session.finish", Mock(side_effect=KeyboardInterrupt))
+            next(stream)
+        assert (stream.state_dict()["step"], xs(next(stream))) == (0, [0, 1])

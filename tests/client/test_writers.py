@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.client import outbox, shipment
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
-from tests.support.staging import parked, until, until_info, xs
+from tests.support.staging import NUMBER, parked, until, until_info, xs
 
 
 async def test_a_writer_flushes_by_age_and_by_size(make, monkeypatch):
@@ -150,3 +151,41 @@ def test_a_writer_left_open_is_flushed_at_exit(create, server, container, code):
     program = f"import asyncio, batchfeed as bf\nURL, CONTAINER = {server.url!r}, {container!r}\n{code}"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr == b""
     assert queue.size() == 1
+
+
+def test_a_writer_that_was_taken_over_cannot_end_the_queue(create):
+    queue = create(producers=1)
+    old, _ = queue.writer("p"), queue.writer("p")
+    for call in (old.finish, lambda: old.fail("no")):
+        with pytest.raises(OffsetGap, match="taken over"):
+            call()
+    assert not queue.is_closed()
+
+
+async def test_a_cancelled_put_has_not_taken_its_record():
+    async with bf.FIFOQueue(NUMBER).writer(flush_after=0) as writer:
+
+        async def put_two():
+            await writer.put([0])
+            asyncio.current_task().cancel()
+            await writer.put([1])
+
+        await asyncio.wait([task := asyncio.create_task(put_two())])
+        assert (task.cancelled(), writer.offset) == (True, 1)
+
+
+def test_a_writer_that_is_collected_on_its_own_sender_still_sends(create, monkeypatch):
+    queue, send = create(), shipment.Shipment.send
+
+    async def drop_and_send(self, deadline):
+        writers.clear()
+        await send(self, deadline)
+
+    monkeypatch.setattr(shipment.Shipment, "send", drop_and_send)
+    writers = [queue.writer(flush_after=3600)]
+    writers[0].put([1])
+    state = writers[0]._outbox
+    with state._lock:
+        state._send_at = 0
+        state._wake()
+    until(lambda: queue.size() == 1)

@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
+from batchfeed.batching.recipe import dequeue_recipe
 from batchfeed.errors import DeadlineExceeded, PartlyAccepted, Stalled, TooLarge
+from batchfeed.protocol import Wait
+from batchfeed.records.convert import from_any
+from batchfeed.server import exchange
 from batchfeed.server.allowance import BodyAllowance
-from batchfeed.stores.budget import available_memory
+from batchfeed.server.run import Server, Settings
+from batchfeed.service.registry import Service
+from batchfeed.stores.budget import MemoryBudget, available_memory
+from batchfeed.stores.memory import MemoryStores
 from tests.support.http import SAFETENSORS, Http
-from tests.support.staging import parked, until
+from tests.support.staging import NUMBER, parked, until
 
 BLOB = [bf.Component("x", "uint8", [-1])]
 MIB = np.zeros(2**20, np.uint8)
@@ -78,3 +85,31 @@ def test_a_cgroup_limit_lowers_the_default(tmp_path, membership, file):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
     assert available_memory(tmp_path) == 12345
+
+
+async def test_another_queue_delays_a_stall_only_while_it_could_make_room():
+    now = 0.0
+    service = Service(MemoryStores(MemoryBudget(10 * 32), clock=lambda: now))
+    small, large = [await service.create_queue("c", name, bf.QueueSpec(components=NUMBER)) for name in "ab"]
+    for queue, count in ((small, 3), (large, 7)):
+        await queue.enqueue(from_any(queue.forms, {"x": range(count)}), None, Wait(0))
+    for now, queue, n, error in [  # noqa: B007
+        (0, large, 10, DeadlineExceeded), (0, large, 11, Stalled),
+        (999, large, 8, Stalled), (999, small, 4, DeadlineExceeded),
+    ]:  # fmt: skip
+        with pytest.raises(error, match="--max-memory"):
+            await queue.dequeue(dequeue_recipe(queue.forms, n, False, {}), Wait(0))
+
+
+async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(exchange, "SILENCE_SECONDS", 0.05)
+    server = Server(Settings("127.0.0.1", 0, tmp_path))
+    serving = asyncio.create_task(server._serve())
+    while not server.started:
+        await asyncio.sleep(0.001)
+    await server.service.create_queue("default", "q", bf.QueueSpec(components=NUMBER))
+    http = Http(int(server.url.rpartition(":")[2]), "default")
+    answer = await asyncio.to_thread(http, "POST", "q/enqueue", b"{", Content_Length="100")
+    server.should_exit = True
+    await serving
+    assert (answer.problem, server.allowance.used) == ((408, "deadline_exceeded"), 0)

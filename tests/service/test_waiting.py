@@ -179,3 +179,13 @@ async def test_a_byte_limit_below_the_floor_is_stalled(make, trainer_first):
         await (trainer or queue.dequeue())
     producer.cancel()
     assert await queue.size() == 3
+
+
+async def test_a_large_record_whose_sender_gave_up_is_no_stall(make):
+    queue = await make([bf.Component("x", "uint8", [-1])], max_bytes=10)
+    await queue.enqueue([[0] * 3])
+    with pytest.raises(DeadlineExceeded):
+        await queue.enqueue([[0] * 9], timeout=0)
+    trainer = await parked(queue, queue.dequeue_many(2))
+    await queue.enqueue([[0]])
+    assert (await trainer).count == 2

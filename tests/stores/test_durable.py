@@ -262,3 +262,15 @@ async def test_a_file_whose_creation_was_cut_short_is_cleared_away(tmp_path):
     (tmp_path / "abc.sqlite").touch()
     await (await started(tmp_path)).aclose()
     assert not list(tmp_path.glob("*.sqlite*"))
+
+
+async def test_small_survivors_do_not_keep_a_large_neighbour_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(committer, "IDLE_SECONDS", 0.01)
+    service = await started(tmp_path)
+    queue = await service.create_queue("c", "q", bf.QueueSpec(components=COMPONENTS, kind="priority", durable=True))
+    await queue.enqueue(from_any(queue.forms, [[0, ["x" * 5_000_000]], [1, []], [1, []]]), None, Wait(0))
+    await dequeue(queue, 1)
+    while sum(file.stat().st_size for file in tmp_path.glob("*.sqlite*")) > 1_000_000:
+        await asyncio.sleep(0.005)
+    assert xs(await dequeue(queue, 2)) == [1, 1]
+    await service.aclose()

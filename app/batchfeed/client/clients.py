@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
 from batchfeed.client.blocking_transport import BlockingTransport
-from batchfeed.client.http import HttpBackend, HttpQueue
+from batchfeed.client.http import HEARTBEAT_ANSWER_SECONDS, HttpBackend, HttpQueue
 from batchfeed.client.link import Cleanups, Link
 from batchfeed.client.patience import Retries
 from batchfeed.client.queues import AsyncQueue, Queue
@@ -48,7 +48,7 @@ class _Client:
             raise InvalidArgument("the token must be printable ASCII")
         transport, self._runtime = self._io(address)
         self._server = HttpBackend(transport, token)
-        self._heartbeats = HttpBackend(BlockingTransport(address), token)
+        self._heartbeats = HttpBackend(BlockingTransport(address), token, HEARTBEAT_ANSWER_SECONDS)
         self._retries = Retries(self._runtime, retry_for)
         self._cleanups = Cleanups()
 

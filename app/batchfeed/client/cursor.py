@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from batchfeed.errors import DeadlineExceeded, Stalled
+from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import Fetch, Seat, Steps
 from batchfeed.records.records import Records
 
@@ -37,12 +37,15 @@ class Cursor:
             self._pace = 0.7 * self._pace + 0.3 * (now - self._handed_at)
             self._handed_at = None
 
-    def take(self, now: float) -> tuple[int, Records] | None:
+    def hand_out(self, now: float) -> None:
+        self._ready.popleft()
+        self._handed_at = now
+        self.step += 1
+
+    def upcoming(self) -> tuple[int, Records] | None:
         """The next step; else the failure that came after the last one, once; else None."""
         if self._ready:
-            self.step += 1
-            self.asked_at, self._handed_at = None, now
-            return self._ready.popleft()
+            return self._ready[0]
         if self.failure is not None:
             failure, self.failure, self.asked_at, self._held_off = self.failure, None, None, True
             raise failure
@@ -83,7 +86,7 @@ class Cursor:
 
     def failed(self, fetch: Fetch, error: Exception) -> None:
         """A prefetch that got nowhere is no concern of the trainer's: it is tried again once the trainer waits."""
-        if isinstance(error, Stalled | DeadlineExceeded) and (fetch.prefetch or not self.is_starved):
+        if isinstance(error, Stalled | DeadlineExceeded | Unavailable) and (fetch.prefetch or not self.is_starved):
             self._held_off = True
         else:
             self.failure = error

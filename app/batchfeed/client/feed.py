@@ -13,6 +13,7 @@ from batchfeed.client.patience import Deadline, LongWait
 from batchfeed.client.runtime import Threads
 from batchfeed.errors import BatchfeedError, DeadlineExceeded
 from batchfeed.protocol import Fetch, QueueBackend, Steps
+from batchfeed.records.batch import Batch
 from batchfeed.records.records import Records
 
 _log = logging.getLogger("batchfeed")
@@ -40,21 +41,34 @@ class Feed:
             cursor.ask(time.monotonic())
             self._jobs = [link.runtime.spawn(self._fetch_all), link.runtime.spawn(self._ack_all)]
 
-    async def next(self) -> tuple[int, Records] | None:
-        """The next step, or None if the feed was stopped meanwhile."""
+    async def next(self, finish: Callable[[Records, int], Batch]) -> Batch | None:
+        """The next batch, or None if the feed was stopped meanwhile."""
         cursor = self._cursor
         with self._lock:
             cursor.ask(time.monotonic())
             self._ack_owed.notify()
             try:
-                while (step := cursor.take(time.monotonic())) is None and not self._stopped:
+                while (step := cursor.upcoming()) is None:
+                    if self._stopped:
+                        return None
                     self._fetch_wanted.notify()
                     await self._arrived.wait()
             finally:
                 cursor.asked_at = None
-            if cursor.wants_fetch:
+        # The step counts as handed out last of all, so that Ctrl-C while it is being padded does not skip it.
+        try:
+            batch = finish(step[1], step[0])
+        except BatchfeedError:
+            self._hand_out()
+            raise
+        self._hand_out()
+        return batch
+
+    def _hand_out(self) -> None:
+        with self._lock:
+            self._cursor.hand_out(time.monotonic())
+            if self._cursor.wants_fetch:
                 self._fetch_wanted.notify()
-            return step
 
     def confirm(self, before: int) -> None:
         with self._lock:

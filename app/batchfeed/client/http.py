@@ -23,6 +23,7 @@ from batchfeed.wire import binary_batches, binary_records, json, problems, safet
 
 # How long a server may be silent, beyond the wait that it was asked for, before it is taken for dead.
 ANSWER_SECONDS = 30.0
+HEARTBEAT_ANSWER_SECONDS = 5.0  # One dead connection must not use up a lease.
 
 Model = TypeVar("Model", bound=BaseModel)
 Body = Mapping[str, Any] | Sequence[memoryview] | None
@@ -37,7 +38,8 @@ def _pairs(query: Mapping[str, object]) -> Iterator[str]:
 
 
 class HttpBackend:
-    def __init__(self, transport: Transport, token: str | None) -> None:
+    def __init__(self, transport: Transport, token: str | None, answer_seconds: float = ANSWER_SECONDS) -> None:
+        self._answer_seconds = answer_seconds
         self.transport = transport
         self.token = token
 
@@ -58,7 +60,7 @@ class HttpBackend:
             query = {**query, "timeout": f"{seconds:.4f}", "waiter": wait.waiter, "keep_place": wait.keep_place}
         pairs = "&".join(_pairs(query))
         response = await self.transport.send(
-            Request(method, f"{path}?{pairs}", headers, pieces, seconds + ANSWER_SECONDS)
+            Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds)
         )
         if response.status >= 300:
             raise problems.read(response.status, response.body)

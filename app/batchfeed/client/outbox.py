@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from batchfeed.client.link import Link
-from batchfeed.client.patience import Deadline, check_seconds
+from batchfeed.client.patience import POLL_SECONDS, Deadline, check_seconds
 from batchfeed.client.runtime import Job
 from batchfeed.client.shipment import Lane, Shipment
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument
-from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
-from batchfeed.records.convert import RecordBuffer
+from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
+from batchfeed.records.convert import RecordBuffer, from_records
 from batchfeed.schema.base import check_name, printable
 
 _log = logging.getLogger("batchfeed")
@@ -78,6 +78,8 @@ class Outbox:
 
     async def put(self, record: Any, timeout: float | None) -> None:
         await self.open()
+        if len(self._buffer) and time.monotonic() > self._send_at:
+            await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
         with self._lock:
             if self._is_full or self._failure:
                 await self._wait_until(lambda: not self._is_full, timeout)
@@ -89,39 +91,42 @@ class Outbox:
                 self._send_at = time.monotonic() + self._flush_after
             if len(self._buffer) == 1 or self._is_full:
                 self._wake()
-            overdue = time.monotonic() > self._send_at
-        if overdue:
-            await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
 
     async def flush(self, timeout: float | None) -> None:
         await self.open()
-        with self._lock:
-            target, self._send_at = self._offset, 0.0
-            await self._wait_until(lambda: self._offset - self.pending >= target, timeout)
-
-    async def close(self, timeout: float | None) -> None:
-        if self._pid != os.getpid() and self._producer is not None:
-            return
-        await self.open()
-        self._closed = True
         try:
-            await self.flush(timeout)
+            with self._lock:
+                target, self._send_at = self._offset, 0.0
+                await self._wait_until(lambda: self._offset - self.pending >= target, timeout)
         finally:
-            job, self._job = self._job, None
-            if job is not None:
+            if self._closed and (job := self._job) is not None:
+                self._job = None
                 job.cancel()
                 await job.join()
+
+    async def close(self, timeout: float | None) -> None:
+        if self._pid == os.getpid() or self._producer is None:
+            await self.open()
+            self._closed = True
+            await self.flush(timeout)
 
     async def finish(self, timeout: float | None) -> None:
         if (producer := self._producer) is None:
             raise InvalidArgument("only a named producer can finish: use queue.writer(producer=...)")
         await self.open()
         await self.close(timeout)
+        await self._check_not_taken_over()
         await self.link.retries.run(lambda: self.link.backend.finish_producer(producer))
 
     async def fail(self, message: str) -> None:
         await self.abandon()
+        await self._check_not_taken_over()
         await self.link.retries.run(lambda: self.link.backend.close(False, printable(message)))
+
+    async def _check_not_taken_over(self) -> None:
+        if self._lane is not None and self._lane.writer is not None:
+            nothing, origin = from_records(self.link.backend.forms, []), Origin(self._lane.producer, 0, self._key)
+            await self.link.retries.run(lambda: self.link.backend.enqueue(nothing, origin, Wait(POLL_SECONDS)))
 
     async def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""

@@ -127,6 +127,14 @@ class _ThreadHandle:
             self._thread.join(1.0)
 
 
+def clean_up(work: Work) -> None:
+    """Run a finalizer. The collector may call it on the very job that it has to wait for."""
+    if isinstance(threading.current_thread(), _ThreadJob):
+        threading.Thread(target=lambda: run_blocking(work()), name="batchfeed", daemon=False).start()
+    else:
+        run_blocking(work())
+
+
 @contextmanager
 def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
     """Mark a blocking call that `interrupt` can cut short, for when the job of this thread is cancelled."""

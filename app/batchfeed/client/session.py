@@ -116,7 +116,7 @@ class Session:
             cursor = await self.open()
             self._feed = self._feed or Feed(self.link, cursor, self._timeout, self.close)
             try:
-                step = await self._feed.next()
+                return await self._feed.next(lambda records, step: finish(records, self._recipe, step))
             except OutOfRange as end:
                 cursor.skipped = end.details.get("skipped", cursor.skipped)
                 if cursor.skipped:
@@ -129,8 +129,6 @@ class Session:
                 _log.warning("%s; its batches went back to queue %r, and may come again", error, self.link.name)
                 await self._stop_jobs()
                 self._has_left = True
-            else:
-                return None if step is None else finish(step[1], self._recipe, step[0])
 
     def state_dict(self, step: int | None) -> dict[str, Any]:
         cursor = self._cursor

@@ -1,6 +1,7 @@
 """Gets records into a queue exactly once, through timeouts and lost answers, by the producer's offsets."""
 
 import os
+import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -55,6 +56,7 @@ class Shipment:
         self._parts = deque(records.split(REQUEST_BYTES))
         # A request may have taken effect unseen, so the queue may rightly have more than was confirmed.
         self._in_doubt = False
+        self._done_is_exact = True
 
     async def send(self, deadline: Deadline) -> None:
         long_wait = LongWait(self._link.name)
@@ -64,22 +66,26 @@ class Shipment:
                     lambda wait: self._link.retries.run(lambda: self._request(wait), deadline), deadline
                 )
         except DeadlineExceeded as timeout:
+            reason = re.sub("^timed out[^:]*: ", "", str(timeout))
+            if not self._done_is_exact:
+                raise Unavailable(
+                    f"timed out before learning what a lost answer said: {reason}", accepted=None
+                ) from None
             if not self.done:
                 raise
-            reason = str(timeout).rpartition(": wanted")[2]
             raise PartlyAccepted(
-                f"timed out after {self.done} of {self.count} records went in: wanted{reason}", accepted=self.done
+                f"timed out after {self.done} of {self.count} records went in: {reason}", accepted=self.done
             ) from None
         except BatchfeedError as error:
             if "record" in error.details and self.done:
                 error.details["record"] += self.done
                 error.add_note(f"It is record {error.details['record']} of this call; the first {self.done} went in.")
-            error.details["accepted"] = None if self._in_doubt else self.done
+            error.details["accepted"] = self.done if self._done_is_exact else None
             raise
 
     async def _request(self, wait: Wait) -> None:
-        lane, was_in_doubt = self._lane, self._in_doubt
-        self._in_doubt = True
+        lane, before = self._lane, (self._in_doubt, self._done_is_exact)
+        self._in_doubt, self._done_is_exact = True, False
         try:
             enqueued = await self._link.backend.enqueue(
                 self._parts[0], Origin(lane.producer, lane.offset, lane.writer), wait
@@ -87,19 +93,19 @@ class Shipment:
         except Unavailable:
             raise
         except OffsetGap:
-            self._in_doubt = was_in_doubt
+            self._in_doubt, self._done_is_exact = before
             if lane.writer is not None:
                 raise
             lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
         except BatchfeedError as error:
-            self._in_doubt = was_in_doubt
+            self._in_doubt, self._done_is_exact = before
             if "next_offset" in error.details:
                 self._advance(error.details["next_offset"], error.accepted or 0)
             if isinstance(error, PartlyAccepted):
                 raise DeadlineExceeded(str(error)) from None
             raise
         else:
-            self._in_doubt = was_in_doubt
+            self._in_doubt, self._done_is_exact = before
             assert enqueued.next_offset is not None
             self._advance(enqueued.next_offset, enqueued.accepted)
 
@@ -113,6 +119,7 @@ class Shipment:
             )
         self._lane.offset += stored
         self.done += stored
+        self._done_is_exact = True
         if stored < len(part):
             self._parts[0] = part.slice(stored, len(part))
         else:

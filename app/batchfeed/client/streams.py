@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from batchfeed.client.runtime import run_blocking
+from batchfeed.client.runtime import clean_up, run_blocking
 from batchfeed.client.session import Session
 from batchfeed.records.batch import Batch
 
@@ -30,7 +30,7 @@ class BatchStream(_Stream):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        weakref.finalize(self, lambda: run_blocking(session.close()))
+        weakref.finalize(self, clean_up, session.close)
 
     def __iter__(self) -> Iterator[Batch]:
         try:

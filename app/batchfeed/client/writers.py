@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from batchfeed.client.outbox import Outbox
-from batchfeed.client.runtime import run_blocking
+from batchfeed.client.runtime import clean_up, run_blocking
 
 
 class _Writer:
@@ -33,7 +33,7 @@ class Writer(_Writer):
     def __init__(self, outbox: Outbox) -> None:
         super().__init__(outbox)
         run_blocking(outbox.open())
-        weakref.finalize(self, lambda: run_blocking(outbox.abandon()))
+        weakref.finalize(self, clean_up, outbox.abandon)
 
     def put(self, record: Any, *, timeout: float | None = None) -> None:
         """Check and copy a record. Waits while the buffer is full. If this raises, the record was not taken."""

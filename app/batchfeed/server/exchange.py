@@ -1,5 +1,6 @@
 """Reading requests and writing answers."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from batchfeed.errors import BatchfeedError, TooLarge, Unavailable, UnsupportedMediaType
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, TooLarge, Unavailable, UnsupportedMediaType
 from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.rows import Bytes
@@ -19,6 +20,8 @@ from batchfeed.server.queries import WaitingQuery
 from batchfeed.wire import binary_batches, json, problems, safetensors
 
 MAX_DOCUMENT_BYTES = 2**20
+# A host that dies in the middle of a body sends no word of it, and would keep its part of the allowance for good.
+SILENCE_SECONDS = 20.0
 
 _MEDIA_TYPES = {
     # `curl -d` labels whatever it sends as a form.
@@ -54,11 +57,15 @@ async def read_body(request: Request, limit: int) -> Bytes:
     body = np.empty(limit if size is None else size, np.uint8)
     view, filled = body.data, 0
     try:
-        async for chunk in request.stream():
-            if filled + len(chunk) > len(body):
-                raise _too_large(limit)
-            view[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
+        async with asyncio.timeout(SILENCE_SECONDS) as silence:
+            async for chunk in request.stream():
+                if filled + len(chunk) > len(body):
+                    raise _too_large(limit)
+                view[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+                silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+    except TimeoutError:
+        raise DeadlineExceeded(f"timed out: the body stopped after {filled} bytes, for {SILENCE_SECONDS:g} s") from None
     except ClientDisconnect:
         raise Unavailable("the caller went away") from None
     return body[:filled]

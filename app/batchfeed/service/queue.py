@@ -27,7 +27,7 @@ from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueI
 from batchfeed.service import reasons
 from batchfeed.service.leases import LeaseTimer
 from batchfeed.service.reasons import Demand, LastEnqueue, Offer
-from batchfeed.service.waiting import Line, Place, WaitingRoom
+from batchfeed.service.waiting import CallerLeft, Line, Place, WaitingRoom
 from batchfeed.stores.base import Circumstances, Status, Store, Undone
 
 MAX_ERROR_LENGTH = 2000
@@ -81,7 +81,7 @@ class QueueService:
 
     async def info(self) -> QueueInfo:
         async with self._call():
-            status, identity = await self._store.status(), self.identity
+            status, identity = await self._store.status(bool(self._offers)), self.identity
             return QueueInfo(
                 name=identity.name,
                 container=identity.container,
@@ -149,7 +149,7 @@ class QueueService:
 
     async def _needs_a_turn(self, offer: Offer, origin: Origin | None, wait: Wait) -> bool:
         """An enqueue that adds nothing, or that will be refused, does not stand in line for it."""
-        if await self._store.is_closed() and wait.waiter not in self._offers.absent:
+        if await self._store.is_closed() and not self._offers.has(wait.waiter):
             return False
         if origin is not None and self._offers.places:
             return origin.offset + offer.count > (await self._store.producer(origin.producer)).next_offset
@@ -157,7 +157,7 @@ class QueueService:
 
     async def _append_in_turn(self, offer: Offer, records: Records, origin: Origin | None, wait: Wait) -> None:
         with self._room.join(self._offers, offer, wait) as place:
-            while await place.turn():
+            while await self._next_turn(place):
                 await self._append(offer, records, origin, came_before_close=True)
                 if offer.done == offer.count:
                     return
@@ -168,6 +168,14 @@ class QueueService:
         if offer.accepted:
             raise PartlyAccepted(f"timed out after {offer.accepted} of {offer.count} records went in: {reason}")
         raise DeadlineExceeded(f"timed out: {reason}")
+
+    async def _next_turn(self, place: Place[Offer]) -> bool:
+        try:
+            return await place.turn()
+        except CallerLeft:
+            # Its connection may only have been cut, and a closed queue would refuse the resend as new.
+            place.may_return = await self._store.is_closed()
+            raise
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, came_before_close: bool) -> None:
         rest = replace(origin, offset=origin.offset + offer.done) if origin else None
@@ -312,16 +320,16 @@ class QueueService:
         await self._store.check_can_fill(spec.least_draw, bool(self._offers))
 
     async def _check_not_stalled(self, demand: Demand) -> None:
-        if not await self._store.is_full():
+        if not await self._store.is_full(bool(self._offers)):
             return
-        status = await self._store.status()
+        status = await self._store.status(bool(self._offers))
         if self._offers or not status.closed:
             waiting = (place.want for place in self._demands.places)
             if stalled := reasons.stall(self.identity.spec, status, demand, waiting):
                 raise stalled
 
     async def _reason(self, place: Place[Offer] | Place[Demand]) -> str:
-        return self._describe(await self._store.status(), place, place.ahead).reason
+        return self._describe(await self._store.status(bool(self._offers)), place, place.ahead).reason
 
     def _describe(self, status: Status, place: Place[Offer] | Place[Demand], ahead: int) -> WaiterInfo:
         want, spec, seconds = place.want, self.identity.spec, round(time.monotonic() - place.since, 3)

@@ -45,7 +45,9 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
     if status.ready >= record_limit(spec):
         parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
     elif status.full:
-        parts.append(f"{status.ready} ready and {status.held} held, with {status.nbytes} bytes, reach {status.full}")
+        parts.append(
+            f"{status.ready} ready and {status.held} held, with {status.nbytes} bytes, reach {status.full.setting}"
+        )
     return "; ".join(parts + _ahead(ahead))
 
 
@@ -70,7 +72,7 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
     if spec.producers and not status.closed:
         parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
     if status.full:
-        parts.append(f"{status.full} is reached, with {status.held} records held")
+        parts.append(f"{status.full.setting} is reached, with {status.held} records held")
     largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
     for consumer in status.consumers:
         uneven = consumer is own and max(consumer.acked) > consumer.step
@@ -87,7 +89,9 @@ def _ahead(count: int) -> list[str]:
 
 def stall(spec: QueueSpec, status: Status, demand: Demand, waiting: Iterable[Demand]) -> Stalled | None:
     """The error for an unmet demand, if no new record fits and nobody who is still running can free any bytes."""
-    if not status.full or status.shares_limit or status.held > sum(each.held for each in status.consumers):
+    if not status.full or status.full.room_elsewhere >= max(1, demand.count + spec.min_after_dequeue - status.ready):
+        return None
+    if status.held > sum(each.held for each in status.consumers):
         return None
     stuck = {
         (other.seat.consumer, other.seat.rank)
@@ -101,11 +105,12 @@ def stall(spec: QueueSpec, status: Status, demand: Demand, waiting: Iterable[Dem
             return None
     if holders:
         steps = sum(consumer.next_step - consumer.step for consumer in holders)
+        names = ", ".join(repr(consumer.id) for consumer in holders)
         return Stalled(
-            f"{status.full} is filled by {steps} steps that {', '.join(repr(each.id) for each in holders)} has not "
-            "committed; commit more often, or raise that limit"
+            f"{status.full.setting} is filled by {steps} steps that {names} has not committed; "
+            "commit more often, or raise that limit"
         )
     return Stalled(
-        f"{status.full} is reached with {status.ready + status.held} records ready, too few for a batch above "
+        f"{status.full.setting} is reached with {status.ready + status.held} records ready, too few for a batch above "
         f"min_after_dequeue={spec.min_after_dequeue}; raise that limit, or lower the floor or the batch size"
     )

@@ -23,6 +23,10 @@ KEEP_PLACE_SECONDS = 5.0
 Want = TypeVar("Want")
 
 
+class CallerLeft(Unavailable):
+    pass
+
+
 @dataclass(eq=False)
 class _Absence:
     ticket: int
@@ -40,6 +44,9 @@ class Line(Generic[Want]):
     def __bool__(self) -> bool:
         return bool(self.places or self.absent)
 
+    def has(self, waiter: str | None) -> bool:
+        return waiter is not None and (waiter in self.absent or any(place.waiter == waiter for place in self.places))
+
 
 class Place(Generic[Want]):
     def __init__(
@@ -52,6 +59,8 @@ class Place(Generic[Want]):
         self.lingering = False
         self.expired = False
         self.timed_out = False
+        self.may_return = False
+        self.waiter = wait.waiter
         self._room = room
         self._wait = wait
         self._tried = False
@@ -118,7 +127,7 @@ class Place(Generic[Want]):
 
     async def _watch(self, abandoned: Callable[[], Awaitable[None]]) -> None:
         await abandoned()
-        self.dismiss(Unavailable("the caller went away"))
+        self.dismiss(CallerLeft("the caller went away"))
 
     def disarm(self) -> None:
         for alarm in self._alarms:
@@ -150,7 +159,7 @@ class WaitingRoom:
         finally:
             place.disarm()
             line.places.remove(place)
-            if place.timed_out and wait.keep_place and wait.waiter is not None:
+            if (place.timed_out or place.may_return) and wait.keep_place and wait.waiter is not None:
                 self._recall(line, wait.waiter)
                 timer = asyncio.get_running_loop().call_later(KEEP_PLACE_SECONDS, self._forget, line, wait.waiter)
                 line.absent[wait.waiter] = _Absence(ticket, since, timer)

@@ -36,6 +36,13 @@ class Hold(NamedTuple):
     records: Records
 
 
+class Full(NamedTuple):
+    """A byte limit that lets no further record in."""
+
+    setting: str
+    room_elsewhere: int  # About how many records would fit if other queues gave up what they may.
+
+
 @dataclass(frozen=True, slots=True)
 class Status:
     ready: int
@@ -47,10 +54,7 @@ class Status:
     consumers: list[ConsumerInfo]
     finished_producers: int
     reports: Mapping[str, str]
-    # The setting that kept the last record out, if no bytes were freed since.
-    full: str | None
-    # Whether draining other queues could make room too.
-    shares_limit: bool
+    full: Full | None
 
 
 class Store(Protocol):
@@ -62,11 +66,11 @@ class Store(Protocol):
     # Called when changes were undone, since a waiter may have made one before it parked.
     on_undo: Callable[[str], None]
 
-    async def status(self) -> Status: ...
+    async def status(self, enqueues_waiting: bool) -> Status: ...
 
     async def is_closed(self) -> bool: ...
 
-    async def is_full(self) -> bool: ...
+    async def is_full(self, enqueues_waiting: bool) -> bool: ...
 
     async def sync(self) -> None:
         """Return once all that was done so far is as safe as this store can make it."""

@@ -7,12 +7,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from batchfeed.records.rows import Ints
 from batchfeed.stores.base import Undone
 from batchfeed.stores.disk import Disk
-from batchfeed.stores.journal import Entry, Journal
+from batchfeed.stores.journal import Entry, Journal, Snapshot
 
 _log = logging.getLogger("batchfeed")
 
@@ -34,14 +32,14 @@ class _Group:
 
 
 class Committer:
-    """`snapshot` gives the queue's present state and ids. `go_back` is awaited after a group could not be written."""
+    """`snapshot` gives the queue's present state. `go_back` is awaited after a group could not be written."""
 
     def __init__(
         self,
         disk: Disk,
         journal: Journal,
         live_bytes: int,
-        snapshot: Callable[[], tuple[dict[str, Any], Ints]],
+        snapshot: Callable[[], Snapshot],
         go_back: Callable[[str], Awaitable[None]],
     ) -> None:
         self._disk = disk
@@ -154,7 +152,7 @@ class Committer:
         return self._garbage > max(least_garbage, self._live_bytes // 2)
 
     def _start_upkeep(self, shrink: bool) -> None:
-        self._upkeep = self._journal.upkeep(*self._snapshot(), shrink)
+        self._upkeep = self._journal.upkeep(self._snapshot(), shrink)
         self._garbage, self._may_shrink, self._short_of_room = 0, not shrink, False
 
     async def _advance(self, upkeep: Iterator[None]) -> None:

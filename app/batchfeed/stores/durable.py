@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,11 @@ from batchfeed.core import commands
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import DataLoss, ResourceExhausted
 from batchfeed.records.records import Records, too_large
-from batchfeed.records.rows import Ints
 from batchfeed.stores.base import Undone
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.committer import Committer
 from batchfeed.stores.disk import Disk
-from batchfeed.stores.journal import Entry, Journal
+from batchfeed.stores.journal import RECORD_OVERHEAD, Entry, Journal, Snapshot
 from batchfeed.stores.memory import MemoryStore
 from batchfeed.stores.state import QueueState
 
@@ -32,7 +30,6 @@ CHUNK_BYTES = 8 * 2**20
 MAX_RECORD_BYTES = 900_000_000  # SQLite holds at most 10^9 bytes in a value.
 # After a failed write, records are refused for a while, since each further failure costs a reload.
 REFUSE_SECONDS = 2.0
-_RECORD_OVERHEAD = 32
 
 
 class DurableStore(MemoryStore):
@@ -55,7 +52,7 @@ class DurableStore(MemoryStore):
 
     @property
     def _live_bytes(self) -> int:
-        return self._state.slab.nbytes + _RECORD_OVERHEAD * len(self._state.slab)
+        return self._state.slab.nbytes + RECORD_OVERHEAD * len(self._state.slab)
 
     def _apply(self, command: commands.Command, records: Records | None = None) -> None:
         first_id = self._core.enqueued
@@ -69,7 +66,7 @@ class DurableStore(MemoryStore):
             self._committer.add(entry, self._live_bytes)
 
     def _check_disk_takes(self, records: Records) -> None:
-        nbytes = records.nbytes + _RECORD_OVERHEAD * len(records)
+        nbytes = records.nbytes + RECORD_OVERHEAD * len(records)
         if time.monotonic() < self._refuse_until or not self._disk.has_room_for(nbytes, self._journal.log_path):
             self._committer.hurry_upkeep()
             raise ResourceExhausted("the server's disk is full; drain the queue or free some space, and send again")
@@ -95,9 +92,9 @@ class DurableStore(MemoryStore):
         self._committer.stop()
         await self._disk.run(self._journal.close)
 
-    def _snapshot(self) -> tuple[dict[str, Any], Ints]:
+    def _snapshot(self) -> Snapshot:
         snapshot, slots = self._state.core.snapshot()
-        return snapshot, self._state.slab.ids[slots]
+        return Snapshot(snapshot, self._state.slab.ids[slots], self._state.slab.sizes(slots))
 
     async def _go_back(self, cause: str) -> None:
         self._outage = cause

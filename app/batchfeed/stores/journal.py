@@ -25,6 +25,7 @@ from batchfeed.stores.state import QueueState
 from batchfeed.wire import binary_records, safetensors
 
 FORMAT_VERSION = 1
+RECORD_OVERHEAD = 16  # About what a record takes on disk beyond its data: its id, and a length.
 
 _PAGE_BYTES = 16 * 1024
 _LOG_BYTES = 16 * 2**20
@@ -46,6 +47,21 @@ class Entry(NamedTuple):
 
     command: Command
     records: Records | None
+
+
+class Snapshot(NamedTuple):
+    """The core's state, with the ids and sizes of its records."""
+
+    state: dict[str, Any]
+    ids: Ints
+    sizes: Ints
+
+
+class _Chunk(NamedTuple):
+    first_id: int
+    records: int
+    nbytes: int
+    live: slice  # Its part of the sorted live ids.
 
 
 class Journal:
@@ -125,30 +141,35 @@ class Journal:
     def _restore(self, state: QueueState, snapshot: dict[str, Any], ids: Ints) -> None:
         by_id = np.argsort(ids)
         live, slots = ids[by_id], np.full(len(ids), -1)
-        for first_id, _, start, stop in self._chunks_below(snapshot["enqueued"], live):
-            if start < stop:
-                records = self._live_part(first_id, live[start:stop])
-                slots[by_id[start:stop]] = state.slab.put(records, live[start:stop])
+        for chunk in self._chunks_below(snapshot["enqueued"], live):
+            if len(own := live[chunk.live]):
+                slots[by_id[chunk.live]] = state.slab.put(self._live_part(chunk.first_id, own), own)
         if (slots < 0).any():
             raise ValueError(f"record {ids[slots.argmin()]} is missing")
         state.restore(snapshot, slots)
 
-    def upkeep(self, snapshot: dict[str, Any], ids: Ints, shrink: bool) -> Iterator[None]:
+    def upkeep(self, snapshot: Snapshot, shrink: bool) -> Iterator[None]:
         """Replace all commands so far by a snapshot, then drop the records it lacks. Commits may come at each yield."""
         with self._transaction(flush=False):
             self._db.execute("DELETE FROM commands")
             self._db.execute("DELETE FROM snapshot")
             self._db.execute(
-                "INSERT INTO snapshot VALUES (?, ?)", (orjson.dumps(snapshot), ids.astype("<i8").tobytes())
+                "INSERT INTO snapshot VALUES (?, ?)",
+                (orjson.dumps(snapshot.state), snapshot.ids.astype("<i8").tobytes()),
             )
             self._claim_room()
-        live = np.sort(ids)
-        chunks = self._chunks_below(snapshot["enqueued"], live)
+        by_id = np.argsort(snapshot.ids)
+        live, sizes = snapshot.ids[by_id], snapshot.sizes[by_id]
         # Dead chunks go first, since deleting needs no room on the disk and thinning does.
-        dead = [(first_id, live[:0]) for first_id, _, start, stop in chunks if start == stop]
-        thin = [
-            (first_id, live[start:stop]) for first_id, count, start, stop in chunks if 0 < stop - start <= count / 2
-        ]
+        dead, thin = [], []
+        for chunk in self._chunks_below(snapshot.state["enqueued"], live):
+            keep = live[chunk.live]
+            if not len(keep):
+                dead.append((chunk.first_id, keep))
+            elif (
+                len(keep) < chunk.records and 2 * (sizes[chunk.live].sum() + RECORD_OVERHEAD * len(keep)) < chunk.nbytes
+            ):
+                thin.append((chunk.first_id, keep))
         for work in (dead, thin):
             while work:
                 yield
@@ -178,12 +199,11 @@ class Journal:
         with suppress(sqlite3.OperationalError):
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
-    def _chunks_below(self, end_id: int, live: Ints) -> list[list[int]]:
-        """For each chunk: its first id, its count, and the start and stop of its part of the sorted `live` ids."""
-        rows = self._db.execute("SELECT first_id, last_id, count FROM chunks WHERE first_id < ?", (end_id,)).fetchall()
-        first, last, count = np.array(rows, np.int64).reshape(-1, 3).T
-        spans = np.stack([first, count, np.searchsorted(live, first), np.searchsorted(live, last, "right")], axis=1)
-        return list(spans.tolist())
+    def _chunks_below(self, end_id: int, live: Ints) -> list[_Chunk]:
+        query = "SELECT first_id, last_id, count, length(records) FROM chunks WHERE first_id < ?"
+        first, last, count, nbytes = np.array(self._db.execute(query, (end_id,)).fetchall(), np.int64).reshape(-1, 4).T
+        spans = map(slice, np.searchsorted(live, first).tolist(), np.searchsorted(live, last, "right").tolist())
+        return list(map(_Chunk, first.tolist(), count.tolist(), nbytes.tolist(), spans))
 
     def _live_part(self, first_id: int, ids: Ints) -> Records:
         records = self._chunk(first_id)

@@ -32,7 +32,7 @@ class MemoryStore:
         self.on_change: Callable[[], None] = lambda: None
         self.on_undo: Callable[[str], None] = lambda cause: None
         self._clock = clock
-        self._limits = ByteLimits(identity.spec, budget, lambda: self.on_change())
+        self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.on_change())
         self._hold_ids = counting()
         self._adopt(QueueState(identity.spec))
 
@@ -52,7 +52,7 @@ class MemoryStore:
         self._limits.account_for(self._state.slab)
         self.on_change()
 
-    async def status(self) -> Status:
+    async def status(self, enqueues_waiting: bool) -> Status:
         core = self._core
         return Status(
             ready=len(core.order),
@@ -66,15 +66,14 @@ class MemoryStore:
             consumers=[self._describe(consumer) for consumer in core.consumers.values()],
             finished_producers=len(core.producers.finished),
             reports=dict(core.producers.reports),
-            full=self._limits.reached,
-            shares_limit=self._limits.others_could_free,
+            full=self._limits.reached(enqueues_waiting),
         )
 
     async def is_closed(self) -> bool:
         return self._core.closed
 
-    async def is_full(self) -> bool:
-        return self._limits.reached is not None
+    async def is_full(self, enqueues_waiting: bool) -> bool:
+        return self._limits.reached(enqueues_waiting) is not None
 
     async def sync(self) -> None:
         pass
@@ -179,7 +178,7 @@ class MemoryStore:
         consumer = rules.seated(self._core, seat)
         if not consumer.ended and fetch.step == consumer.next_step:
             self._reclaim_pools(now.enqueues_waiting, seat.consumer)
-            now = now._replace(hurry=now.hurry or self._limits.reached is not None)
+            now = now._replace(hurry=now.hurry or await self.is_full(now.enqueues_waiting))
             for command in dealing.deal(
                 self._core, self._state.slab, consumer, self._steps_to_send(consumer, fetch), now
             ):
@@ -188,7 +187,7 @@ class MemoryStore:
         return consumer.ended or fetch.step < consumer.next_step
 
     def _reclaim_pools(self, enqueues_waiting: bool, asker: str | None) -> None:
-        if rules.is_sealed(self._core, enqueues_waiting) or self._limits.reached:
+        if rules.is_sealed(self._core, enqueues_waiting) or self._limits.reached(enqueues_waiting):
             for consumer in rules.idle_pools(self._core, asker):
                 self._apply(commands.Unpool(consumer))
 
@@ -206,7 +205,7 @@ class MemoryStore:
         counts = list(map(len, shares))
         count = max(1, int(np.searchsorted(np.cumsum(counts), self._records_to_send(), "right")))
         records = self._state.slab.get(np.concatenate(shares[:count]))
-        pressure = self._limits.share_of(consumer.held, consumer.held_bytes)
+        pressure = self._limits.pressure(consumer.held, consumer.held_bytes)
         return Steps(fetch.step, counts[:count], records, pressure, consumer.skipped)
 
     def _records_to_send(self) -> int:

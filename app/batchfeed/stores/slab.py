@@ -35,6 +35,9 @@ class _Inline:
     def weigh(self, slots: Ints) -> int:
         return len(slots) * self._width
 
+    def sizes(self, slots: Ints) -> Ints:
+        return np.full(len(slots), self._width)
+
 
 class _Boxed:
     """Any other values, each in `bytes` of its own, so that it is freed the moment it leaves."""
@@ -54,7 +57,10 @@ class _Boxed:
         self.arrays[1][slots] = None
 
     def weigh(self, slots: Ints) -> int:
-        return int(self.arrays[0][slots].sum())
+        return int(self.sizes(slots).sum())
+
+    def sizes(self, slots: Ints) -> Ints:
+        return self.arrays[0][slots]
 
 
 def _strips_for(form: Form) -> list[_Inline | _Boxed]:
@@ -112,6 +118,9 @@ class Slab:
 
     def weigh(self, slots: Ints) -> int:
         return sum(strip.weigh(slots) for strip in self._strips)
+
+    def sizes(self, slots: Ints) -> Ints:
+        return sum((strip.sizes(slots) for strip in self._strips), start=np.zeros(len(slots), np.int64))
 
     def lengths(self, slots: Ints) -> dict[str, Ints]:
         """The length of each variable component."""
