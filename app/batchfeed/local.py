@@ -7,6 +7,7 @@ from batchfeed.client.link import Cleanups, Link
 from batchfeed.client.patience import Retries
 from batchfeed.client.queues import AsyncQueue
 from batchfeed.client.runtime import Tasks, run_blocking
+from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.component import Component
@@ -42,6 +43,8 @@ class _LocalQueue(AsyncQueue):
         Queues with the same `container` and `shared_name` are one queue. Without a `shared_name` a queue is private,
         and `name` labels it. Use a queue from one event loop at a time.
         """
+        if isinstance(component_types, int | str):
+            raise InvalidArgument("the first argument is a list of dtypes, such as ['int32']; capacity is a keyword")
         described = isinstance(component_types, Sequence) and any(isinstance(c, Component) for c in component_types)
         spec = QueueSpec.parse(
             {"kind": self._kind, "components" if described else "component_types": component_types}
@@ -49,7 +52,10 @@ class _LocalQueue(AsyncQueue):
             | {"seed": seed, "seed2": seed2, "max_bytes": max_bytes, "producers": producers}
         )
         service = _shared if shared_name else Service(MemoryStores())
-        place = check_container(container), check_name(shared_name or name or fresh_id(AUTOMATIC_PREFIX))
+        place = (
+            check_container(container),
+            check_name(shared_name) if shared_name else str(name or fresh_id(AUTOMATIC_PREFIX)),
+        )
         backend = run_blocking(service.create_queue(*place, spec))
         super().__init__(Link(backend, Tasks(), Retries(Tasks(), 0), _cleanups))
 

@@ -44,12 +44,14 @@ class Wait:
     """How a call may wait.
 
     A long wait is made of several calls that share a `waiter` key. One that times out with `keep_place` set leaves
-    its place in line to the next. `abandoned` returns when the caller has gone away.
+    its place in line to the next, as does an enqueue that succeeds with `more` set.
+    `abandoned` returns when the caller has gone away.
     """
 
     timeout: float | None = None
     waiter: str | None = None
     keep_place: bool = False
+    more: bool = False
     abandoned: Callable[[], Awaitable[None]] | None = None
 
 

@@ -248,3 +248,23 @@ def test_a_batch_that_ctrl_c_cuts_off_is_not_counted(create, monkeypatch):
             patch.setattr("batchfeed.client.session.finish", Mock(side_effect=KeyboardInterrupt))
             next(stream)
         assert (stream.state_dict()["step"], xs(next(stream))) == (0, [0, 1])
+
+
+async def test_a_stream_has_one_reader_at_a_time_and_a_close_is_final(make):
+    queue = await make()
+    stream = queue.batches(1)
+    reader = await parked(queue, anext(stream))
+    with pytest.raises(InvalidArgument, match="its own batches"):
+        await anext(stream)
+    await queue.enqueue_many({"x": range(3)})
+    await reader
+    await stream.close()
+    assert ([batch async for batch in stream], await queue.size()) == ([], 3)
+
+
+def test_a_wait_at_the_end_names_the_stream_that_holds_it_up(create):
+    queue = filled(create, 1)
+    with queue.batches(1) as forgotten:
+        next(forgotten)
+        with pytest.raises(DeadlineExceeded, match=f"from consumer '{forgotten.state_dict()['consumer']}'"):
+            next(queue.batches(1, timeout=0))

@@ -45,7 +45,7 @@ def test_a_full_queue_holds_the_writer_back_and_a_timeout_loses_nothing(create, 
     for x in range(4):
         writer.put([x])
     for call in (lambda: writer.put([99], timeout=0.01), lambda: writer.close(timeout=0.01)):
-        with pytest.raises(DeadlineExceeded, match="waiting to enter"):
+        with pytest.raises(DeadlineExceeded, match="records unconfirmed"):
             call()
     with ThreadPoolExecutor() as pool:
         flushed = pool.submit(writer.close)
@@ -189,3 +189,24 @@ def test_a_writer_that_is_collected_on_its_own_sender_still_sends(create, monkey
         state._send_at = 0
         state._wake()
     until(lambda: queue.size() == 1)
+
+
+def test_a_close_that_timed_out_says_why_and_the_block_still_sends_the_rest(create):
+    queue = create(capacity=1)
+    with ThreadPoolExecutor() as pool:
+        with queue.writer() as writer:
+            writer.put([0]), writer.put([1])
+            until(lambda: queue.info().waiters)
+            with pytest.raises(DeadlineExceeded, match="capacity of 1"):
+                writer.close(timeout=0)
+            trained = pool.submit(lambda: [queue.dequeue()["x"] for _ in range(2)])
+        assert trained.result() == [0, 1]
+
+
+async def test_an_enqueue_in_several_parts_outlasts_a_close(make, monkeypatch):
+    monkeypatch.setattr(shipment, "REQUEST_BYTES", 16)
+    queue = await make(capacity=1)
+    producer = await parked(queue, queue.enqueue_many({"x": range(7)}))
+    await queue.close()
+    assert [x async for batch in queue.batches(1) for x in xs(batch)] == list(range(7))
+    assert await producer == 7

@@ -18,6 +18,7 @@ SPELLINGS = {
     ("dtype", "value"),
     [
         ("int32", 1.5), ("uint8", 300), ("uint8", -1), ("uint64", -1), ("int64", 2**63), ("int64", 2**70),
+        ("int64", 2.0**53), ("int64", np.datetime64(1, "ns")),
         ("int64", -(2.0**63)), ("int32", float("nan")), ("int32", float("inf")), ("int32", True), ("int32", "3"),
         ("float32", None), ("float32", 1e39), ("float16", 70000), ("bfloat16", 1e39), ("float64", 10**400),
         ("float32", "1.5"), ("float32", 1j), ("float32", {}), ("bool", 2), ("bool", "true"),
@@ -72,10 +73,12 @@ async def test_lossless_casts_and_float_rounding_are_made(dtype, given, stored):
         ([[1, 0]], r"shape \[\] does not fit \[-1\]"),
         ([[[1], [0]]], r"'label': shape \[1\] does not fit \[\]"),
         ([[[[1], [2, 3]], 0]], "differ in length"),
+        ([[[1], np.ma.masked]], "masked"),
         ([[None, 0]], "null"),
         ([[np.ma.array([1, 2], mask=[0, 1]), 0]], "masked"),
         ({"tokens": [[1], [2]], "label": [0]}, "'label': has 1 records, but 'tokens' has 2"),
         ({"tokens": [[1]], "label": 0}, "'label': expected one value for each record"),
+        ({"tokens": [[np.ma.masked]], "label": [0]}, "masked"),
         ("tokens", "expected a mapping of columns or a list of records"),
     ],
 )
@@ -93,3 +96,16 @@ async def test_strided_arrays_keep_their_values_and_the_queue_keeps_its_own_copy
     await queue.enqueue_many({"m": given})
     matrix[:] = 0
     assert [row.tolist() for row in (await queue.dequeue_many(3)).rows("m")] == expected
+
+
+@pytest.mark.parametrize("record", [[5], [5, 6]])
+async def test_a_lone_components_values_in_place_of_the_record_get_a_hint(record):
+    with pytest.raises(InvalidArgument, match=r"as in \{'tokens': ...\}"):
+        await bf.FIFOQueue(TOKENS[:1]).enqueue(record)
+
+
+async def test_a_table_that_is_no_mapping_is_read_as_columns():
+    class Table:
+        keys, __getitem__, __iter__ = lambda self: ["s"], lambda self, name: ["a", "b"], lambda self: iter(["s"])
+
+    assert await bf.FIFOQueue([bf.Component("s", "text")]).enqueue_many(Table()) == 2

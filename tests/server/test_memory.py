@@ -59,13 +59,13 @@ def test_bodies_that_fill_their_allowance_hold_up_producers_but_not_trainers(own
 
 
 async def test_a_small_body_does_not_overtake_a_large_one():
-    allowance, order = BodyAllowance(10), []
+    allowance, order = BodyAllowance(40), []
 
     async def upload(nbytes):
-        async with allowance.reserve(nbytes, 30):
+        async with allowance.reserve("q", nbytes, 30):
             order.append(nbytes)
 
-    async with allowance.reserve(6, 0):
+    async with allowance.reserve("q", 6, 0):
         uploads = [asyncio.create_task(upload(nbytes)) for nbytes in (99, 1)]
         await asyncio.sleep(0)
     await asyncio.gather(*uploads)
@@ -113,3 +113,18 @@ async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path, mo
     server.should_exit = True
     await serving
     assert (answer.problem, server.allowance.used) == ((408, "deadline_exceeded"), 0)
+
+
+def test_a_full_queues_producers_neither_hold_up_other_queues_nor_lose_their_turn_at_a_close(own_server):
+    server = own_server("--max-memory", "256MiB")
+    http = Http(server.port, "default")
+    with bf.Client(server.url) as client:
+        full, other = client.create_queue("full", components=NUMBER, capacity=1), client.create_queue(components=NUMBER)
+        full.enqueue([0])
+        # A body of unknown length reserves a whole share, so all but the first wait unread.
+        uploads = [http.begin("POST", "full/enqueue", iter([b'{"records": [[1]]}'])) for _ in range(6)]
+        until(lambda: full.info().waiters)
+        other.enqueue([1], timeout=0)
+        full.close()
+        assert sum(batch.count for batch in full.batches(1)) == 7
+    assert [http.finish(upload).json for upload in uploads] == [{"accepted": 1}] * 6

@@ -165,6 +165,7 @@ def test_binary_text_must_be_utf8_in_each_element(http, create):
 @pytest.mark.parametrize(
     ("request_line", "headers", "problem"),
     [
+        ("POST /v1/queues/q/dequeue?container", {}, (400, "invalid_argument")),
         ("POST q/dequeue?n=-1", {}, (400, "invalid_argument")),
         ("POST q/dequeue?n=1&timeout=nan", {}, (400, "invalid_argument")),
         ("POST q/dequeue?n=1&timeout=301", {}, (400, "invalid_argument")),
@@ -264,3 +265,24 @@ def test_a_consumer_over_plain_http(http, queue):
     assert step["batch"]["label"] == [5]
     assert http("DELETE", "q/consumers/c").status == 204
     assert queue.size() == 1
+
+
+def test_ids_in_an_enqueue_are_ignored(http, create):
+    create(TOKENS, capacity=1)
+    body = tensors(tokens_lengths=np.int64([1, 1]), label=np.int64([1, 2]), _ids=np.array(7))
+    assert http("POST", "q/enqueue?timeout=0", body, Content_Type=SAFETENSORS).problem == (409, "partly_accepted")
+    assert http("POST", "q/dequeue").json["id"] == 0
+
+
+def test_a_last_batch_is_not_filled_up_without_bound(http, create):
+    queue = create(TOKENS[:1])
+    queue.enqueue([[1]])
+    queue.close()
+    http("PUT", "q/consumers/c", {"batch_size": 2**31 - 1, "last": "pad", "layout": "ragged"})
+    assert http("POST", "q/consumers/c/fetch?generation=1&step=0").problem == (413, "too_large")
+
+
+def test_strings_of_the_highest_rank(create):
+    queue = create([bf.Component("s", "text", [1] * 32)])
+    queue.enqueue([np.full([1] * 32, "a")])
+    assert queue.peek()["s"].item() == "a"

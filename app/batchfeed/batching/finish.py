@@ -15,6 +15,7 @@ from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array
 
 MAX_PADDING_BYTES = 2**30
+_FILLER_BYTES = 256  # The most that a filler row takes in one component's lengths.
 
 
 def finish(records: Records, recipe: Recipe, step: int | None = None) -> Batch:
@@ -23,6 +24,8 @@ def finish(records: Records, recipe: Recipe, step: int | None = None) -> Batch:
     spec, rows = recipe.spec, len(records)
     if spec.ending == "pad" and not recipe.packed:
         rows = max(rows, 1 if recipe.budgets else spec.batch_size or 0)
+        if (rows - len(records)) * _FILLER_BYTES * len(records.columns) > MAX_PADDING_BYTES:
+            raise TooLarge(f"the last batch is too large to fill up to {rows} rows", ids=records.ids.tolist())
     arrays: dict[str, Array | SparseTensor] = {}
     lengths, packings = {}, {}
     packed = _packed(records, recipe) if recipe.packed else {}

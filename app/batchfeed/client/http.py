@@ -57,7 +57,13 @@ class HttpBackend:
         seconds = 0.0
         if wait is not None:
             seconds = MAX_TIMEOUT if wait.timeout is None else wait.timeout
-            query = {**query, "timeout": f"{seconds:.4f}", "waiter": wait.waiter, "keep_place": wait.keep_place}
+            query = {
+                **query,
+                "timeout": f"{seconds:.4f}",
+                "waiter": wait.waiter,
+                "keep_place": wait.keep_place,
+                "more": wait.more,
+            }
         pairs = "&".join(_pairs(query))
         response = await self.transport.send(
             Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds)

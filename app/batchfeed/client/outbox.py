@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from batchfeed.client.link import Link
@@ -32,7 +33,7 @@ class Outbox:
         self._producer = producer
         self._flush_after = check_seconds(flush_after, "flush_after")
         self._key = fresh_id()
-        self._closed = False
+        self._closed = self._gave_up = False
         self._begin()
 
     def _begin(self) -> None:
@@ -121,7 +122,7 @@ class Outbox:
     async def fail(self, message: str) -> None:
         await self.abandon()
         await self._check_not_taken_over()
-        await self.link.retries.run(lambda: self.link.backend.close(False, printable(message)))
+        await self.link.retries.run(lambda: self.link.backend.close(False, printable(message) or "no message"))
 
     async def _check_not_taken_over(self) -> None:
         if self._lane is not None and self._lane.writer is not None:
@@ -130,7 +131,9 @@ class Outbox:
 
     async def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
-        if error is None and not self._closed:
+        if error is None and self._closed and self.pending and not self._gave_up:
+            await self.close(None)
+        elif error is None and not self._closed:
             counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
             await (self.finish(None) if counted and self._pid == os.getpid() else self.close(None))
         elif error is not None:
@@ -143,8 +146,9 @@ class Outbox:
 
     async def abandon(self) -> None:
         """Close where no error can be raised."""
-        if self._pid != os.getpid() or self._lane is None or self._closed:
+        if self._pid != os.getpid() or self._lane is None or self._gave_up or (self._closed and not self.pending):
             return
+        self._gave_up = True
         try:
             await self.close(LAST_TRY_SECONDS)
         except BatchfeedError as error:
@@ -163,9 +167,16 @@ class Outbox:
             self._wake()
             if not deadline.left:
                 raise DeadlineExceeded(
-                    f"timed out with {self.pending} records waiting to enter queue {self.link.name!r}"
+                    f"timed out with {self.pending} records unconfirmed, which the writer keeps{await self._reason()}"
                 )
             await self._progress.wait(deadline.timeout)
+
+    async def _reason(self) -> str:
+        with suppress(BatchfeedError):
+            for waiter in (await self.link.backend.info()).waiters:
+                if self._lane is not None and waiter.id == self._lane.producer:
+                    return f": {waiter.reason}"
+        return ""
 
     def _wake(self) -> None:
         self._job = self._job or self.link.runtime.spawn(self._send_all)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import threading
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal, Self
@@ -54,6 +55,8 @@ class Session:
         self._pid = os.getpid()
         self._cursor: Cursor | None = None
         self._has_left = False
+        self.is_closed = False
+        self._reading = threading.Lock()
         self._resumed_from: SavedState | None = None
         self._feed: Feed | None = None
         self._heartbeat: Job | None = None
@@ -81,6 +84,7 @@ class Session:
 
     async def enter(self) -> None:
         """Join at once, unless the spec differs: loading a state may yet change the consumer to this one."""
+        self.is_closed = False
         try:
             await self.open()
         except SpecMismatch:
@@ -112,16 +116,30 @@ class Session:
 
     async def next(self) -> Batch | None:
         """The next batch, or None at the end."""
-        while True:
+        if not self._reading.acquire(blocking=False):
+            raise InvalidArgument(
+                "another thread or task is waiting on this stream, and asking would acknowledge its batch; "
+                "give each its own batches()"
+            )
+        try:
+            return await self._next()
+        finally:
+            self._reading.release()
+
+    async def _next(self) -> Batch | None:
+        while not self.is_closed:
             cursor = await self.open()
-            self._feed = self._feed or Feed(self.link, cursor, self._timeout, self.close)
+            if self.is_closed:  # By another thread or task, while this one was joining.
+                await self.pause()
+                break
+            self._feed = self._feed or Feed(self.link, cursor, self._timeout, self.pause)
             try:
                 return await self._feed.next(lambda records, step: finish(records, self._recipe, step))
             except OutOfRange as end:
                 cursor.skipped = end.details.get("skipped", cursor.skipped)
                 if cursor.skipped:
                     _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.link.name)
-                await self.close(patience=None)
+                await self.pause(patience=None)
                 return None
             except ConsumerExpired as error:
                 if self._options.consumer is not None:
@@ -129,6 +147,7 @@ class Session:
                 _log.warning("%s; its batches went back to queue %r, and may come again", error, self.link.name)
                 await self._stop_jobs()
                 self._has_left = True
+        return None
 
     def state_dict(self, step: int | None) -> dict[str, Any]:
         cursor = self._cursor
@@ -168,7 +187,11 @@ class Session:
             await self.link.retries.run(lambda: self.link.backend.ack(cursor.seat, state.step))
             (self._feed or cursor).confirm(state.step)
 
-    async def close(self, patience: float | None = LEAVE_SECONDS) -> None:
+    async def close(self) -> None:
+        self.is_closed = True
+        await self.pause()
+
+    async def pause(self, patience: float | None = LEAVE_SECONDS) -> None:
         """Acknowledge what was trained on. An anonymous consumer leaves, and a named one keeps its place."""
         if self._pid != os.getpid():
             return

@@ -4,7 +4,7 @@ import os
 import re
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, LongWait
@@ -84,6 +84,7 @@ class Shipment:
             raise
 
     async def _request(self, wait: Wait) -> None:
+        wait = replace(wait, more=len(self._parts) > 1)
         lane, before = self._lane, (self._in_doubt, self._done_is_exact)
         self._in_doubt, self._done_is_exact = True, False
         try:

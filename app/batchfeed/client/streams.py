@@ -24,8 +24,8 @@ class _Stream:
 class BatchStream(_Stream):
     """Batches from a queue. Each is acknowledged when the next is asked for, unless `ack="manual"`.
 
-    A stream stops when its `with` block ends or, outside one, when a loop over it is left. An anonymous consumer's
-    unacknowledged batches, the one in hand included, then return to the queue.
+    A stream ends with its `with` block; outside one, it pauses when a loop over it is left. Either way, an anonymous
+    consumer's unacknowledged batches, the one in hand included, return to the queue. One loop reads it at a time.
     """
 
     def __init__(self, session: Session) -> None:
@@ -38,7 +38,7 @@ class BatchStream(_Stream):
                 yield batch
         finally:
             if not self._entered:
-                self.close()
+                run_blocking(self._session.pause())
 
     def __next__(self) -> Batch:
         batch = run_blocking(self._session.next())
@@ -134,4 +134,4 @@ class _AsyncLoop:
 
 def _close_soon(session: Session) -> None:
     if session.is_running:
-        session.link.cleanups.start(session.close())
+        session.link.cleanups.start(session.pause())

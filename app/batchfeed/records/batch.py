@@ -43,6 +43,10 @@ class _Arrays(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._arrays)
 
+    # A mapping's equality would ask arrays for a truth value.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
 
 class Record(_Arrays):
     """One unpadded record: a mapping from component name to array. Scalars are arrays of shape ()."""

@@ -25,8 +25,8 @@ Tensor = tuple[list[int], Array]
 
 def from_any(forms: Sequence[Form], records: Mapping[str, Any] | Iterable[Any]) -> Records:
     """A mapping is read as columns, and any other iterable as records."""
-    if isinstance(records, Mapping):
-        return from_columns(forms, _by_name(forms, records, None))
+    if hasattr(records, "keys"):  # A DataFrame is no Mapping, and iterating it would give its column names.
+        return from_columns(forms, _by_name(forms, dict(records), None))
     if isinstance(records, str | bytes) or not isinstance(records, Iterable):
         raise InvalidArgument(f"expected a mapping of columns or a list of records, got {brief(records)}")
     return from_records(forms, records)
@@ -56,15 +56,21 @@ def split_record(forms: Sequence[Form], record: Any, index: int) -> Sequence[Any
     if isinstance(record, dict | Mapping):
         return _by_name(forms, record, index)
     if isinstance(record, list | tuple):
-        if len(record) == len(forms):
+        if len(record) == len(forms) and not _lacks_its_list(forms, record):
             return record
     elif len(forms) == 1:
         return (record,)
     raise refusal(
-        f"expected the components {[form.name for form in forms]}, by name or as a list of {len(forms)}; "
+        f"expected the components {[form.name for form in forms]}, by name or as a list of {len(forms)}, as in "
+        f"{{{forms[0].name!r}: ...}}; "
         f"got {brief(record)}",
         record=index,
     )
+
+
+def _lacks_its_list(forms: Sequence[Form], record: Sequence[Any]) -> bool:
+    """`[5]` where `[[5]]` was meant: a list is the record, and its items are the components."""
+    return len(forms) == 1 and bool(forms[0].shape) and isinstance(record[0], int | float | str)
 
 
 def _by_name(forms: Sequence[Form], values: Mapping[str, Any], index: int | None) -> list[Any]:

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 STRING_DTYPES = ("string", "text")
 _NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
-_LARGEST_EXACT_FLOAT = 2**53
+_LARGEST_EXACT_FLOAT = 2**53 - 1
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
@@ -43,15 +43,21 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def dtype_name(dtype: object) -> object:
     """Spell a NumPy dtype or a Python type as its name; leave anything else for validation to judge."""
-    if dtype is str or dtype is bytes:
-        return "text" if dtype is str else "string"
-    return np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else dtype
+    if not isinstance(dtype, np.dtype | type):
+        return dtype
+    try:
+        resolved = np.dtype(dtype)
+    except TypeError:
+        return dtype
+    return {"U": "text", "S": "string"}.get(resolved.kind, resolved.name)
 
 
 def cast_array(array: Array, target: np.dtype[Any]) -> Array:
     """`array` as a numeric `target`. Floats may be rounded; any other change of value is refused."""
     if array.dtype == target:
         return array
+    if array.dtype.kind in "mM":
+        raise InvalidArgument(f"{array.dtype.name} does not fit {target.name}; convert it to a number first")
     if not (array.dtype.kind in "iu" or is_float(array.dtype)):
         return cast_numbers(array.ravel().tolist(), target).reshape(array.shape)
     source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
@@ -63,7 +69,7 @@ def cast_array(array: Array, target: np.dtype[Any]) -> Array:
             low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
             if source.dtype.kind == "f":
                 source = source.astype(np.float64)
-                # Beyond 2^53 a float may be an integer that a parser has already rounded.
+                # From 2^53 on, a float may be an integer that a parser has already rounded.
                 low, high = max(low, -_LARGEST_EXACT_FLOAT), min(high, _LARGEST_EXACT_FLOAT)
             changed = (source < low) | (source > high) | (source != result)
     if changed.any():
@@ -87,9 +93,14 @@ def cast_numbers(values: Sequence[Any], target: np.dtype[Any]) -> Array:
     return cast_array(np.array(numbers, np.float64), target) if is_float(target) else np.array(numbers, target)
 
 
+def _scalar(value: Any) -> Any:
+    """A NumPy scalar as Python's, unless that would make a plain value of a date or of a masked element."""
+    plain = (isinstance(value, np.generic) or type(value) is np.ndarray) and value.dtype.kind not in "mM"
+    return value.item() if plain and value.ndim == 0 else value
+
+
 def _number(value: Any, target: np.dtype[Any]) -> float:
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        value = value.item()
+    value = _scalar(value)
     if isinstance(value, bool):
         if target.kind == "b":
             return value
@@ -113,8 +124,7 @@ def _does_not_fit(value: object, target: np.dtype[Any]) -> InvalidArgument:
 
 def encode_string(value: object, dtype: DType) -> bytes:
     """One element of a `string` or `text` component as the bytes that are stored."""
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value.item()
+    value = _scalar(value)
     try:
         if isinstance(value, str):
             return value.encode()

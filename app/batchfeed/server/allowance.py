@@ -1,5 +1,6 @@
 """The memory for enqueue bodies. It is apart from the queues', so waiting producers never hold up trainers."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,16 +12,17 @@ MAX_BODY_BYTES = 512 * 2**20
 SMALLEST_ALLOWANCE = 64 * 2**20
 
 
-class BodyAllowance:
+class _Pool:
     def __init__(self, total: int) -> None:
         self.total = total
         self.used = 0
+        self.callers = 0
         self._line: Line[int] = Line()
         self._room = WaitingRoom(self._line)
 
     @asynccontextmanager
     async def reserve(self, nbytes: int, timeout: float) -> AsyncIterator[None]:
-        """Wait, in arrival order, for room. A body larger than the whole allowance gets it all to itself."""
+        """Wait, in arrival order, for room. A body larger than the whole pool gets it all to itself."""
         nbytes = min(nbytes, self.total)
         with self._room.join(self._line, nbytes, Wait(timeout)) as place:
             while await place.turn():
@@ -40,3 +42,36 @@ class BodyAllowance:
 
     def stop(self) -> None:
         self._room.dismiss_all(self._line, lambda: Unavailable("the server is shutting down", accepted=0))
+
+
+class BodyAllowance:
+    """One queue's bodies get a quarter of the whole, so that a full queue does not hold up the others' producers."""
+
+    def __init__(self, total: int) -> None:
+        self._whole = _Pool(total)
+        self._shares: dict[str, _Pool] = {}
+
+    @property
+    def used(self) -> int:
+        return self._whole.used
+
+    @asynccontextmanager
+    async def reserve(self, queue: str, nbytes: int, timeout: float) -> AsyncIterator[None]:
+        if queue not in self._shares:
+            self._shares[queue] = _Pool(self._whole.total // 4)
+        share, deadline = self._shares[queue], time.monotonic() + timeout
+        share.callers += 1
+        try:
+            async with (
+                share.reserve(nbytes, timeout),
+                self._whole.reserve(nbytes, max(0.0, deadline - time.monotonic())),
+            ):
+                yield
+        finally:
+            share.callers -= 1
+            if not share.callers:
+                del self._shares[queue]
+
+    def stop(self) -> None:
+        for pool in (self._whole, *self._shares.values()):
+            pool.stop()

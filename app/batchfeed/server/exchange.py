@@ -80,13 +80,13 @@ async def read_document(request: Request) -> Any:
     return json.parse(body)
 
 
-def wait_for(request: Request, query: WaitingQuery, spent: float = 0.0) -> Wait:
+def wait_for(request: Request, query: WaitingQuery) -> Wait:
     async def abandoned() -> None:
         # A handler is not cancelled when its client leaves, and `is_disconnected` misses it behind an unread body.
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    return Wait(max(0.0, query.timeout - spent), query.waiter, query.keep_place, abandoned)
+    return Wait(query.timeout, query.waiter, query.keep_place, abandoned=abandoned)
 
 
 def wants_binary(request: Request) -> bool:

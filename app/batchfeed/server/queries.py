@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import MAX_TIMEOUT, Origin
-from batchfeed.schema.base import DEFAULT_CONTAINER, MAX_INT64, MAX_RECORDS, Name, Spec, check_container
+from batchfeed.schema.base import DEFAULT_CONTAINER, MAX_INT64, MAX_RECORDS, Name, Spec, brief, check_container
 from batchfeed.schema.batch import Layout, TooLong
 
 Number = Annotated[int, Field(ge=0, le=MAX_INT64)]
@@ -29,6 +29,8 @@ class Query(Spec):
         fields: dict[str, Any] = {}
         for pair in filter(None, query_string.decode("latin-1").split("&")):
             name, equals, value = pair.partition("=")
+            if not equals and getattr(cls.model_fields.get(name), "annotation", None) is not bool:
+                raise InvalidArgument(f"in the query, {brief(name)} needs a value")
             if value or not equals:
                 name, value = unquote_plus(name), unquote_plus(value) if equals else "true"
                 fields[name] = [*fields.get(name, ()), value] if name in _PER_COMPONENT else value
@@ -51,6 +53,7 @@ class WaitingQuery(QueueQuery):
 class EnqueueQuery(WaitingQuery):
     producer: Name | None = Field(None, description="With `offset`, makes the request safe to resend.")
     offset: Number | None = Field(None, description="How many of the producer's records come before these.")
+    more: bool = Field(False, description="Another part follows from this `waiter`; keep its place, as for a timeout.")
     writer: Name | None = Field(None, description="Refuse the request unless this key is the last to claim `producer`.")
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """The routes of queues and containers."""
 
 import time
+from dataclasses import replace
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -40,9 +41,13 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
     size = exchange.declared_size(request, MAX_BODY_BYTES)
     limit = MAX_CHUNKED_BODY_BYTES if size is None else size
     allowance: BodyAllowance = request.app.state.allowance
-    began = time.monotonic()
-    async with allowance.reserve(limit, query.timeout):
-        wait = exchange.wait_for(request, query, spent=time.monotonic() - began)
+    began, waiter = time.monotonic(), query.waiter or fresh_id()
+    async with (
+        queue.expect_enqueue(waiter, query.keep_place),
+        allowance.reserve(queue.identity.incarnation, limit, query.timeout),
+    ):
+        left = max(0.0, query.timeout - (time.monotonic() - began))
+        wait = replace(exchange.wait_for(request, query), timeout=left, waiter=waiter, more=query.more)
         records = _decode(queue, media_type, await exchange.read_body(request, limit))
         enqueued = await queue.enqueue(records, query.origin, wait)
     return json_response(enqueued.model_dump(exclude_none=True))
@@ -50,7 +55,7 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
 
 def _decode(queue: QueueService, media_type: str, body: Bytes) -> Records:
     if media_type == safetensors.MEDIA_TYPE:
-        return binary_records.from_tensors(queue.forms, safetensors.read(body)[0])
+        return Records(binary_records.from_tensors(queue.forms, safetensors.read(body)[0]).columns)
     return (json.read_records if media_type == json.MEDIA_TYPE else json.read_lines)(queue.forms, body)
 
 

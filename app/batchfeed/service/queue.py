@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -109,7 +109,7 @@ class QueueService:
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
         async with self._call():
-            await self._store.close(error and error[:MAX_ERROR_LENGTH])
+            await self._store.close(error[:MAX_ERROR_LENGTH] if error else None)
             if cancel_pending_enqueues:
                 self._room.dismiss_all(self._offers, lambda: QueueClosed("a close cancelled this waiting enqueue"))
         await self._room.settled()
@@ -122,6 +122,19 @@ class QueueService:
             await self._store.destroy()
 
     # Producers
+
+    @asynccontextmanager
+    async def expect_enqueue(self, waiter: str, keep_place: bool) -> AsyncIterator[None]:
+        """An enqueue whose body has yet to be read is already waiting, as far as a close is concerned."""
+        too_late = not self._offers.has(waiter) and await self._is_closed()
+        with nullcontext() if too_late else self._room.expect(self._offers, waiter, keep_place):
+            yield
+
+    async def _is_closed(self) -> bool:
+        try:
+            return await self._store.is_closed()
+        except Undone:
+            return True  # The enqueue itself will meet this error, and report it properly.
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         offer = Offer(len(records), origin.producer if origin else None)
@@ -157,9 +170,10 @@ class QueueService:
 
     async def _append_in_turn(self, offer: Offer, records: Records, origin: Origin | None, wait: Wait) -> None:
         with self._room.join(self._offers, offer, wait) as place:
-            while await self._next_turn(place):
+            while await self._next_turn(place, wait):
                 await self._append(offer, records, origin, came_before_close=True)
                 if offer.done == offer.count:
+                    place.will_return = wait.more
                     return
                 await self._store.sync()
                 offer.safe = offer.accepted, offer.skipped
@@ -169,12 +183,12 @@ class QueueService:
             raise PartlyAccepted(f"timed out after {offer.accepted} of {offer.count} records went in: {reason}")
         raise DeadlineExceeded(f"timed out: {reason}")
 
-    async def _next_turn(self, place: Place[Offer]) -> bool:
+    async def _next_turn(self, place: Place[Offer], wait: Wait) -> bool:
         try:
             return await place.turn()
         except CallerLeft:
             # Its connection may only have been cut, and a closed queue would refuse the resend as new.
-            place.may_return = await self._store.is_closed()
+            place.will_return = wait.keep_place and await self._store.is_closed()
             raise
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, came_before_close: bool) -> None:

@@ -59,9 +59,9 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")
     if status.closed:
-        parts.append(
-            f"the queue is closed, but {status.held} held records may yet come back" if status.held else "closed"
-        )
+        parts.append("the queue is closed")
+        for each in [each for each in status.consumers if each.held and each.spec.lease and each is not own][:3]:
+            parts.append(f"{each.held} records may yet come back from consumer {each.id!r}, whose stream is open")
     elif last is None:
         parts.append("no enqueue since the server started" if status.counters.enqueued else "no enqueue yet")
     else:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Generic, TypeVar
 
-from batchfeed.errors import BatchfeedError, Unavailable
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
 from batchfeed.protocol import Wait
 
 # How long a place is kept for a caller who said that it would call again.
@@ -31,7 +31,7 @@ class CallerLeft(Unavailable):
 class _Absence:
     ticket: int
     since: float
-    timer: asyncio.TimerHandle
+    timer: asyncio.TimerHandle | None = None
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Place(Generic[Want]):
         self.lingering = False
         self.expired = False
         self.timed_out = False
-        self.may_return = False
+        self.will_return = False
         self.waiter = wait.waiter
         self._room = room
         self._wait = wait
@@ -147,9 +147,8 @@ class WaitingRoom:
     @contextmanager
     def join(self, line: Line[Want], want: Want, wait: Wait, linger: float = 0) -> Iterator[Place[Want]]:
         """A place that is `lingering` gets a further turn when that time ends, which is well before its timeout."""
-        absence = self._recall(line, wait.waiter)
-        ticket, since = (absence.ticket, absence.since) if absence else (next(self._tickets), time.monotonic())
-        place = Place(self, line, want, wait, ticket, since)
+        absence = self._recall(line, wait.waiter) or _Absence(next(self._tickets), time.monotonic())
+        place = Place(self, line, want, wait, absence.ticket, absence.since)
         place.linger(min(linger, linger if wait.timeout is None else wait.timeout / 2))
         insort(line.places, place, key=lambda place: place.ticket)
         line.due |= line.places[0] is place
@@ -159,13 +158,31 @@ class WaitingRoom:
         finally:
             place.disarm()
             line.places.remove(place)
-            if (place.timed_out or place.may_return) and wait.keep_place and wait.waiter is not None:
-                self._recall(line, wait.waiter)
-                timer = asyncio.get_running_loop().call_later(KEEP_PLACE_SECONDS, self._forget, line, wait.waiter)
-                line.absent[wait.waiter] = _Absence(ticket, since, timer)
+            if (place.will_return or (place.timed_out and wait.keep_place)) and wait.waiter is not None:
+                self._keep(line, wait.waiter, absence)
             if self._turn is place:
                 self._turn = None
             self.changed()
+
+    @contextmanager
+    def expect(self, line: Line[Any], waiter: str, keep_place: bool) -> Iterator[None]:
+        """Count a caller as waiting who cannot join yet, because its request is still on its way in."""
+        absence = self._recall(line, waiter) or _Absence(next(self._tickets), time.monotonic())
+        expected = line.absent[waiter] = _Absence(absence.ticket, absence.since)
+        try:
+            yield
+        except DeadlineExceeded:
+            if keep_place and line.absent.get(waiter) is expected:
+                self._keep(line, waiter, expected)
+            raise
+        finally:
+            if line.absent.get(waiter) is expected:
+                self._forget(line, waiter)
+
+    def _keep(self, line: Line[Any], waiter: str, place: _Absence) -> None:
+        self._recall(line, waiter)
+        timer = asyncio.get_running_loop().call_later(KEEP_PLACE_SECONDS, self._forget, line, waiter)
+        line.absent[waiter] = _Absence(place.ticket, place.since, timer)
 
     def changed(self, *lines: Line[Any]) -> None:
         """Have the heads of these lines, or of all, try again."""
@@ -219,7 +236,7 @@ class WaitingRoom:
 
     def _recall(self, line: Line[Any], waiter: str | None) -> _Absence | None:
         absence = None if waiter is None else line.absent.pop(waiter, None)
-        if absence is not None:
+        if absence is not None and absence.timer is not None:
             absence.timer.cancel()
         return absence
 

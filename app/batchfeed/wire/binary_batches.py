@@ -62,7 +62,7 @@ def read_record(forms: Sequence[Form], file: Bytes) -> Record:
 def _tensors_of(name: str, array: Array) -> dict[str, Array]:
     if array.dtype != object:
         return {name: array}
-    strings = Rows.of([item.encode() if isinstance(item, str) else item for item in array.flat])
+    strings = Rows.of([item.encode() if isinstance(item, str) else item for item in array.ravel()])
     return {name: strings.packed(), name + SIZES: strings.sizes.reshape(array.shape)}
 
 
