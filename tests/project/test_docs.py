@@ -30,6 +30,8 @@ def each(pages):
 
 def script(language, blocks, address):
     if language == "python":
+        if any("import torch" in code for code, _ in blocks):
+            pytest.importorskip("torch", reason="needs PyTorch: run `make torch`")
         return [sys.executable, "-c", "".join(f"{code}print({SEPARATOR!r})\n" for code, _ in blocks)]
     if not all(map(shutil.which, ("bash", "curl", "jq"))):
         pytest.skip("needs bash, curl and jq")
