@@ -24,5 +24,4 @@ USER 10001
 VOLUME /data
 EXPOSE 8750
 HEALTHCHECK --interval=5s --timeout=3s --start-period=60s CMD ["python", "/opt/batchfeed/healthcheck.py"]
-# As process 1, Python ignores the SIGTERM that uvicorn raises again after stopping, and exits with 0.
 CMD ["batchfeed", "serve"]

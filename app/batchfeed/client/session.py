@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -55,7 +56,7 @@ class Session:
         self._pid = os.getpid()
         self._cursor: Cursor | None = None
         self._has_left = False
-        self.is_closed = False
+        self.is_entered = self.is_closed = False
         self._reading = threading.Lock()
         self._resumed_from: SavedState | None = None
         self._feed: Feed | None = None
@@ -85,10 +86,9 @@ class Session:
     async def enter(self) -> None:
         """Join at once, unless the spec differs: loading a state may yet change the consumer to this one."""
         self.is_closed = False
-        try:
+        with suppress(SpecMismatch):
             await self.open()
-        except SpecMismatch:
-            return
+        self.is_entered = True
 
     async def open(self) -> Cursor:
         if self._pid != os.getpid():
@@ -139,6 +139,7 @@ class Session:
                 cursor.skipped = end.details.get("skipped", cursor.skipped)
                 if cursor.skipped:
                     _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.link.name)
+                self.is_closed = self.is_entered  # Outside a block, another loop starts afresh, and is warned.
                 await self.pause(patience=None)
                 return None
             except ConsumerExpired as error:
@@ -188,7 +189,7 @@ class Session:
             (self._feed or cursor).confirm(state.step)
 
     async def close(self) -> None:
-        self.is_closed = True
+        self.is_entered, self.is_closed = False, True
         await self.pause()
 
     async def pause(self, patience: float | None = LEAVE_SECONDS) -> None:

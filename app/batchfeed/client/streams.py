@@ -13,7 +13,6 @@ from batchfeed.records.batch import Batch
 class _Stream:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._entered = False
 
     @property
     def skipped(self) -> int:
@@ -37,7 +36,7 @@ class BatchStream(_Stream):
             while (batch := run_blocking(self._session.next())) is not None:
                 yield batch
         finally:
-            if not self._entered:
+            if not self._session.is_entered:
                 run_blocking(self._session.pause())
 
     def __next__(self) -> Batch:
@@ -65,11 +64,9 @@ class BatchStream(_Stream):
 
     def __enter__(self) -> Self:
         run_blocking(self._session.enter())
-        self._entered = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._entered = False
         self.close()
 
 
@@ -82,7 +79,7 @@ class AsyncBatchStream(_Stream):
 
     def __aiter__(self) -> AsyncIterator[Batch]:
         loop = _AsyncLoop(self)
-        if not self._entered:
+        if not self._session.is_entered:
             weakref.finalize(loop, _close_soon, self._session)
         return loop
 
@@ -111,11 +108,9 @@ class AsyncBatchStream(_Stream):
     async def __aenter__(self) -> Self:
         await self._session.link.cleanups.finish()
         await self._session.enter()
-        self._entered = True
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._entered = False
         await self.close()
 
 

@@ -8,7 +8,6 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -221,14 +220,10 @@ class Journal:
 
     def _insert_chunk(self, records: Records) -> None:
         assert records.ids is not None
-        pieces, first_id = safetensors.write(binary_records.to_tensors(records)), int(records.ids[0])
-        crc = reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)
-        row = first_id, int(records.ids[-1]), len(records), crc, sum(map(len, pieces))
-        # Written in place: a bound value would be joined once and copied twice on its way to the pages.
-        self._db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?, zeroblob(?))", row)
-        with self._db.blobopen("chunks", "records", first_id) as blob:
-            for piece in pieces:
-                blob.write(piece)
+        # Not through `blobopen`, which would save a copy: a connection keeps a reference for every blob ever opened.
+        file = b"".join(safetensors.write(binary_records.to_tensors(records)))
+        row = int(records.ids[0]), int(records.ids[-1]), len(records), zlib.crc32(file), file
+        self._db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", row)
 
     def _claim_room(self) -> None:
         """Grow the file before a commit needs it to.
