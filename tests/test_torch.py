@@ -68,6 +68,12 @@ def test_workers_are_refused_and_take_nothing(queue, start):
     assert queue.size() == 10
 
 
+def test_a_dataloader_that_would_stack_batches_is_refused(queue):
+    with QueueDataset(queue, 2) as dataset, pytest.raises(InvalidArgument, match="batch_size=None"):
+        list(DataLoader(dataset))
+    assert queue.size() == 10
+
+
 def test_a_dataset_checkpoints(queue):
     with QueueDataset(queue, 4, consumer="c", ack="manual") as dataset:
         first = next(iter(dataset))

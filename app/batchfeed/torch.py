@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 try:
     import torch
     from torch.utils.data import IterableDataset, get_worker_info
+    from torch.utils.data._utils.collate import default_collate_fn_map
 except ImportError as error:
     raise ImportError("batchfeed.torch needs PyTorch: pip install 'batchfeed[torch]'") from error
 
@@ -63,6 +64,9 @@ class TensorBatch(dict[str, Any]):
         for field in _TENSOR_FIELDS:
             setattr(self, field, _each(change, getattr(source, field)))
 
+    def copy(self) -> Self:
+        return copy.copy(self)
+
     def _changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         batch = copy.copy(self)
         batch._fill(self, change)
@@ -84,6 +88,14 @@ class TensorBatch(dict[str, Any]):
         return self._changed(lambda tensor: tensor.pin_memory())
 
 
+def _refuse_collation(*_: object, **__: object) -> NoReturn:
+    raise InvalidArgument("the dataset gives whole batches: use DataLoader(dataset, batch_size=None)")
+
+
+# PyTorch's documented hook. Stacked batches would keep only the first one's ids, lengths and step.
+default_collate_fn_map[TensorBatch] = _refuse_collation
+
+
 class QueueDataset(IterableDataset[TensorBatch]):
     """`queue.batches(batch_size, **options)` as a dataset. Iterate it, or use `DataLoader(dataset, batch_size=None)`.
 
@@ -102,7 +114,7 @@ class QueueDataset(IterableDataset[TensorBatch]):
     ) -> None:
         if not isinstance(queue, Queue):
             raise InvalidArgument(f"a dataset needs a queue from batchfeed.Client, not {type(queue).__name__}")
-        if distributed is not False:
+        if distributed not in (False, None):
             options |= _place_in(None if distributed is True else distributed, options)
         self._queue, self._options = queue, {"batch_size": batch_size, **options}
         self._pin_memory = pin_memory and torch.accelerator.is_available()
@@ -133,6 +145,9 @@ class QueueDataset(IterableDataset[TensorBatch]):
 
     def commit(self, state: Mapping[str, Any] | None = None) -> None:
         self.stream.commit(state)
+
+    def close(self) -> None:
+        self.stream.close()
 
     def __enter__(self) -> Self:
         self.stream.__enter__()

@@ -236,3 +236,37 @@ def test_little_is_padding():
 @needs_banking77
 def test_little_of_banking77_is_padding():
     check_efficiency(padding.sentence_lengths(BANKING77_TRAIN))
+
+
+@pytest.mark.parametrize(
+    "mode", [{"max_tokens": {"a": 30}}, {"batch_size": 1, "pack_to": {"a": 30}}], ids=["budget", "packed"]
+)
+async def test_a_window_too_small_for_one_step_grows(make, mode):
+    queue = await make(PAIR)
+    await queue.enqueue_many(records([3] * 100))
+    async with queue.batches(**mode, consumer="c", world_size=4, rank=3, window=7) as stream:
+        assert (await anext(stream)).count == 10
+
+
+async def test_a_byte_limit_below_the_token_budget_gives_short_batches(make):
+    queue = await make(PAIR, max_bytes=28)
+    producer = await parked(queue, queue.enqueue_many(records([1] * 6)))
+    async with queue.batches(max_tokens={"a": 99}) as stream:
+        assert [(await anext(stream)).count for _ in range(3)] == [2, 2, 2]
+    await producer
+
+
+async def test_a_windows_good_steps_come_before_its_error(make):
+    queue = await make(PAIR)
+    await queue.enqueue_many(records([99, 2, 2]))
+    await queue.close()
+    assert [type(step) for step in await drain(queue.batches(**BUDGET))] == [bf.Batch, TooLarge]
+
+
+async def test_a_timeout_names_a_rank_that_never_came_and_how_much_is_wanted(make):
+    queue = await make(PAIR)
+    async with queue.batches(**PACKED, consumer="c", world_size=2, ack="manual", timeout=0) as stream:
+        with pytest.raises(
+            DeadlineExceeded, match="enough to fill 2 rows of .*9.*rank 1 is behind: it has not fetched"
+        ):
+            await anext(stream)

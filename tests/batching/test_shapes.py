@@ -62,6 +62,7 @@ async def test_a_plain_dequeue_leaves_a_record_that_is_too_long_or_says_that_it_
         ({"truncate_side": "left"}, "too_long='truncate'"),
         ({"pack_to": {"audio & co": 8}}, "first axis alone"),
         ({"pack_to": {"words": 8}, "group_by": "words"}, "cannot go with"),
+        ({"pack_to": {"words": 2**30}}, "would take over"),
         ({"batch_size": None}, "or max_tokens"),
     ],
 )
@@ -78,6 +79,7 @@ def test_shapes_and_packing_over_plain_http(create, http):
     answer = http("POST", "q/dequeue?n=2&pad_to=tokens:2&pad_side=left&too_long=truncate").json
     assert (answer["batch"]["tokens"], answer["shapes"]["tokens"]) == ([[1, 2], [0, 4]], [2, 2])
     assert http("POST", "q/dequeue?pad_to=2").problem == (400, "invalid_argument")
+    assert "once" in http("POST", "q/dequeue?n=1&pad_to=2&pad_to=3").json["detail"]
     http("PUT", "q/consumers/c", {"batch_size": 2, "pack_to": 4})
     [step] = http("POST", "q/consumers/c/fetch?generation=1&step=0").json["steps"]
     assert step["batch"] == {"tokens": [[7, 8, 9, 10], [5, 6, 0, 0]], "label": [3, 4, 2]}

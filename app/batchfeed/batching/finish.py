@@ -6,7 +6,7 @@ import numpy as np
 
 from batchfeed.batching.fitting import fit
 from batchfeed.batching.packing import pack, rows_in_order
-from batchfeed.batching.recipe import PLAIN, Recipe, Shaping
+from batchfeed.batching.recipe import MAX_PADDING_BYTES, PLAIN, Recipe, Shaping
 from batchfeed.errors import TooLarge
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
@@ -14,7 +14,6 @@ from batchfeed.records.rows import Ints, as_bytes, detached, offsets_of
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array
 
-MAX_PADDING_BYTES = 2**30
 _FILLER_BYTES = 256  # The most that a filler row takes in one component's lengths.
 
 
@@ -70,15 +69,13 @@ def _extended(array: Ints, rows: int, filler: int) -> Ints:
 
 
 def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]]:
-    assert records.ids is not None
     columns = [column for column in records.columns if column.form.name in recipe.packed]
     row_count, widths = recipe.spec.batch_size or 0, list(recipe.packed.values())
     record_rows = rows_in_order([column.lengths[:, 0] for column in columns], widths)
-    packed = {}
-    for column, width in zip(columns, widths, strict=True):
-        _check_padding(column, (row_count, *column.form.shape_with([width])), records.ids)
-        packed[column.form.name] = pack(column, record_rows, row_count, width)
-    return packed
+    return {
+        column.form.name: pack(column, record_rows, row_count, width)
+        for column, width in zip(columns, widths, strict=True)
+    }
 
 
 def _check_padding(column: Column, shape: tuple[int, ...], ids: Ints) -> None:

@@ -29,7 +29,8 @@ def fit(records: Records, recipe: Recipe) -> tuple[Records, Ints]:
     raise TooLarge(
         f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {recipe.limits[name]}"
         + (f"; records {brief(ids[1:])} are too long as well" if ids[1:] else "")
-        + ". To go on without errors, set too_long to 'truncate' or 'skip'",
+        + ". Set too_long to 'truncate' or 'skip' (a named consumer changes by resuming from a state), or catch "
+        "this inside the stream's `with` block and go on without them",
         component=name,
         ids=ids,
     )

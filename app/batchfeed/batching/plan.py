@@ -146,6 +146,8 @@ def _packed_steps(
     sizes, widths = np.stack([lengths[name] for name in recipe.packed], axis=1), list(recipe.packed.values())
     rows_needed = (np.cumsum(sizes[records], axis=0) / widths).max(axis=1)
     row_count = len(records) if window.flush else int(rows_needed[-1]) // spec.step_size * spec.step_size
+    if not row_count:
+        return [], []
     # Leftovers go in first, then the records that should fill the rows, longest first; the newest only plug gaps.
     carried = 0 if window.flush else int(np.searchsorted(records, window.carried))
     chosen = records[carried : max(carried, int(np.searchsorted(rows_needed, row_count, "right")))]

@@ -13,6 +13,9 @@ from batchfeed.schema.base import brief
 from batchfeed.schema.batch import BatchSpec, Layout, ShapeOptions, Side
 from batchfeed.schema.component import Form
 
+MAX_PADDING_BYTES = 2**30
+
+_PACKING_BYTES = 9  # A segment id, a position and a mask.
 _SIDES = ("pad_side", "truncate_side")
 _PADDING = ("pad_to", "pad_to_multiple_of", "pad_side")
 _OPTIONS = ("max_length", "max_tokens", "pack_to", "truncate_side", *_PADDING)
@@ -98,6 +101,9 @@ class Recipe:
             raise InvalidArgument(
                 f"to be packed, {name!r} must vary in its first axis alone, and have no padding option"
             )
+        position_bytes = self.forms[name].fixed_elements * self.forms[name].dtype.itemsize + _PACKING_BYTES
+        if (self.spec.batch_size or 0) * (shaping.pack_to or 0) * position_bytes > MAX_PADDING_BYTES:
+            raise InvalidArgument(f"a packed batch of {name!r} would take over {MAX_PADDING_BYTES} bytes")
         if shaping.pad_to is not None and shaping.pad_to % shaping.pad_to_multiple_of:
             raise InvalidArgument(f"pad_to of {name!r} is not a multiple of its pad_to_multiple_of")
         if shaping.max_tokens and shaping.padded(1) > shaping.max_tokens:

@@ -81,7 +81,7 @@ class Gather:
 class Plan:
     """Deal records from the pool, named by their place in it.
 
-    The first `too_long` are skipped, or dealt as a step of their own, as the consumer's spec says. The rest make
+    The first `too_long` are skipped, or dealt last as a step of their own, as the consumer's spec says. The rest make
     steps, whose `shares` are the number of records for each rank.
     """
 

@@ -118,11 +118,11 @@ class QueueCore:
         slots, consumer.pool = consumer.pool[places], np.delete(consumer.pool, places)
         consumer.carried = len(consumer.pool)
         too_long, start = slots[: plan.too_long], plan.too_long
-        if len(too_long) and consumer.spec.too_long == "error":
-            self._hold(consumer, too_long, ())
-            too_long = NO_SLOTS
         for shares in plan.shares:
             self._hold(consumer, slots[start : (start := start + sum(shares))], shares)
+        if len(too_long) and consumer.spec.too_long == "error":
+            self._hold(consumer, too_long, ())
+            return NO_SLOTS
         consumer.skipped += len(too_long)
         self.skipped += len(too_long)
         return self._acknowledge(too_long)

@@ -95,6 +95,8 @@ class DequeueQuery(WaitingQuery):
         for name in _PER_COMPONENT:
             pairs = [given.rpartition(":")[::2] for given in getattr(self, name)]
             values = {key: int(text) if re.fullmatch("[0-9]{1,19}", text) else text for key, text in pairs}
+            if len(values) < len(pairs) or ("" in values and len(values) > 1):
+                raise InvalidArgument(f"in the query, give {name} once, or once for each component")
             options[name] = values[""] if values.keys() == {""} else values or None
         return options
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from batchfeed.errors import Stalled
 from batchfeed.protocol import AUTOMATIC_PREFIX, Seat
+from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec, record_limit
+from batchfeed.schema.status import ConsumerInfo
 from batchfeed.stores.base import Status
 
 
@@ -54,7 +56,7 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
 def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int, last: LastEnqueue | None) -> str:
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
     own = next((each for each in status.consumers if demand.seat and each.id == demand.seat.consumer), None)
-    wanted = "a step's worth" if own and (own.spec.max_tokens or own.spec.pack_to) else demand.count
+    wanted = (own and _step_in_tokens(own.spec)) or demand.count
     parts = [f"wanted {wanted}{floor}", f"{status.ready} ready", *_ahead(ahead)]
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")
@@ -73,6 +75,7 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
         parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
     if status.full:
         parts.append(f"{status.full.setting} is reached, with {status.held} records held")
+    parts += _rank_behind(status, own) if own else []
     largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
     for consumer in status.consumers:
         uneven = consumer is own and max(consumer.acked) > consumer.step
@@ -81,6 +84,20 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
             parts.append(f"rank {rank} of consumer {consumer.id!r} has not acknowledged step {consumer.step}")
     parts += [f"producer {producer} reported {error!r}" for producer, error in status.reports.items()]
     return "; ".join(parts)
+
+
+def _step_in_tokens(spec: ConsumerSpec) -> str | None:
+    if spec.pack_to:
+        return f"enough to fill {spec.step_size} rows of {spec.pack_to}"
+    return f"enough to fill {spec.world_size} x max_tokens={spec.max_tokens}" if spec.max_tokens else None
+
+
+def _rank_behind(status: Status, consumer: ConsumerInfo) -> list[str]:
+    asked = [status.asked.get(consumer.id, {}).get(rank, -1) for rank in range(consumer.spec.world_size)]
+    if min(asked) == max(asked):
+        return []
+    how = "has not fetched" if min(asked) < 0 else f"last asked for step {min(asked)}"
+    return [f"rank {asked.index(min(asked))} is behind: it {how}"]
 
 
 def _ahead(count: int) -> list[str]:

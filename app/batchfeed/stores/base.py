@@ -29,6 +29,7 @@ class Circumstances(NamedTuple):
     enqueues_waiting: bool
     rivals: int  # Other consumers that are waiting.
     hurry: bool  # A window has had its time to fill.
+    out_of_bytes: bool = False
 
 
 class Hold(NamedTuple):
@@ -54,6 +55,8 @@ class Status:
     consumers: list[ConsumerInfo]
     finished_producers: int
     reports: Mapping[str, str]
+    # For each consumer, the step that each rank last asked for, if it has asked since the server started.
+    asked: Mapping[str, Mapping[int, int]]
     full: Full | None
 
 

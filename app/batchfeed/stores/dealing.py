@@ -11,6 +11,7 @@ from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import OutOfRange, ProducerFailed
+from batchfeed.schema.batch import MAX_WINDOW
 from batchfeed.stores.base import Circumstances
 from batchfeed.stores.slab import Slab
 
@@ -48,13 +49,18 @@ def _deal_planned(
         yield commands.Gather(consumer.name, count)
     is_last = rules.is_sealed(core, now.enqueues_waiting) and not len(core.order)
     is_full = len(consumer.pool) >= size
-    if len(consumer.pool) and (is_last or is_full or now.hurry or count < ready or not spec.is_length_aware):
-        command = _plan(core, slab, consumer, recipe, flush=is_last and spec.ending != "leave")
-        if command is None and is_full:
-            command = _plan(core, slab, consumer, recipe, flush=True)  # The window is too small for a whole step.
+    is_due = is_last or is_full or now.hurry or now.out_of_bytes or count < ready or not spec.is_length_aware
+    if len(consumer.pool) and is_due:
+        flush = spec.ending != "leave" if is_last else len(consumer.pool) >= max(size, MAX_WINDOW)
+        command = _plan(core, slab, consumer, recipe, flush)
+        # A token budget is only an upper bound, so a short step is better than a wait that no commit could end.
+        if command is None and recipe.budgets and now.out_of_bytes and not consumer.steps and count == ready:
+            command = _plan(core, slab, consumer, recipe, flush=len(consumer.pool) >= spec.world_size and not is_last)
         if command is not None:
             yield command
             return  # If it only skipped records, the change brings another turn.
+    if is_full and (more := min(rules.above_floor(core, now.enqueues_waiting), max(size, len(consumer.pool) // 4))):
+        yield commands.Gather(consumer.name, more)  # The window is too small for one step, and must grow.
     if is_last:
         _drawable(core, consumer, 1, True, now)  # Raises the end, unless records may yet come back.
 

@@ -40,6 +40,7 @@ class MemoryStore:
         self._state = state
         self._limits.account_for(state.slab)
         self._leases = Leases()
+        self._asked: dict[str, dict[int, int]] = {}
         for consumer in state.core.consumers.values():
             self._renew(consumer)
 
@@ -65,6 +66,7 @@ class MemoryStore:
             ),
             consumers=[self._describe(consumer) for consumer in core.consumers.values()],
             finished_producers=len(core.producers.finished),
+            asked=self._asked,
             reports=dict(core.producers.reports),
             full=self._limits.reached(enqueues_waiting),
         )
@@ -172,13 +174,14 @@ class MemoryStore:
         if fetch.ack_before is not None and fetch.ack_before > fetch.step:
             raise InvalidArgument(f"ack_before={fetch.ack_before} would acknowledge step {fetch.step} unseen")
         await self.ack(seat, fetch.ack_before)
+        self._asked.setdefault(seat.consumer, {})[seat.rank] = fetch.step
         return consumer.spec
 
     async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
         consumer = rules.seated(self._core, seat)
         if not consumer.ended and fetch.step == consumer.next_step:
             self._reclaim_pools(now.enqueues_waiting, seat.consumer)
-            now = now._replace(hurry=now.hurry or await self.is_full(now.enqueues_waiting))
+            now = now._replace(out_of_bytes=await self.is_full(now.enqueues_waiting))
             for command in dealing.deal(
                 self._core, self._state.slab, consumer, self._steps_to_send(consumer, fetch), now
             ):
@@ -221,6 +224,7 @@ class MemoryStore:
             raise InvalidArgument("the state is from another history: another queue, or this one before it was remade")
         existing = self._find(consumer)
         existing.check_resumable(state)
+        self._asked.pop(consumer, None)
         self._apply(commands.AckAll(consumer, state.step))
         if existing.spec.differences(spec):
             self._apply(commands.Regroup(consumer, spec.model_dump()))
@@ -232,6 +236,7 @@ class MemoryStore:
         if consumer in self._core.consumers:
             self._apply(commands.Leave(consumer))
         self._leases.drop(consumer)
+        self._asked.pop(consumer, None)
 
     async def expire_leases(self, waiting: Collection[str]) -> float | None:
         for consumer in self._leases.overdue(self._clock()):
