@@ -20,13 +20,21 @@ LOCAL_KINDS = {
 }
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def fail_if_skipped(report):
     """Where CI has installed all that the tests need, a skip is a failure. Others' data may be absent anywhere."""
-    report = yield
-    if report.skipped and os.environ.get("FAIL_ON_SKIP") and not item.get_closest_marker("public_data"):
+    if report.skipped and os.environ.get("FAIL_ON_SKIP") and "public_data" not in getattr(report, "keywords", ()):
         report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")

@@ -62,8 +62,7 @@ def split_record(forms: Sequence[Form], record: Any, index: int) -> Sequence[Any
         return (record,)
     raise refusal(
         f"expected the components {[form.name for form in forms]}, by name or as a list of {len(forms)}, as in "
-        f"{{{forms[0].name!r}: ...}}; "
-        f"got {brief(record)}",
+        f"{{{forms[0].name!r}: ...}}; got {brief(record)}",
         record=index,
     )
 

@@ -103,7 +103,7 @@ class Committer:
             self._start_upkeep(shrink=self._short_of_room)
         try:
             await self._disk.run(partial(self._write, self._writing.entries))
-        except (sqlite3.Error, OSError, MemoryError) as error:
+        except Exception as error:  # Whatever it is, this task must live on, or every caller would wait for good.
             cause = f"the server's disk refused a write ({error}), so it was undone"
             _log.error("%s: %s", self._journal.path, cause)
             self._undo(cause)
@@ -160,7 +160,7 @@ class Committer:
             if await self._disk.run(lambda: next(upkeep, True)) is None:
                 return
             self._upkeep_failed = False
-        except (sqlite3.Error, OSError, ValueError) as error:
+        except Exception as error:
             if not self._upkeep_failed:
                 _log.warning("%s: upkeep stopped, and will be tried again later: %s", self._journal.path, error)
             self._upkeep_failed = self._may_shrink = True
