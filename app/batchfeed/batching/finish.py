@@ -92,6 +92,8 @@ def _check_padding(column: Column, shape: tuple[int, ...], ids: Ints) -> None:
 
 def _pad(column: Column, rows: int, shaping: Shaping, ids: Ints) -> Array:
     form = column.form
+    if not form.variable_axes and rows == len(ids):
+        return detached(column.elements()).reshape(rows, *form.shape_with(()))
     # A batch of fillers alone still gets one position, since few models can take none.
     longest = column.lengths.max(axis=0, initial=int(rows > 0 and not len(ids))).tolist()
     shape = (rows, *form.shape_with([*map(shaping.padded, longest[:1]), *longest[1:]]))
@@ -103,10 +105,10 @@ def _pad(column: Column, rows: int, shaping: Shaping, ids: Ints) -> Array:
     left = shaping.pad_side == "left"
     if form.variable_axes == [0] and not form.is_string:
         # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
-        target, width = as_bytes(padded).data, padded.strides[0]
-        starts = np.arange(len(ids)) * width + (width - column.values.sizes if left else 0)
-        for start, piece in zip(starts.tolist(), column.values.pieces(), strict=True):
-            target[start : start + len(piece)] = piece
+        width = padded.strides[0]
+        column.values.scatter(
+            as_bytes(padded), np.arange(len(ids)) * width + (width - column.values.sizes if left else 0)
+        )
     else:
         for row, array in enumerate(column.arrays()):
             padded[row, ...][form.place_of(array.shape, shape[1:], left)] = array

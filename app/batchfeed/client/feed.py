@@ -20,7 +20,7 @@ _log = logging.getLogger("batchfeed")
 
 # An acknowledgement waits this long for a fetch to ride on. The bound is what keeps trainers at the end of a queue
 # from waiting on each other.
-ACK_DELAY_SECONDS = 0.01
+ACK_DELAY_SECONDS = 0.03
 WARN_AT_PRESSURE = 0.5
 
 

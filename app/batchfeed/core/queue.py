@@ -84,8 +84,10 @@ class QueueCore:
                 self.consumers[name] = Consumer(name, spec, self.generations, [0] * spec.world_size, self.generations)
             case commands.Deal(name, steps, size):
                 shares = even_shares(size, self.consumers[name].spec.world_size)
-                for slots in self.order.take(steps * size).reshape(steps, size):
-                    self._hold(self.consumers[name], slots, shares)
+                slots = self.order.take(steps * size)
+                weights = self._table.sizes(slots).reshape(steps, size).sum(axis=1).tolist()
+                for own, nbytes in zip(slots.reshape(steps, size), weights, strict=True):
+                    self.consumers[name].hold(Step(own, nbytes, shares))
             case commands.Gather(name, count):
                 self.consumers[name].pool = np.concatenate([self.consumers[name].pool, self.order.take(count)])
             case commands.Plan():

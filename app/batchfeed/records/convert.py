@@ -128,7 +128,8 @@ def _convert_uniform(form: Form, values: Sequence[Any] | Array) -> Column | None
 def _convert_arrays(form: Form, declared: tuple[int, ...], arrays: Sequence[Array]) -> Column | None:
     if set(map(attrgetter("ndim"), arrays)) != {len(declared)} or len(set(map(attrgetter("dtype"), arrays))) > 1:
         return None
-    shapes = np.fromiter(chain.from_iterable(map(attrgetter("shape"), arrays)), np.int64).reshape(len(arrays), -1)
+    sizes = map(len, arrays) if len(declared) == 1 else chain.from_iterable(map(attrgetter("shape"), arrays))
+    shapes = np.fromiter(sizes, np.int64, len(arrays) * len(declared)).reshape(len(arrays), -1)
     if any((shapes[:, axis] != size).any() for axis, size in enumerate(declared) if size != VARIABLE):
         return None
     lengths = shapes[:, form.variable_axes]

@@ -1,8 +1,10 @@
 """A run of byte strings, one for each record, that is copied only when its other form is needed."""
 
 import io
-from collections.abc import Sequence
-from itertools import pairwise
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -84,9 +86,18 @@ class Rows:
 
     def copies(self) -> list[bytes]:
         """One `bytes` for each row, so that a row that is kept does not keep its neighbours' memory."""
+        return list(map(bytes, self._read()))
+
+    def _read(self) -> Iterable[Buffer]:
+        """Each row in turn. For small rows, a copy is cheaper to make than a view."""
         if isinstance(self._data, list) or self.are_large:
-            return list(map(bytes, self.pieces()))
-        return list(map(io.BytesIO(self._data.data).read, self.sizes.tolist()))
+            return self.pieces()
+        return map(io.BytesIO(self._data.data).read, self.sizes.tolist())
+
+    def scatter(self, target: Bytes, starts: Ints) -> None:
+        """Copy each row into `target`, from its start on. The loop runs in C."""
+        places = map(slice, starts.tolist(), (starts + self.sizes).tolist())
+        deque(map(operator.setitem, repeat(target.data), places, self._read()), maxlen=0)
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""
