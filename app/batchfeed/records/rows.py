@@ -1,10 +1,9 @@
 """A run of byte strings, one for each record, that is copied only when its other form is needed."""
 
 import io
-import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -97,7 +96,8 @@ class Rows:
     def scatter(self, target: Bytes, starts: Ints) -> None:
         """Copy each row into `target`, from its start on. The loop runs in C."""
         places = map(slice, starts.tolist(), (starts + self.sizes).tolist())
-        deque(map(operator.setitem, repeat(target.data), places, self._read()), maxlen=0)
+        view: Buffer = target.data
+        deque(map(view.__setitem__, places, self._read()), maxlen=0)
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""
