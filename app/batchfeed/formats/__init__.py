@@ -1,0 +1,1 @@
+"""Plain iterators over files, and Example parsing."""
