@@ -1,0 +1,61 @@
+"""Users' text on a terminal. It cannot move the cursor, reorder a line, or be read as markup."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+_BEYOND_ASCII = re.compile(r"[^ -~]")
+
+
+def safe(text: object, limit: int | None = None) -> str:
+    """One line of at most `limit` characters, with whatever is not printable spelled as in a Python string."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    line = str(text)[: None if limit is None else limit + 1]
+    if not line.isprintable():
+        line = _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], line)
+    return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+
+
+def json_line(document: object) -> str:
+    """JSON with the same meaning as any other, in which only printable characters stand for themselves."""
+    line = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+    if line.isprintable():
+        return line
+    return _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], line)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Reads no markup. Into a pipe or a file it wraps no line."""
+    from rich.console import Console
+
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = 2**14
+    return made
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()) -> "Table":
+    """A plain table, every cell of which is made safe. The columns named in `right` hold numbers."""
+    from rich.table import Table
+    from rich.text import Text
+
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        made.add_column(Text(safe(heading)), justify="right" if heading in right else "left", overflow="fold")
+    for row in rows:
+        made.add_row(
+            *(Text(safe(cell.plain), cell.style) if isinstance(cell, Text) else Text(safe(cell)) for cell in row)
+        )
+    return made
+
+
+def size(nbytes: float) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{nbytes / 1024**power:.{1 if power else 0}f} {units[power]}"
