@@ -43,22 +43,37 @@ __all__ = [
     "errors",
 ]
 
-# Searched in this order, lightest first, so that a name loads little more than it needs.
-_MODULES = (
-    "schema.component", "schema.queue", "schema.status", "records.batch",
-    "client.queues", "client.clients", "local",
-)  # fmt: skip
+# A name loads only its own module, and only when it is first used.
+_MODULES = {
+    "AsyncBatchStream": "client.streams",
+    "AsyncClient": "client.clients",
+    "AsyncQueue": "client.queues",
+    "AsyncWriter": "client.writers",
+    "Batch": "records.batch",
+    "BatchStream": "client.streams",
+    "Client": "client.clients",
+    "Component": "schema.component",
+    "FIFOQueue": "local",
+    "PaddingFIFOQueue": "local",
+    "PriorityQueue": "local",
+    "Queue": "client.queues",
+    "QueueInfo": "schema.status",
+    "QueueSpec": "schema.queue",
+    "RandomShuffleQueue": "local",
+    "Record": "records.batch",
+    "SparseTensor": "records.batch",
+    "Writer": "client.writers",
+    "delete_local_container": "local",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("batchfeed")
-    if name in __all__:
-        for module in _MODULES:
-            if value := getattr(import_module(f"batchfeed.{module}"), name, None):
-                globals()[name] = value
-                return value
-    raise AttributeError(f"module 'batchfeed' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'batchfeed' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"batchfeed.{_MODULES[name]}"), name)
+    return value
 
 
 def __dir__() -> list[str]:

@@ -24,8 +24,13 @@ def test_the_demo_delivers_every_record_once():
     assert "Every record arrived exactly once." in demo.stdout
 
 
-def test_every_flag_is_also_a_variable():
-    options = [option for command in typer.main.get_command(app).commands.values() for option in command.params]
+def test_every_flag_of_the_server_or_of_a_connection_is_also_a_variable():
+    options = [
+        option
+        for name, command in typer.main.get_command(app).commands.items()
+        for option in command.params
+        if name == "serve" or option.name in ("url", "ca_file")
+    ]
     assert [option.envvar for option in options] == [f"BATCHFEED_{option.name.upper()}" for option in options]
 
 

@@ -1,27 +1,15 @@
 """The `batchfeed` command. Each subcommand imports what it needs only when it runs, so that `--help` is quick."""
 
-import logging
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import batchfeed
+from batchfeed.cli.serve import serve
 from batchfeed.errors import BatchfeedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def _size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        if size := TypeAdapter(ByteSize).validate_python(text):
-            return int(size)
-    except ValidationError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not a size above 0, such as 500MB or 4GiB")
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,37 +25,7 @@ def _root(
     """Shared queues that turn variable-length records into shuffled, padded batches."""
 
 
-@app.command()
-def serve(
-    host: Annotated[str, typer.Option(envvar="BATCHFEED_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="BATCHFEED_PORT", min=0, max=65535, help="0 picks a free one.")] = 8750,
-    data_dir: Annotated[
-        Path | None,
-        typer.Option(envvar="BATCHFEED_DATA_DIR", help="Where durable queues live. Default: your state folder."),
-    ] = None,
-    max_memory: Annotated[
-        int | None,
-        typer.Option(
-            envvar="BATCHFEED_MAX_MEMORY",
-            parser=_size,
-            metavar="SIZE",
-            help="For all queues together, such as 4GiB. Default: half of what the machine or cgroup allows.",
-        ),
-    ] = None,
-    allow_anonymous: Annotated[
-        bool,
-        typer.Option(
-            "--allow-anonymous",
-            envvar="BATCHFEED_ALLOW_ANONYMOUS",
-            help="Listen beyond loopback, although callers are not authenticated.",
-        ),
-    ] = False,
-) -> None:
-    """Run the server."""
-    from batchfeed.server.run import Server, Settings
-
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    Server(Settings(host, port, data_dir, max_memory, allow_anonymous)).run()
+app.command()(serve)
 
 
 @app.command()
