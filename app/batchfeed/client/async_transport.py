@@ -36,7 +36,13 @@ class AsyncTransport:
         session, url = await self._session(), f"{self.address}{request.target}"
         try:
             async with session.request(
-                request.method, url, data=body, headers=request.headers, timeout=timeout, allow_redirects=False
+                request.method,
+                url,
+                data=body,
+                headers=request.headers,
+                timeout=timeout,
+                allow_redirects=False,
+                ssl=self.address.tls or True,
             ) as answer:
                 return Response(answer.status, await _read(answer))
         except (aiohttp.ClientError, OSError) as error:

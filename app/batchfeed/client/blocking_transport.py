@@ -8,6 +8,7 @@ import http.client
 import os
 import selectors
 import socket
+import ssl
 import time
 import weakref
 from collections import deque
@@ -54,7 +55,11 @@ class BlockingTransport:
 
     def _exchange(self, connection: http.client.HTTPConnection, request: Request) -> Response:
         connection.sock.settimeout(request.read_timeout)
-        connection.request(request.method, self.address.prefix + request.target, request.body or None, request.headers)
+        # A server or proxy may refuse a request and hang up before its body is through. Its answer is still there.
+        with suppress(ConnectionError, ssl.SSLEOFError):
+            connection.request(
+                request.method, self.address.prefix + request.target, request.body or None, request.headers
+            )
         with connection.getresponse() as answer:
             # http.client takes an answer that is cut within its headers for one that has no more headers.
             if answer.length is None and not answer.chunked and not answer.peek(1):
@@ -78,8 +83,10 @@ class BlockingTransport:
                 ):
                     return connection
                 connection.close()
-        kind = http.client.HTTPSConnection if self.address.scheme == "https" else http.client.HTTPConnection
-        return kind(self.address.host, self.address.port, timeout=CONNECT_SECONDS)
+        host, port, tls = self.address.host, self.address.port, self.address.tls
+        if tls is None:
+            return http.client.HTTPConnection(host, port, timeout=CONNECT_SECONDS)
+        return http.client.HTTPSConnection(host, port, timeout=CONNECT_SECONDS, context=tls)
 
 
 def _was_closed(idle: socket.socket) -> bool:
@@ -90,7 +97,8 @@ def _was_closed(idle: socket.socket) -> bool:
 
 def _shut_down(connected: socket.socket) -> None:
     with suppress(OSError):
-        connected.shutdown(socket.SHUT_RDWR)
+        # The plain socket's method: a TLS socket's own would drop its TLS state under the thread that is using it.
+        socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
 
 def _close_all(idle: Idle) -> None:

@@ -36,13 +36,25 @@ class QueueFields(TypedDict, total=False):
 
 
 class _Client:
-    def __init__(self, url: str | None = None, *, token: str | None = None, retry_for: float | None = None) -> None:
-        """`url` and `token` default to BATCHFEED_URL and BATCHFEED_TOKEN.
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        retry_for: float | None = None,
+    ) -> None:
+        """`url`, `token` and `ca_file` default to BATCHFEED_URL, BATCHFEED_TOKEN and BATCHFEED_CA_FILE.
+
+        `ca_file` holds the PEM certificates to trust for an https URL, in place of the system's.
 
         A call that gets no answer is repeated for `retry_for` seconds: by default 60, or 5 if the server has never
         answered this client.
         """
-        address = Address.parse(url or os.environ.get("BATCHFEED_URL") or f"http://127.0.0.1:{DEFAULT_PORT}")
+        address = Address.parse(
+            url or os.environ.get("BATCHFEED_URL") or f"http://127.0.0.1:{DEFAULT_PORT}",
+            ca_file or os.environ.get("BATCHFEED_CA_FILE"),
+        )
         token = (token or os.environ.get("BATCHFEED_TOKEN", "")).strip()
         if not (token.isascii() and token.isprintable()):
             raise InvalidArgument("the token must be printable ASCII")

@@ -1,12 +1,15 @@
 """What the HTTP backend needs of an HTTP library."""
 
 import errno
+import os
+import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
-from batchfeed.errors import InvalidArgument, Unavailable
+from batchfeed.errors import BatchfeedError, InvalidArgument, Unauthenticated, Unavailable
 from batchfeed.protocol import DEFAULT_PORT
 from batchfeed.records.rows import Bytes
 
@@ -21,17 +24,32 @@ class Address:
     host: str
     port: int
     prefix: str
+    ca_file: str | None = None
 
     @classmethod
-    def parse(cls, url: str) -> "Address":
+    def parse(cls, url: str, ca_file: str | os.PathLike[str] | None = None) -> "Address":
+        trusted = os.path.abspath(os.path.expanduser(ca_file)) if ca_file else None
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             default_port = {"http": 80 if "://" in url else DEFAULT_PORT, "https": 443}[parts.scheme]
             if parts.hostname and not (parts.username or parts.query) and url.isprintable() and " " not in url:
-                return cls(parts.scheme, parts.hostname, parts.port or default_port, parts.path.rstrip("/"))
+                return cls(parts.scheme, parts.hostname, parts.port or default_port, parts.path.rstrip("/"), trusted)
         except (ValueError, KeyError):
             pass
         raise InvalidArgument(f"the server's URL must look like http://127.0.0.1:{DEFAULT_PORT}, with no credentials")
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        if self.scheme != "https":
+            return None
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise InvalidArgument(f"the CA file {self.ca_file!r} cannot be used: {cause}") from None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.scheme, self.host, self.port, self.prefix, self.ca_file)
 
     def __str__(self) -> str:
         return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}{self.prefix}"
@@ -60,6 +78,17 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def unreachable(address: Address, error: BaseException) -> Unavailable:
-    hint = "; is `batchfeed serve` running?" if getattr(error, "errno", None) == errno.ECONNREFUSED else ""
+def unreachable(address: Address, error: BaseException) -> BatchfeedError:
+    cause = getattr(error, "certificate_error", error)  # aiohttp wraps it.
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        # No retry can mend this, and nothing was sent.
+        return Unauthenticated(
+            f"the certificate of {address} is not trusted: {cause.verify_message}; if a private authority signed it, "
+            "give that authority's certificate as ca_file, --ca-file or BATCHFEED_CA_FILE"
+        )
+    hint = ""
+    if getattr(error, "errno", None) == errno.ECONNREFUSED:
+        hint = "; is `batchfeed serve` running?"
+    elif "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
+        hint = "; if the server has no TLS, use http://"
     return Unavailable(f"no answer from {address}: {type(error).__name__}: {str(error)!r}{hint}")
