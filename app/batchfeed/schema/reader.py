@@ -1,0 +1,77 @@
+"""The spec of a reader, and what it tells of itself."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.schema.base import MAX_RECORDS, Count, Document, Positive, Spec
+
+MAX_RECORD_BYTES = 256 * 2**20
+
+
+def _spell_compression(name: object) -> object:
+    """TensorFlow spells no compression as an empty string."""
+    return (name.upper() or "NONE") if isinstance(name, str) else name
+
+
+Compression = Annotated[Literal["NONE", "GZIP", "ZLIB"], BeforeValidator(_spell_compression)]
+ReaderKind = Literal["identity", "text_line", "whole_file", "fixed_length", "tfrecord"]
+
+_OPTIONS: dict[ReaderKind, set[str]] = {
+    "identity": set(),
+    "whole_file": {"max_record_bytes"},
+    "text_line": {"max_record_bytes", "compression", "skip_header_lines"},
+    "fixed_length": {"max_record_bytes", "compression", "record_bytes", "header_bytes", "footer_bytes", "hop_bytes"},
+    "tfrecord": {"max_record_bytes", "compression"},
+}
+
+
+class ReaderSpec(Spec):
+    """How a work item is cut into records."""
+
+    kind: ReaderKind
+    compression: Compression | None = Field(None, description="Detected if absent. Also spelled `encoding`.")
+    skip_header_lines: Count = Field(0, description="text_line: lines to leave out at the start of each file.")
+    record_bytes: Positive | None = Field(None, description="fixed_length: the size of a record.")
+    header_bytes: Count = Field(0, description="fixed_length: bytes before the first record.")
+    footer_bytes: Count = Field(0, description="fixed_length: bytes after the last record.")
+    hop_bytes: Count = Field(0, description="fixed_length: from one record's start to the next; 0 is record_bytes.")
+    max_record_bytes: Annotated[Positive, Field(le=MAX_RECORDS)] = Field(
+        MAX_RECORD_BYTES, description="A larger record is refused before it is read."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_tensorflow_spelling(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = dict(fields)
+        if (encoding := fields.pop("encoding", None)) is not None:
+            if fields.get("compression") is not None:
+                raise InvalidArgument("give either compression or encoding, not both")
+            fields["compression"] = encoding
+        return fields
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        for option, field in type(self).model_fields.items():
+            if option not in {"kind", *_OPTIONS[self.kind]} and getattr(self, option) != field.default:
+                raise InvalidArgument(f"{option} is not an option of a {self.kind} reader")
+        if self.kind == "fixed_length":
+            if self.record_bytes is None:
+                raise InvalidArgument("a fixed_length reader needs record_bytes")
+            # The footer is found only by reading that far beyond each record.
+            if self.record_bytes + self.footer_bytes > self.max_record_bytes:
+                raise InvalidArgument(f"record_bytes and footer_bytes exceed max_record_bytes={self.max_record_bytes}")
+        return self
+
+
+class ReaderInfo(Document):
+    """A reader as it stands."""
+
+    name: str
+    container: str
+    spec: ReaderSpec
+    num_records_produced: int
+    num_work_units_completed: int
+    current_work: str | None = Field(description="The work item that is being read.")
+    offset: int = Field(description="Where its next record starts, in the uncompressed stream.")
