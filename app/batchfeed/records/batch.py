@@ -11,7 +11,7 @@ from batchfeed.records.records import split_elements
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import Layout
 from batchfeed.schema.component import Form
-from batchfeed.schema.dtypes import Array
+from batchfeed.schema.dtypes import Array, cast_numbers, encode_string
 
 FILLER_ID = -1
 
@@ -22,6 +22,23 @@ class SparseTensor(NamedTuple):
     indices: Ints
     values: Array
     dense_shape: Ints
+
+    def to_padded(self, pad_value: Any = None) -> Array:
+        """The dense array, with `pad_value` wherever there is no element: 0, or an empty string, by default."""
+        values = np.asarray(self.values)
+        padded = np.empty(tuple(self.dense_shape), values.dtype)
+        if values.dtype != object:
+            padded.fill(cast_numbers([0 if pad_value is None else pad_value], values.dtype)[0])
+        elif len(values) and isinstance(values[0], str):
+            padded.fill(encode_string(pad_value or "", "text").decode())
+        else:
+            padded.fill(encode_string(pad_value or b"", "string"))
+        padded[tuple(np.asarray(self.indices).T)] = values
+        return padded
+
+    def row_lengths(self) -> Ints:
+        """How many elements there are at each place along the first axis."""
+        return np.bincount(np.asarray(self.indices)[:, 0], minlength=self.dense_shape[0])
 
 
 class Packing(NamedTuple):
