@@ -12,5 +12,5 @@ def need(module: str, extra: str, purpose: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise InvalidArgument(
-            f"{purpose} needs {error.name}, which is not installed; in batchfeed's folder, run: pip install '.[{extra}]'"
+            f"{purpose} needs {error.name}, which is missing; in batchfeed's folder, run: pip install '.[{extra}]'"
         ) from None

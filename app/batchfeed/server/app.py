@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound
 from batchfeed.schema.base import brief
-from batchfeed.server import delivery_routes, queue_routes
+from batchfeed.server import delivery_routes, dequeue_routes, enqueue_routes, queue_routes
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.documents import Health
 from batchfeed.server.exchange import json_response, problem_response
@@ -30,7 +30,7 @@ async def health(request: Request, query: Query) -> Response:
     return json_response(Health(status="ok", version=VERSION))
 
 
-ROUTES = [*queue_routes.routes, *delivery_routes.routes, *_routes]
+ROUTES = [*enqueue_routes.routes, *dequeue_routes.routes, *queue_routes.routes, *delivery_routes.routes, *_routes]
 
 
 @cache

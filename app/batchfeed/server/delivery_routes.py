@@ -31,7 +31,7 @@ def _seat(request: Request, query: SeatQuery) -> Seat:
     return Seat(request.path_params["id"], query.generation, query.rank)
 
 
-@routes.add("POST", CONSUMER + "/fetch", {200: [documents.FetchAnswer]}, binary=True)
+@routes.add("POST", CONSUMER + "/fetch", {200: [documents.FetchAnswer]}, binary=True, role="consume")
 async def fetch(request: Request, query: FetchQuery) -> Response:
     """Get one rank's batch of a step
 
@@ -62,14 +62,14 @@ def _documents(steps: Steps, recipe: Recipe) -> list[dict[str, Any]]:
     return finished
 
 
-@routes.add("POST", CONSUMER + "/ack", {204: []})
+@routes.add("POST", CONSUMER + "/ack", {204: []}, role="consume")
 async def ack(request: Request, query: AckQuery) -> Response:
     """Acknowledge steps, or renew the lease"""
     await (await queue_of(request, query)).ack(_seat(request, query), query.before)
     return Response(status_code=204)
 
 
-@routes.add("PUT", CONSUMER, {200: [ConsumerInfo], 201: [ConsumerInfo]}, documents.ConsumerRequest)
+@routes.add("PUT", CONSUMER, {200: [ConsumerInfo], 201: [ConsumerInfo]}, documents.ConsumerRequest, role="consume")
 async def put_consumer(request: Request, query: RankQuery) -> Response:
     """Create a consumer, or attach to one with an equal spec"""
     queue, spec = await queue_of(request, query), ConsumerSpec.parse(await exchange.read_document(request))
@@ -81,20 +81,20 @@ async def put_consumer(request: Request, query: RankQuery) -> Response:
     return json_response(info, 201 if created else 200)
 
 
-@routes.add("GET", CONSUMER, {200: [ConsumerInfo]})
+@routes.add("GET", CONSUMER, {200: [ConsumerInfo]}, role="consume")
 async def get_consumer(request: Request, query: QueueQuery) -> Response:
     """Show a consumer"""
     return json_response(await (await queue_of(request, query)).consumer(request.path_params["id"]))
 
 
-@routes.add("DELETE", CONSUMER, {204: []})
+@routes.add("DELETE", CONSUMER, {204: []}, role="consume")
 async def delete_consumer(request: Request, query: QueueQuery) -> Response:
     """Delete a consumer, returning the records it holds to the queue"""
     await (await queue_of(request, query)).delete_consumer(request.path_params["id"])
     return Response(status_code=204)
 
 
-@routes.add("POST", CONSUMER + "/resume", {200: [ConsumerInfo]}, documents.ResumeRequest)
+@routes.add("POST", CONSUMER + "/resume", {200: [ConsumerInfo]}, documents.ResumeRequest, role="consume")
 async def resume(request: Request, query: RankQuery) -> Response:
     """Go on from a saved state
 
@@ -112,13 +112,13 @@ async def resume(request: Request, query: RankQuery) -> Response:
     return json_response(await queue.resume(consumer, state, spec, query.rank))
 
 
-@routes.add("GET", PRODUCER, {200: [ProducerInfo]})
+@routes.add("GET", PRODUCER, {200: [ProducerInfo]}, role="produce")
 async def get_producer(request: Request, query: QueueQuery) -> Response:
     """Show where a producer is to go on"""
     return json_response(await (await queue_of(request, query)).producer(request.path_params["id"]))
 
 
-@routes.add("POST", PRODUCER + "/claim", {200: [ProducerInfo]})
+@routes.add("POST", PRODUCER + "/claim", {200: [ProducerInfo]}, role="produce")
 async def claim_producer(request: Request, query: ClaimQuery) -> Response:
     """Take a producer over from any earlier writer
 
@@ -127,7 +127,7 @@ async def claim_producer(request: Request, query: ClaimQuery) -> Response:
     return json_response(await (await queue_of(request, query)).claim_producer(request.path_params["id"], query.writer))
 
 
-@routes.add("POST", PRODUCER + "/finish", {200: [ProducerInfo]})
+@routes.add("POST", PRODUCER + "/finish", {200: [ProducerInfo]}, role="produce")
 async def finish_producer(request: Request, query: QueueQuery) -> Response:
     """Say that a producer is done
 
@@ -136,7 +136,7 @@ async def finish_producer(request: Request, query: QueueQuery) -> Response:
     return json_response(await (await queue_of(request, query)).finish_producer(request.path_params["id"]))
 
 
-@routes.add("POST", PRODUCER + "/report", {204: []}, documents.ReportRequest)
+@routes.add("POST", PRODUCER + "/report", {204: []}, documents.ReportRequest, role="produce")
 async def report_error(request: Request, query: QueueQuery) -> Response:
     """Show a producer's error in the trainers' waits, and leave the queue open"""
     queue, report = await queue_of(request, query), documents.ReportRequest.parse(await exchange.read_document(request))

@@ -8,7 +8,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
@@ -26,6 +26,8 @@ from batchfeed.service.registry import Service
 from batchfeed.wire import json, problems, safetensors
 
 Model = type[BaseModel]
+# Who may call a route: anyone, or a token with that role.
+Role = Literal["public", "produce", "consume", "observe", "admin"]
 Handler = TypeVar("Handler", bound=Callable[[Request, Any], Awaitable[Response]])
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -51,6 +53,7 @@ class Route:
     body: Model | None
     answers: Mapping[int, Sequence[Model]]
     binary: bool
+    role: Role
 
     def matches(self, path: str) -> bool:
         return compile_path(self.path)[0].match(path) is not None
@@ -75,12 +78,13 @@ class Routes(list[Route]):
         answers: Mapping[int, Sequence[Model]],
         body: Model | None = None,
         binary: bool = False,
+        role: Role = "admin",
     ) -> Callable[[Handler], Handler]:
         """`binary` says that the tensors, in the body if there is one and else in the answer, may be safetensors."""
 
         def register(handler: Handler) -> Handler:
             query = get_type_hints(handler)["query"]
-            self.append(Route(method, path, self._tag, handler, query, body, answers, binary))
+            self.append(Route(method, path, self._tag, handler, query, body, answers, binary, role))
             return handler
 
         return register

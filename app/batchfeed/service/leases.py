@@ -16,6 +16,7 @@ class LeaseTimer:
         self._store = store
         self._waiting = waiting
         self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
         self._running: asyncio.Task[None] | None = None
 
     async def check(self) -> None:
@@ -26,11 +27,15 @@ class LeaseTimer:
         except BatchfeedError as error:
             _log.warning("leases of queue %r could not be checked: %s", self._store.identity.name, error)
             delay = _RETRY_SECONDS
-        self.stop()
-        if delay is not None:
+        self._disarm()
+        if delay is not None and not self._stopped:
             self._timer = asyncio.get_running_loop().call_later(delay, self._fire)
 
     def stop(self) -> None:
+        self._stopped = True
+        self._disarm()
+
+    def _disarm(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 

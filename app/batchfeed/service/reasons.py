@@ -1,9 +1,7 @@
 """Why a caller is waiting, in one sentence, and whether anything can end the wait."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from batchfeed.errors import Stalled
 from batchfeed.protocol import AUTOMATIC_PREFIX, Seat
@@ -37,11 +35,6 @@ class Demand:
     prefetch: bool = False
 
 
-class LastEnqueue(NamedTuple):
-    at: float
-    producer: str | None
-
-
 def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -> str:
     parts = [f"wanted room for {offer.count - offer.done} records"]
     if status.ready >= record_limit(spec):
@@ -53,7 +46,7 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
     return "; ".join(parts + _ahead(ahead))
 
 
-def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int, last: LastEnqueue | None) -> str:
+def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int) -> str:
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
     own = next((each for each in status.consumers if demand.seat and each.id == demand.seat.consumer), None)
     wanted = (own and _step_in_tokens(own.spec)) or demand.count
@@ -64,13 +57,11 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
         parts.append("the queue is closed")
         for each in [each for each in status.consumers if each.held and each.spec.lease and each is not own][:3]:
             parts.append(f"{each.held} records may yet come back from consumer {each.id!r}, whose stream is open")
-    elif last is None:
+    elif (last := status.last_enqueue) is None:
         parts.append("no enqueue since the server started" if status.counters.enqueued else "no enqueue yet")
     else:
         named = last.producer is not None and not last.producer.startswith(AUTOMATIC_PREFIX)
-        parts.append(
-            f"last enqueue {time.monotonic() - last.at:.0f} s ago" + (f" from {last.producer}" if named else "")
-        )
+        parts.append(f"last enqueue {last.seconds_ago:.0f} s ago" + (f" from {last.producer}" if named else ""))
     if spec.producers and not status.closed:
         parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
     if status.full:

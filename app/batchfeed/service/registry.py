@@ -17,14 +17,22 @@ def _stopping() -> Unavailable:
 
 class Service:
     def __init__(self, stores: Stores) -> None:
+        self.catalog = stores.catalog
         self._stores = stores
         self._queues: dict[tuple[str, str], QueueService] = {}
         self._creating = asyncio.Lock()
         self._stopped = False
 
     async def start(self) -> None:
-        for store in await self._stores.load():
-            await self._register(store).leases.check()
+        await self._stores.start()
+        for place in await self._stores.places():
+            await self._find(*place)
+
+    async def check_ready(self) -> None:
+        """Raise `Unavailable` unless queues can be served."""
+        if self._stopped:
+            raise _stopping()
+        await self._stores.check_ready()
 
     def stop(self) -> None:
         """Wake every waiter with `unavailable`, and refuse what comes later."""
@@ -44,10 +52,12 @@ class Service:
         async with self._creating:
             if self._stopped:
                 raise _stopping()
-            queue = self._queues.get((container, name))
+            queue = await self._find(container, name)
             if queue is None:
                 identity = Identity(container, name, fresh_id(), with_seeds(spec))
-                return self._register(await self._stores.create(identity)), True
+                queue = await self._serve(await self._stores.create(identity))
+                if queue.identity.incarnation == identity.incarnation:
+                    return queue, True
         existing = queue.identity.spec
         if differences := existing.differences(with_seeds(spec, like=existing)):
             raise SpecMismatch(
@@ -57,6 +67,8 @@ class Service:
 
     async def queue(self, container: str, name: str, incarnation: str | None = None) -> QueueService:
         queue = self._queues.get((container, name))
+        if queue is None or queue.identity.incarnation != incarnation:
+            queue = await self._find(container, name)  # Another server may have made it, or made it again.
         if queue is None:
             why = "" if incarnation is None else ": it was deleted, or was not durable and the server has restarted"
             raise NotFound(f"there is no queue {name!r} in container {container!r}{why}")
@@ -67,22 +79,46 @@ class Service:
             )
         return queue
 
+    async def containers(self) -> list[str]:
+        """Those that have a queue."""
+        return sorted({container for container, _ in await self._stores.places()})
+
     async def list_queues(self, container: str) -> list[QueueInfo]:
         infos = []
-        for queue in self._queues_in(container):
+        for queue in await self._queues_in(container):
             with suppress(NotFound):
                 infos.append(await queue.info())
         return infos
 
     async def delete_container(self, container: str) -> None:
-        for queue in self._queues_in(container):
+        for queue in await self._queues_in(container):
             with suppress(NotFound):
                 await queue.delete()
+        for key in await self.catalog.list(container=container):
+            await self.catalog.remove(key)
 
-    def _queues_in(self, container: str) -> list[QueueService]:
-        return [self._queues[key] for key in sorted(self._queues) if key[0] == container]
+    async def _queues_in(self, container: str) -> list[QueueService]:
+        places = [place for place in await self._stores.places() if place[0] == container]
+        return [queue for place in places if (queue := await self._find(*place))]
 
-    def _register(self, store: Store) -> QueueService:
-        key = store.identity.container, store.identity.name
-        self._queues[key] = QueueService(store, on_delete=lambda: self._queues.pop(key))
-        return self._queues[key]
+    async def _find(self, container: str, name: str) -> QueueService | None:
+        store = await self._stores.find(container, name)
+        return None if store is None else await self._serve(store)
+
+    async def _serve(self, store: Store) -> QueueService:
+        place = store.identity.container, store.identity.name
+        if known := self._queues.get(place):
+            if known.identity.incarnation == store.identity.incarnation:
+                return known
+            known.mark_deleted()
+
+        def forget() -> None:
+            if self._queues.get(place) is queue:
+                del self._queues[place]
+
+        queue = self._queues[place] = QueueService(store, forget)
+        if self._stopped:
+            queue.refuse_all(_stopping)
+        else:
+            await queue.leases.check()
+        return queue

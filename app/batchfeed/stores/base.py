@@ -12,6 +12,7 @@ from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
+from batchfeed.stores.catalog import Catalog
 
 
 class Undone(Unavailable):
@@ -44,12 +45,18 @@ class Full(NamedTuple):
     room_elsewhere: int  # About how many records would fit if other queues gave up what they may.
 
 
+class LastEnqueue(NamedTuple):
+    seconds_ago: float
+    producer: str | None
+
+
 @dataclass(frozen=True, slots=True)
 class Status:
     ready: int
     held: int
     nbytes: int
     closed: bool
+    sealed: bool  # Closed, with no enqueue still waiting.
     error: str | None
     counters: Counters
     consumers: list[ConsumerInfo]
@@ -58,16 +65,31 @@ class Status:
     # For each consumer, the step that each rank last asked for, if it has asked since the server started.
     asked: Mapping[str, Mapping[int, int]]
     full: Full | None
+    last_enqueue: LastEnqueue | None
+
+
+@dataclass(slots=True)
+class Listeners:
+    """What a store tells its service."""
+
+    # A waiter might now get on. A hint: it promises nothing.
+    changed: Callable[[], None] = lambda: None
+    # Another server has dealt to this consumer, regrouped it or removed it.
+    consumer_moved: Callable[[str], None] = lambda consumer: None
+    # Changes were undone, and a waiter may have made one before it parked.
+    undone: Callable[[str], None] = lambda cause: None
+    # Another server has deleted the queue.
+    deleted: Callable[[], None] = lambda: None
 
 
 class Store(Protocol):
-    """`enqueues_waiting` tells a closed queue that enqueues from before the close have yet to go in."""
+    """`enqueues_waiting` tells a closed queue that enqueues from before the close have yet to go in.
+
+    A store that several servers share knows that better itself, from `arrive` and `depart`.
+    """
 
     identity: Identity
-    # Called when a waiter might now get on. A hint: it promises nothing.
-    on_change: Callable[[], None]
-    # Called when changes were undone, since a waiter may have made one before it parked.
-    on_undo: Callable[[str], None]
+    listeners: Listeners
 
     async def status(self, enqueues_waiting: bool) -> Status: ...
 
@@ -81,8 +103,16 @@ class Store(Protocol):
     async def check_sizes(self, records: Records) -> None:
         """Refuse records among which is one that could never fit."""
 
-    async def append(self, records: Records, origin: Origin | None, came_before_close: bool) -> Appended:
-        """Skip the records that `origin` has sent before, and add as many of the rest as there is room for."""
+    async def arrive(self, waiter: str, has_place: bool) -> bool:
+        """Count an enqueue as waiting until it departs. False if it comes too late, after a close."""
+
+    async def depart(self, waiter: str, keep_seconds: float) -> None: ...
+
+    async def append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended:
+        """Skip the records that `origin` has sent before, and add as many of the rest as there is room for.
+
+        `waiter` is given if it arrived in time.
+        """
 
     async def check_can_fill(self, count: int, enqueues_waiting: bool) -> None: ...
 
@@ -92,7 +122,15 @@ class Store(Protocol):
 
     async def peek(self, count: int) -> Records: ...
 
-    async def close(self, error: str | None) -> None: ...
+    async def earliest(self, count: int) -> Records:
+        """Up to `count` ready records, those with the lowest ids, in that order."""
+
+    async def note(self, key: str) -> bytes | None: ...
+
+    async def set_note(self, key: str, value: bytes) -> bytes:
+        """Keep bytes with the queue, as safely as its records. The first value stays, and is the one returned."""
+
+    async def close(self, error: str | None, cancel_pending_enqueues: bool) -> None: ...
 
     async def destroy(self) -> None: ...
 
@@ -133,9 +171,21 @@ class Store(Protocol):
 class Stores(Protocol):
     """Makes and finds the stores of a service."""
 
-    async def load(self) -> list[Store]:
-        """The stores that an earlier run left behind."""
+    @property
+    def catalog(self) -> Catalog: ...
 
-    async def create(self, identity: Identity) -> Store: ...
+    async def start(self) -> None:
+        """Take up what an earlier run left behind."""
+
+    async def check_ready(self) -> None:
+        """Raise `Unavailable` unless queues can be served."""
+
+    async def places(self) -> list[tuple[str, str]]:
+        """The container and name of every queue, in order."""
+
+    async def find(self, container: str, name: str) -> Store | None: ...
+
+    async def create(self, identity: Identity) -> Store:
+        """The new store, or the one that another server has just made under that name."""
 
     async def aclose(self) -> None: ...

@@ -33,6 +33,14 @@ class Disk:
     def queue_files(self) -> list[Path]:
         return sorted(self.folder.glob("*.sqlite"))
 
+    @property
+    def catalog_path(self) -> Path:
+        return self.folder / "catalog.db"
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.queue_files()) or self.catalog_path.exists()
+
     def path_for(self, incarnation: str) -> Path:
         return self.folder / f"{incarnation}.sqlite"
 

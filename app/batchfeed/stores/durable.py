@@ -6,8 +6,8 @@ returns, so if a commit fails no caller has seen its effect, and the store can g
 
 import asyncio
 import logging
+import sqlite3
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -42,7 +42,6 @@ class DurableStore(MemoryStore):
         self._committer = Committer(disk, journal, self._live_bytes, self._snapshot, self._go_back)
         self._refuse_until = 0.0
         self._outage: str | None = None
-        self.on_destroy: Callable[[], None] = lambda: None
 
     @property
     def _core(self) -> QueueCore:
@@ -79,9 +78,20 @@ class DurableStore(MemoryStore):
     async def sync(self) -> None:
         await self._committer.sync()
 
+    async def note(self, key: str) -> bytes | None:
+        if key not in self._notes and (value := await self._disk.run(lambda: self._journal.note(key))) is not None:
+            self._notes[key] = value
+        return self._notes.get(key)
+
+    async def set_note(self, key: str, value: bytes) -> bytes:
+        try:
+            await self._disk.run(lambda: self._journal.add_note(key, value))
+        except (sqlite3.Error, OSError) as error:
+            raise ResourceExhausted(f"the server's disk refused a write ({error})") from None
+        return await super().set_note(key, await self.note(key) or value)
+
     async def destroy(self) -> None:
         self._committer.stop()
-        self.on_destroy()
         await super().destroy()
         await self._disk.run(self._journal.delete)
         await self._disk.run(self._disk.sync_folder)
@@ -98,7 +108,7 @@ class DurableStore(MemoryStore):
 
     async def _go_back(self, cause: str) -> None:
         self._outage = cause
-        self.on_undo(cause)
+        self.listeners.undone(cause)
         self._adopt(QueueState(self.identity.spec))
         while self._outage is not None:
             try:
@@ -107,4 +117,4 @@ class DurableStore(MemoryStore):
             except DataLoss as error:
                 _log.error("%s", error)
                 await asyncio.sleep(REFUSE_SECONDS)
-        self.on_change()
+        self.listeners.changed()

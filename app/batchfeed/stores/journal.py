@@ -63,6 +63,13 @@ class _Chunk(NamedTuple):
     live: slice  # Its part of the sorted live ids.
 
 
+def check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InvalidArgument(
+            f"{path} is in format {version}, and this batchfeed reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
 class Journal:
     def __init__(self, path: Path, new: Identity | None = None) -> None:
         """Open the file, or create it for a `new` queue. `identity` is None if its creation was cut short."""
@@ -82,10 +89,7 @@ class Journal:
         # Exclusive locking does without the memory-mapped index, which a full disk would turn into a crash.
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = self._pragma("user_version")
-        if version > FORMAT_VERSION:
-            raise InvalidArgument(
-                f"{self.path} is in format {version}, and this batchfeed reads up to {FORMAT_VERSION}; upgrade it"
-            )
+        check_version(self.path, version)
         settings = [f"page_size = {_PAGE_BYTES}", "auto_vacuum = INCREMENTAL"] if new else []
         settings += ["journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = OFF"]
         settings += [f"wal_autocheckpoint = {_LOG_BYTES // _PAGE_BYTES}", f"journal_size_limit = {2 * _LOG_BYTES}"]
@@ -124,6 +128,19 @@ class Journal:
             self._db.execute("INSERT INTO commands (commands) VALUES (?)", (orjson.dumps(commands),))
             if any(records is not None for _, records in entries):
                 self._claim_room()
+
+    def note(self, key: str) -> bytes | None:
+        with self._reading():
+            if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'notes'").fetchall():
+                return None
+            rows = self._db.execute("SELECT value FROM notes WHERE key = ?", (key,)).fetchall()
+        return rows[0][0] if rows else None
+
+    def add_note(self, key: str, value: bytes) -> None:
+        with self._transaction():
+            self._db.execute("CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+            self._db.execute("INSERT OR IGNORE INTO notes VALUES (?, ?)", (key, value))
+            self._claim_room()
 
     def load(self) -> QueueState:
         assert self.identity is not None

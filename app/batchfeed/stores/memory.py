@@ -16,8 +16,9 @@ from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
 from batchfeed.stores import dealing
-from batchfeed.stores.base import Appended, Circumstances, Hold, Status, Store
+from batchfeed.stores.base import Appended, Circumstances, Hold, LastEnqueue, Listeners, Status, Store
 from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.catalog import MemoryCatalog
 from batchfeed.stores.limits import ByteLimits
 from batchfeed.stores.state import QueueState
 
@@ -29,10 +30,12 @@ MAX_FETCH_BYTES = 8 * 2**20
 class MemoryStore:
     def __init__(self, identity: Identity, budget: MemoryBudget, clock: Callable[[], float] = time.monotonic) -> None:
         self.identity = identity
-        self.on_change: Callable[[], None] = lambda: None
-        self.on_undo: Callable[[str], None] = lambda cause: None
+        self.listeners = Listeners()
+        self.on_destroy: Callable[[], object] = lambda: None
+        self._notes: dict[str, bytes] = {}
+        self._last_enqueue: tuple[float, str | None] | None = None
         self._clock = clock
-        self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.on_change())
+        self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.listeners.changed())
         self._hold_ids = counting()
         self._adopt(QueueState(identity.spec))
 
@@ -51,15 +54,16 @@ class MemoryStore:
     def _apply(self, command: commands.Command, records: Records | None = None) -> None:
         self._state.apply(command, records)
         self._limits.account_for(self._state.slab)
-        self.on_change()
+        self.listeners.changed()
 
     async def status(self, enqueues_waiting: bool) -> Status:
-        core = self._core
+        core, last = self._core, self._last_enqueue
         return Status(
             ready=len(core.order),
             held=core.held,
             nbytes=self._state.slab.nbytes,
             closed=core.closed,
+            sealed=rules.is_sealed(core, enqueues_waiting),
             error=core.error,
             counters=Counters(
                 enqueued=core.enqueued, acknowledged=core.acknowledged, returned=core.returned, skipped=core.skipped
@@ -69,6 +73,7 @@ class MemoryStore:
             asked=self._asked,
             reports=dict(core.producers.reports),
             full=self._limits.reached(enqueues_waiting),
+            last_enqueue=LastEnqueue(self._clock() - last[0], last[1]) if last else None,
         )
 
     async def is_closed(self) -> bool:
@@ -83,18 +88,25 @@ class MemoryStore:
     async def check_sizes(self, records: Records) -> None:
         self._limits.check_each_fits(records)
 
-    async def append(self, records: Records, origin: Origin | None, came_before_close: bool) -> Appended:
+    async def arrive(self, waiter: str, has_place: bool) -> bool:
+        return has_place or not self._core.closed
+
+    async def depart(self, waiter: str, keep_seconds: float) -> None:
+        pass
+
+    async def append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended:
         core, producer = self._core, origin.producer if origin else None
         skipped = core.producers.already_stored(origin, len(records)) if origin else 0
         if skipped == len(records):
             return Appended(0, skipped)
-        rules.check_takes_records(core, producer, came_before_close)
+        rules.check_takes_records(core, producer, came_before_close=waiter is not None)
         if producer:
             core.producers.check_room_for(producer)
         fresh = records.slice(skipped, min(len(records), skipped + rules.room(core)))
         fresh = fresh.slice(0, self._limits.admit(fresh))
         if len(fresh):
             self._apply(commands.Append(len(fresh), producer), fresh)
+            self._last_enqueue = self._clock(), producer
         return Appended(len(fresh), skipped)
 
     async def check_can_fill(self, count: int, enqueues_waiting: bool) -> None:
@@ -115,11 +127,22 @@ class MemoryStore:
     async def peek(self, count: int) -> Records:
         return self._state.slab.get(self._core.order.peek(count))
 
-    async def close(self, error: str | None) -> None:
+    async def earliest(self, count: int) -> Records:
+        slots = self._core.order.slots()
+        return self._state.slab.get(slots[np.argsort(self._state.slab.ids[slots], kind="stable")[:count]])
+
+    async def note(self, key: str) -> bytes | None:
+        return self._notes.get(key)
+
+    async def set_note(self, key: str, value: bytes) -> bytes:
+        return self._notes.setdefault(key, value)
+
+    async def close(self, error: str | None, cancel_pending_enqueues: bool) -> None:
         if not self._core.closed or (error is not None and self._core.error is None):
             self._apply(commands.Close(error))
 
     async def destroy(self) -> None:
+        self.on_destroy()
         self._adopt(QueueState(self.identity.spec))
 
     async def producer(self, producer: str) -> ProducerInfo:
@@ -276,16 +299,32 @@ class MemoryStores:
     """Stores with no disk behind them."""
 
     def __init__(self, budget: MemoryBudget | None = None, clock: Callable[[], float] = time.monotonic) -> None:
+        self.catalog = MemoryCatalog()
         self._budget = budget or MemoryBudget()
         self._clock = clock
+        self._stores: dict[tuple[str, str], MemoryStore] = {}
 
-    async def load(self) -> list[Store]:
-        return []
+    async def start(self) -> None:
+        pass
+
+    async def check_ready(self) -> None:
+        pass
+
+    async def places(self) -> list[tuple[str, str]]:
+        return sorted(self._stores)
+
+    async def find(self, container: str, name: str) -> Store | None:
+        return self._stores.get((container, name))
 
     async def create(self, identity: Identity) -> Store:
         if identity.spec.durable:
             raise InvalidArgument("a durable queue needs a server: run `batchfeed serve`")
-        return MemoryStore(identity, self._budget, self._clock)
+        return self._keep(MemoryStore(identity, self._budget, self._clock))
+
+    def _keep(self, store: MemoryStore) -> Store:
+        place = store.identity.container, store.identity.name
+        self._stores[place], store.on_destroy = store, lambda: self._stores.pop(place)
+        return store
 
     async def aclose(self) -> None:
         pass

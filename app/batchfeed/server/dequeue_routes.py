@@ -1,0 +1,40 @@
+"""The routes that give records with no consumer."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from batchfeed.batching.finish import finish, finish_one
+from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
+from batchfeed.errors import InvalidArgument
+from batchfeed.server import documents, exchange
+from batchfeed.server.queries import DequeueQuery, PeekQuery
+from batchfeed.server.queue_routes import QUEUE
+from batchfeed.server.routing import Routes, queue_of
+
+routes = Routes("queues")
+
+
+@routes.add(
+    "POST", QUEUE + "/dequeue", {200: [documents.BatchAnswer, documents.RecordAnswer]}, binary=True, role="consume"
+)
+async def dequeue(request: Request, query: DequeueQuery) -> Response:
+    """Remove a record or a batch
+
+    At most once: if the answer is lost, so are its records. A consumer loses nothing.
+    """
+    queue, wait = await queue_of(request, query), exchange.wait_for(request, query)
+    if await exchange.read_document(request):
+        raise InvalidArgument("dequeue takes no body; put its options in the query, as in ?n=64")
+    if query.n is None:
+        return await queue.deliver(None, wait, lambda records: exchange.record_response(request, finish_one(records)))
+    recipe = dequeue_recipe(queue.forms, query.n, query.up_to, query.shape_options())
+    return await queue.deliver(
+        recipe.spec, wait, lambda records: exchange.batch_response(request, finish(records, recipe))
+    )
+
+
+@routes.add("GET", QUEUE + "/peek", {200: [documents.BatchAnswer]}, binary=True, role="observe")
+async def peek(request: Request, query: PeekQuery) -> Response:
+    """Show ready records, and change nothing"""
+    queue = await queue_of(request, query)
+    return exchange.batch_response(request, await queue.peek(peek_recipe(queue.forms, query.n, query.layout)))

@@ -1,0 +1,94 @@
+"""What all calls on one queue share: its store, its two lines of waiters, and the reasons why they wait."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+from batchfeed.errors import (
+    BatchfeedError,
+    NotFound,
+)
+from batchfeed.protocol import Identity
+from batchfeed.schema.component import Form
+from batchfeed.schema.queue import forms_of
+from batchfeed.schema.status import WaiterInfo
+from batchfeed.service import reasons
+from batchfeed.service.leases import LeaseTimer
+from batchfeed.service.reasons import Demand, Offer
+from batchfeed.service.waiting import Line, Place, WaitingRoom
+from batchfeed.stores.base import Listeners, Status, Store, Undone
+
+MAX_ERROR_LENGTH = 2000
+
+
+class QueueCalls:
+    def __init__(self, store: Store, on_delete: Callable[[], object]) -> None:
+        self.identity: Identity = store.identity
+        self.forms: Sequence[Form] = forms_of(store.identity.spec)
+        self._store = store
+        self._on_delete = on_delete
+        self._offers: Line[Offer] = Line()
+        self._demands: Line[Demand] = Line()
+        self._room = WaitingRoom(self._offers, self._demands)
+        self.leases = LeaseTimer(store, self._waiting_consumers)
+        self._refusal: Callable[[], BatchfeedError] | None = None
+        store.listeners = Listeners(
+            changed=self._room.changed,
+            consumer_moved=self._send_back_fetches,
+            undone=lambda cause: self._dismiss_all(lambda: Undone(cause)),
+            deleted=self.mark_deleted,
+        )
+
+    def mark_deleted(self) -> None:
+        name = self.identity.name
+        self.refuse_all(lambda: NotFound(f"queue {name!r} was deleted"))
+        self._on_delete()
+
+    def refuse_all(self, error: Callable[[], BatchfeedError]) -> None:
+        """Wake every waiter with an error, and give the same to every later call."""
+        self._refusal = error
+        self.leases.stop()
+        self._dismiss_all(error)
+
+    def _dismiss_all(self, error: Callable[[], BatchfeedError]) -> None:
+        self._room.dismiss_all(self._offers, error)
+        self._room.dismiss_all(self._demands, error)
+
+    @asynccontextmanager
+    async def _call(self, *, settle: bool = True) -> AsyncIterator[None]:
+        """No answer, not even an error, leaves before what it tells of is safe.
+
+        A block must not suspend after a change, except in line: `sync` would miss an undoing in between.
+        """
+        if settle:
+            await self._room.settled()
+        if self._refusal is not None:
+            raise self._refusal()
+        try:
+            yield
+        except BatchfeedError:
+            await self._store.sync()
+            raise
+        await self._store.sync()
+
+    def _send_back_fetches(self, consumer: str) -> None:
+        """The consumer has changed, so its waiting ranks look again, wherever they are in line."""
+        for place in self._demands.places:
+            if place.want.seat is not None and place.want.seat.consumer == consumer:
+                place.dismiss()
+
+    def _waiting_consumers(self) -> set[str]:
+        return {place.want.seat.consumer for place in self._demands.places if place.want.seat is not None}
+
+    async def _reason(self, place: Place[Offer] | Place[Demand]) -> str:
+        return self._describe(await self._store.status(bool(self._offers)), place, place.ahead).reason
+
+    def _describe(self, status: Status, place: Place[Offer] | Place[Demand], ahead: int) -> WaiterInfo:
+        want, spec, seconds = place.want, self.identity.spec, round(time.monotonic() - place.since, 3)
+        if isinstance(want, Offer):
+            reason = reasons.why_offer_waits(spec, status, want, ahead)
+            return WaiterInfo(operation="enqueue", id=want.producer, seconds=seconds, reason=reason)
+        reason = reasons.why_demand_waits(spec, status, want, ahead)
+        if want.seat is None:
+            return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
+        return WaiterInfo(operation="fetch", id=want.seat.consumer, seconds=seconds, reason=reason)
