@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
 from batchfeed.protocol import Wait
+from batchfeed.service.tallies import WaitClock
 
 # How long a place is kept for a caller who said that it would call again.
 KEEP_PLACE_SECONDS = 5.0
@@ -40,6 +41,7 @@ class Line(Generic[Want]):
     absent: dict[str, _Absence] = field(default_factory=dict)
     # Something has changed since the head last tried.
     due: bool = False
+    waits: WaitClock = field(default_factory=WaitClock)
 
     def __bool__(self) -> bool:
         return bool(self.places or self.absent)
@@ -114,6 +116,7 @@ class Place(Generic[Want]):
         loop = asyncio.get_running_loop()
         if not self._has_slept:
             self._has_slept = True
+            self.line.waits.start(time.monotonic())
             if self._wait.timeout is not None:
                 self._alarms.append(loop.call_later(self._wait.timeout, self._expire))
             if self._wait.abandoned is not None:
@@ -130,6 +133,8 @@ class Place(Generic[Want]):
         self.dismiss(CallerLeft("the caller went away"))
 
     def disarm(self) -> None:
+        if self._has_slept:
+            self.line.waits.stop(time.monotonic())
         for alarm in self._alarms:
             alarm.cancel()
 

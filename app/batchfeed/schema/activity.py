@@ -1,0 +1,136 @@
+"""What the status page and the commands are told. However large a queue is, these documents stay small."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from batchfeed.schema.base import Document
+from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.status import Counters, WaiterInfo
+
+Cause = Literal["producers", "floor", "slow_rank", "memory", "trainers", "ending", "failed", "finished", "none"]
+
+
+class Measured(Document):
+    """What the server that answers has seen since it started. Other servers over its store have their own."""
+
+    waiting_trainers: int
+    waiting_producers: int
+    starved_share: float = Field(description="The part of the last 10 s in which some trainer found no batch ready.")
+    blocked_share: float = Field(description="The part of the last 10 s in which some producer found no room.")
+    starved_seconds: float = Field(description="Summed over trainers, with waits that are still going on.")
+    blocked_seconds: float
+    padding_efficiency: float | None = Field(description="The real part of the elements of recent padded batches.")
+    rank_lag_seconds: float = Field(description="The greatest `lag_seconds` of any running consumer's ranks.")
+    resent: int = Field(description="Records in steps that a rank was sent again.")
+
+
+class QueueSummary(Document):
+    """How a queue is doing, and what holds it up."""
+
+    name: str
+    container: str
+    incarnation: str
+    cause: Cause
+    verdict: str = Field(description="The cause in one sentence, for people.")
+    kind: str
+    size: int
+    held: int
+    bytes: int
+    capacity: int | None = Field(description="null for no bound.")
+    min_after_dequeue: int
+    max_bytes: int | None
+    closed: bool
+    counters: Counters
+    enqueue_rate: float = Field(description="Records a second, over the last 10 s.")
+    delivery_rate: float
+    this_server: Measured
+
+
+class ProducerStatus(Document):
+    id: str
+    records: int = Field(description="All of a named producer's; of another, those that came through this server.")
+    finished: bool
+    idle_seconds: float | None = Field(description="Since its last record came through this server.")
+    error: str | None
+
+
+class RankStatus(Document):
+    rank: int
+    acked: int = Field(description="The first step that it has not acknowledged.")
+    asked: int | None = Field(description="The step that it last asked for.")
+    lag: int = Field(description="Steps behind the leading rank: by `acked`, or by `asked` where those are level.")
+    lag_seconds: float = Field(description="How long ago the leading rank was where this one is.")
+
+
+class ConsumerStatus(Document):
+    id: str
+    world_size: int
+    step: int
+    next_step: int
+    held: int
+    held_bytes: int
+    ended: bool
+    ranks: list[RankStatus] = Field(description="Of a large world, those furthest behind.")
+
+
+class Lengths(Document):
+    """A histogram of a sample of the latest records that came through this server."""
+
+    component: str
+    unit: Literal["elements", "bytes"] = Field(description="Along the first variable axis; bytes for fixed strings.")
+    start: int
+    width: int
+    counts: list[int] = Field(description="Bin i begins at `start + i * width`. The last also takes any longer.")
+    min: int
+    median: int
+    p99: int
+    max: int
+
+
+class History(Document):
+    """Records that went through this server in each of the last 120 whole seconds."""
+
+    enqueued: list[int]
+    delivered: list[int]
+
+
+class QueueStatus(QueueSummary):
+    """A queue in detail. Its lists are cut short, and put first what most needs a look."""
+
+    spec: QueueSpec
+    error: str | None
+    waiters: list[WaiterInfo]
+    producers: list[ProducerStatus]
+    producer_count: int
+    consumers: list[ConsumerStatus]
+    consumer_count: int
+    lengths: list[Lengths]
+    history: History
+
+
+class ServerStatus(Document):
+    """The queues that the caller may see."""
+
+    version: str
+    containers: list[str]
+    queue_count: int = Field(description="Those that match, including any beyond `limit`.")
+    queues: list[QueueSummary]
+
+
+class ValuePreview(Document):
+    component: str
+    shape: list[int]
+    text: str = Field(description="The beginning of the value.")
+    image: str | None = Field(description="A `data:` URL, if the value is a picture or has the shape of one.")
+
+
+class RecordPreview(Document):
+    id: int
+    values: list[ValuePreview]
+
+
+class Preview(Document):
+    """Ready records as stored, cut short."""
+
+    records: list[RecordPreview]

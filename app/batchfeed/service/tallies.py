@@ -1,0 +1,55 @@
+"""Sums that remember the last two minutes. They are told the time, and do nothing between calls."""
+
+HISTORY_SECONDS = 120
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.total = 0.0
+        self._by_second: dict[int, float] = {}
+
+    def add(self, now: float, amount: float) -> None:
+        self.total += amount
+        second = int(now)
+        if second not in self._by_second and len(self._by_second) > HISTORY_SECONDS:
+            del self._by_second[next(iter(self._by_second))]
+        self._by_second[second] = self._by_second.get(second, 0.0) + amount
+
+    def seconds(self, now: float, count: int) -> list[float]:
+        """The amount of each of the last `count` seconds. The last of them is still running."""
+        return [self._by_second.get(second, 0.0) for second in range(int(now) - count + 1, int(now) + 1)]
+
+
+class WaitClock:
+    """Times the waits in one line, including those that are still going on."""
+
+    def __init__(self) -> None:
+        self._waiting = 0
+        self._since = 0.0
+        self._caller_seconds = 0.0
+        self._occupied = Tally()
+
+    def start(self, now: float) -> None:
+        self._catch_up(now)
+        self._waiting += 1
+
+    def stop(self, now: float) -> None:
+        self._catch_up(now)
+        self._waiting -= 1
+
+    def caller_seconds(self, now: float) -> float:
+        """Two callers who wait for a second count for two."""
+        self._catch_up(now)
+        return self._caller_seconds
+
+    def occupied(self, now: float) -> Tally:
+        """The time in which anyone waited."""
+        self._catch_up(now)
+        return self._occupied
+
+    def _catch_up(self, now: float) -> None:
+        if self._waiting:
+            self._caller_seconds += self._waiting * (now - self._since)
+            for second in range(int(max(self._since, now - HISTORY_SECONDS)), int(now) + 1):
+                self._occupied.add(second, min(now, second + 1) - max(self._since, second))
+        self._since = max(self._since, now)
