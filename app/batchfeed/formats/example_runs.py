@@ -40,7 +40,7 @@ def _field_start(size: int) -> bytes:
 
 
 class _Joiner(dict[int, bytes]):
-    """Remembers what goes before a message of each size. A stated size keeps a broken one from running into the next."""
+    """Remembers what goes before a message of each size. The size keeps a broken one from running into the next."""
 
     def __init__(self, mark: Any) -> None:
         data = mark.SerializeToString()

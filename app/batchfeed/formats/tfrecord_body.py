@@ -1,0 +1,57 @@
+"""An enqueue's body that is a TFRecord file of Examples."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument, TooLarge
+from batchfeed.formats.example_records import ExampleDecoder, renumbered
+from batchfeed.formats.streams import open_stream
+from batchfeed.formats.tfrecord import tfrecord_chunks
+from batchfeed.records.records import Column, Records
+from batchfeed.records.rows import Bytes, Rows
+from batchfeed.schema.limits import Limits
+from batchfeed.schema.queue import QueueSpec
+
+MEDIA_TYPE = "application/x-tfrecord"
+
+# Compression, defaults and images make records larger than their body, which is all that the server has made room for.
+_LARGEST_GROWTH = 64
+_ALWAYS_ALLOWED_BYTES = 64 * 2**20
+
+
+def read_tfrecord_body(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
+    """All the records, or an error. It may take long, so it is for a worker thread."""
+    room = min(limits.body_bytes, max(_ALWAYS_ALLOWED_BYTES, _LARGEST_GROWTH * len(body)))
+    decoder = ExampleDecoder.of(spec, room)
+    parts, nbytes = [], 0
+    with open_stream(io.BytesIO(body.data), name="the body") as stream:
+        for chunk in tfrecord_chunks(stream, max_record_bytes=min(room, limits.record_bytes)):
+            if chunk.end.index > limits.batch_records:
+                raise limits.too_large("batch_records", f"the body has {chunk.end.index} records or more")
+            try:
+                parts.append(decoder.decode(chunk.values))
+            except InvalidArgument as error:
+                if "record" not in error.details:
+                    raise
+                error.details["offset"] = chunk.offsets[error.details["record"]]
+                raise renumbered(error, chunk.first + error.details["record"]) from None
+            nbytes += parts[-1].nbytes + sum(column.lengths.nbytes for column in parts[-1].columns)
+            if max(nbytes, chunk.end.offset) > room:
+                raise TooLarge(f"the body's {len(body)} bytes unpack to over {room}; send it in parts")
+    return _joined(parts or [decoder.decode([])])
+
+
+def _joined(parts: Sequence[Records]) -> Records:
+    if len(parts) == 1:
+        return parts[0]
+    return Records([_joined_column(columns) for columns in zip(*(part.columns for part in parts), strict=True)])
+
+
+def _joined_column(columns: Sequence[Column]) -> Column:
+    parts = (
+        Rows(np.concatenate([rows.sizes for rows in pieces]), np.concatenate([rows.packed() for rows in pieces]))
+        for pieces in zip(*(column.parts for column in columns), strict=True)
+    )
+    return Column(columns[0].form, np.concatenate([column.lengths for column in columns]), *parts)
