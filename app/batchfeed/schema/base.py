@@ -55,7 +55,7 @@ Count = Annotated[int, Field(strict=True, ge=0, le=MAX_INT64), BeforeValidator(p
 Positive = Annotated[int, Field(strict=True, ge=1, le=MAX_INT64), BeforeValidator(plain_number)]
 
 
-def _describe(error: ValidationError) -> str:
+def describe(error: ValidationError) -> str:
     problems = []
     for problem in error.errors(include_url=False)[:5]:
         where = "".join(f"[{part}]" if isinstance(part, int) else f".{brief(part)[1:-1]}" for part in problem["loc"])
@@ -74,7 +74,7 @@ class Spec(BaseModel):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            raise InvalidArgument(_describe(error)) from None
+            raise InvalidArgument(describe(error)) from None
 
     @classmethod
     def parse(cls, document: object) -> Self:
@@ -85,7 +85,12 @@ class Spec(BaseModel):
     def differences(self, wanted: Self) -> dict[str, str]:
         """The fields in which `wanted` differs, each with a phrase that says how."""
         ours, theirs = self.model_dump(mode="json"), wanted.model_dump(mode="json")
-        return {key: f"{key} is {ours[key]!r}, not {theirs[key]!r}" for key in ours if ours[key] != theirs[key]}
+        # A field that a dump leaves out has its default.
+        pairs = {
+            key: (ours.get(key, field.default), theirs.get(key, field.default))
+            for key, field in type(self).model_fields.items()
+        }
+        return {key: f"{key} is {own!r}, not {other!r}" for key, (own, other) in pairs.items() if own != other}
 
 
 class Document(BaseModel):

@@ -5,11 +5,12 @@ from typing import Annotated, Literal, Self, TypedDict, TypeVar
 from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_RECORDS, Count, Name, Positive, Spec, plain_number
+from batchfeed.schema.base import MAX_RECORDS, Count, Flag, Name, Positive, Spec, plain_number
 
 Layout = Literal["padded", "ragged", "sparse", "raw"]
 Last = Literal["partial", "pad", "leave"]
 Side = Literal["left", "right"]
+TransformOn = Literal["client", "server"]
 TooLong = Literal["error", "truncate", "skip"]
 Size = Annotated[Count, Field(le=MAX_RECORDS)]
 PositiveSize = Annotated[Positive, Field(le=MAX_RECORDS)]
@@ -30,6 +31,7 @@ class ShapeOptions(TypedDict, total=False):
     """The fields of `BatchSpec` that say what a batch looks like, as keyword arguments."""
 
     layout: Layout
+    training: bool | None
     pad_to: int | dict[str, int] | None
     pad_to_multiple_of: int | dict[str, int] | None
     pad_side: Side | dict[str, Side] | None
@@ -47,6 +49,11 @@ class BatchSpec(Spec):
         description="Rows in a batch; with `max_tokens`, the most. `n` is another spelling.",
     )
     layout: Layout = "padded"
+    training: Flag | None = Field(
+        default=None,
+        exclude_if=lambda training: training is None,
+        description="Required where the queue has augmentation. false gives preprocessing alone, and fits nothing.",
+    )
     last: Last | None = Field(
         default=None,
         description="What becomes of a closed queue's last few records: a short batch (the default for one rank), "

@@ -1,14 +1,15 @@
 """A component: one named tensor of every record."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Sequence
+from operator import not_
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_RECORDS, Integer, Spec, brief
+from batchfeed.schema.base import Spec, brief
 from batchfeed.schema.dtypes import (
     STRING_DTYPES,
     Array,
@@ -19,24 +20,15 @@ from batchfeed.schema.dtypes import (
     json_value,
     numpy_dtype,
 )
+from batchfeed.schema.pipeline import MAX_STEPS, AugmentationStep, Pipeline, PreprocessingStep
+from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Shape
+from batchfeed.schema.steps import Tensor
 
-VARIABLE = -1
-MAX_RANK = 32
-MAX_ELEMENTS = MAX_RECORDS
+__all__ = ["DEFAULT_INPUT_NAME", "MAX_ELEMENTS", "MAX_RANK", "VARIABLE", "Component", "Form", "Shape"]
+
+DEFAULT_INPUT_NAME = "InputData"
 
 _ABSENT: Any = object()
-
-
-def _variable_as_minus_one(size: object) -> object:
-    return VARIABLE if size is None or (size == 0 and not isinstance(size, bool | float)) else size
-
-
-Dimension = Annotated[
-    Integer,
-    Field(ge=VARIABLE, le=MAX_ELEMENTS),
-    BeforeValidator(_variable_as_minus_one, json_schema_input_type=int | None),
-]
-Shape = Annotated[tuple[Dimension, ...], Field(max_length=MAX_RANK)]
 
 
 class Component(Spec):
@@ -48,6 +40,12 @@ class Component(Spec):
         (), description="A record's shape. -1, 0 or null marks a variable dimension; a null shape allows any rank."
     )
     pad_value: Any = Field(None, validate_default=True, description='What padding holds: 0, false or "" by default.')
+    data_preprocessing: tuple[PreprocessingStep, ...] = Field(
+        (), max_length=MAX_STEPS, exclude_if=not_, description="Steps that every delivered record goes through."
+    )
+    data_augmentation: tuple[AugmentationStep, ...] = Field(
+        (), max_length=MAX_STEPS, exclude_if=not_, description="Random steps that come first, for training only."
+    )
 
     def __init__(
         self,
@@ -56,10 +54,47 @@ class Component(Spec):
         dtype: str | type | np.dtype[Any] = _ABSENT,
         shape: Sequence[int | None] | None = (),
         pad_value: Any = None,
+        *,
+        data_preprocessing: Iterable[Any] | None = None,
+        data_augmentation: Iterable[Any] | None = None,
         **unknown: Any,
     ) -> None:
         given = {"name": name, "dtype": dtype, "shape": shape, "pad_value": pad_value, **unknown}
+        pipelines = {"data_preprocessing": data_preprocessing, "data_augmentation": data_augmentation}
+        given |= {key: steps for key, steps in pipelines.items() if steps is not None}
         super().__init__(**{key: value for key, value in given.items() if value is not _ABSENT})
+
+    @property
+    def batch_shape(self) -> tuple[int | None, ...] | None:
+        """The shape as TFLearn spells it: with a batch axis, and None for any size."""
+        return None if self.shape is None else (None, *(None if size == VARIABLE else size for size in self.shape))
+
+    @property
+    def placeholder(self) -> "Component":
+        """The component without its preprocessing and augmentation."""
+        return Component(self.name, self.dtype, self.shape, self.pad_value)
+
+    def delivered(self, training: bool = False) -> "Component":
+        """The component as it comes out of its steps."""
+        if (pipeline := _pipeline_of(self)) is None:
+            return self
+        dtype, shape = pipeline.outcome(training).tensor
+        pad_value = self.pad_value
+        if self.dtype != dtype and (self.dtype in STRING_DTYPES or dtype in STRING_DTYPES):
+            pad_value = None
+        elif self.dtype == "bool" != dtype:
+            pad_value = int(pad_value)
+        if pipeline.padding is not None and pipeline.padding.value is not None:
+            pad_value = pipeline.padding.value
+        return Component(self.name, dtype, shape, pad_value)
+
+    @model_validator(mode="after")
+    def _check_pipeline(self) -> Self:
+        if (pipeline := _pipeline_of(self)) is not None:
+            pipeline.check()
+            for training in (True, False):
+                self.delivered(training)
+        return self
 
     @field_validator("name")
     @classmethod
@@ -88,6 +123,14 @@ class Component(Spec):
         return json_value(cast_numbers([0 if value is None else value], numpy_dtype(dtype))[0].item())
 
 
+def _pipeline_of(component: Component) -> Pipeline | None:
+    if not (component.data_augmentation or component.data_preprocessing):
+        return None
+    if component.shape is None:
+        raise InvalidArgument("preprocessing and augmentation need a declared shape; its sizes may be variable")
+    return Pipeline(Tensor(component.dtype, component.shape), component.data_augmentation, component.data_preprocessing)
+
+
 class Form:
     """What the data path needs to know of a component, worked out once."""
 
@@ -102,6 +145,12 @@ class Form:
         self.variable_axes = [axis for axis, size in enumerate(axes) if size == VARIABLE]
         self.fixed_elements = abs(math.prod(axes))
         self.fill = self._fill(component)
+        self.pipeline = _pipeline_of(component)
+        self._delivered = [Form(component.delivered(training)) for training in (False, True)] if self.pipeline else []
+
+    def delivered(self, training: bool) -> "Form":
+        """The form that comes out of the pipeline, and has none itself."""
+        return self._delivered[training] if self._delivered else self
 
     def _fill(self, component: Component) -> Array:
         if not self.is_string:

@@ -1,5 +1,6 @@
 """The spec of a queue."""
 
+import math
 import re
 import secrets
 from collections import Counter
@@ -9,11 +10,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec
-from batchfeed.schema.component import Component, Form, Shape
+from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, Form, Shape
 from batchfeed.schema.dtypes import DType, dtype_name
+from batchfeed.schema.steps import MAX_ZCA_FEATURES, ZcaWhitening
 
 UNBOUNDED = -1
 MAX_COMPONENTS = 1024
+DEFAULT_FIT_RECORDS = 1000
+MAX_FITTED_NUMBERS = 2 * MAX_ZCA_FEATURES**2 + 2**20
 
 
 def _seed_from_text(seed: object) -> object:
@@ -66,6 +70,11 @@ class QueueSpec(Spec):
     max_bytes: Positive | None = Field(None, description="The most bytes in ready and held records together.")
     producers: Positive | None = Field(None, description="Close once this many named producers have finished.")
     durable: Flag = Field(False, description="Answer only when a change is on disk.")
+    fit_records: Annotated[Positive, Field(le=MAX_RECORDS)] = Field(
+        DEFAULT_FIT_RECORDS,
+        exclude_if=lambda count: count == DEFAULT_FIT_RECORDS,
+        description="Statistics that preprocessing was not given are fitted over this many of the first records.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -80,6 +89,15 @@ class QueueSpec(Spec):
         if fields.get("kind") == "priority":
             components.insert(0, {"name": "priority", "dtype": "int64", "shape": []})
         return {**fields, "components": components}
+
+    @field_validator("components")
+    @classmethod
+    def _number_default_names(cls, components: tuple[Component, ...]) -> tuple[Component, ...]:
+        numbered = list(components)
+        unnamed = [index for index, component in enumerate(components) if component.name == DEFAULT_INPUT_NAME]
+        for number, index in enumerate(unnamed[1:], 1):
+            numbered[index] = components[index].model_copy(update={"name": f"{DEFAULT_INPUT_NAME}_{number}"})
+        return tuple(numbered)
 
     @field_validator("capacity")
     @classmethod
@@ -102,7 +120,26 @@ class QueueSpec(Spec):
         first = self.components[0]
         if self.kind == "priority" and (first.dtype, first.shape) != ("int64", ()):
             raise InvalidArgument(f"a priority queue's first component, {first.name!r}, must be an int64 scalar")
+        if any(component.data_preprocessing or component.data_augmentation for component in self.components):
+            _check_pipelines(forms_of(self))
         return self
+
+
+def _check_pipelines(forms: tuple[Form, ...]) -> None:
+    pipelines = [form.pipeline for form in forms if form.pipeline]
+    numbers = 0
+    for pipeline in pipelines:
+        for stage in pipeline.fitted:
+            shape = pipeline.outcome(True, before=stage).tensor.shape
+            channels = shape[-1] if getattr(stage.step, "per_channel", False) else 1
+            numbers += math.prod(shape) ** 2 if isinstance(stage.step, ZcaWhitening) else channels
+    if numbers > MAX_FITTED_NUMBERS:
+        raise InvalidArgument(
+            f"the fitted statistics would be {numbers} numbers, over the limit of {MAX_FITTED_NUMBERS}"
+        )
+    # Custom steps run on records that a consumer holds, and a consumer needs shapes.
+    if any(pipeline.custom(True) for pipeline in pipelines) and any(form.shape is None for form in forms):
+        raise InvalidArgument("a queue with a custom step needs a declared shape for every component")
 
 
 def record_limit(spec: QueueSpec) -> int:

@@ -1,1 +1,1 @@
-"""Preprocessing, augmentation and fitted statistics."""
+"""Preprocessing and augmentation: building pipelines, running them on records, and fitting their statistics."""

@@ -1,0 +1,45 @@
+"""Random choices as a function of the record's id, so that they are the same whoever makes them, in whatever batch."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from batchfeed.records.rows import Ints
+from batchfeed.schema import image_steps
+from batchfeed.schema.dtypes import Array
+from batchfeed.schema.steps import Custom, RandomReverse, Step
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def random_bits(key: str, ids: Ints) -> Array:
+    """Two independent 64-bit words for each id: those at its place in the SplitMix64 stream that `key` starts."""
+    start = np.frombuffer(hashlib.blake2b(key.encode(), digest_size=8).digest(), "<u8")
+    places = 2 * ids.astype(np.uint64)[:, None] + np.arange(2, dtype=np.uint64)
+    bits = start + places * _GOLDEN
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(bits ^ (bits >> 31))
+
+
+def choose(step: Step, shape: tuple[int, ...], key: str, ids: Ints) -> Any:
+    """Each record's choice for a step, given its shape. NaN leaves a record alone. None if the step has no choice."""
+    if not (isinstance(step, Custom) or step.method.startswith("random_")):
+        return None
+    bits = random_bits(key, ids)
+    uniform = (bits >> 11) * 2.0**-53
+    heads, amount = uniform[:, 0] < 0.5, uniform[:, 1]
+    match step:
+        case image_steps.RandomFlip() | RandomReverse():
+            return heads
+        case image_steps.RandomCrop():
+            places = np.array(shape[:2]) + 2 * step.padding - step.crop_shape + 1
+            return (uniform * places).astype(np.int64)
+        case image_steps.RandomQuarterTurns():
+            return np.array(step.rotations)[(amount * len(step.rotations)).astype(np.int64)]
+        case image_steps.RandomRotation():
+            return np.where(heads, (2 * amount - 1) * step.max_angle, np.nan)
+        case image_steps.RandomBlur():
+            return np.where(heads, amount * step.sigma_max, np.nan)
+    return bits

@@ -1,0 +1,100 @@
+"""The image steps. Each takes images of one shape along a first axis, and may overwrite them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from batchfeed.extras import need
+from batchfeed.schema.dtypes import Array, is_float
+from batchfeed.schema.image_steps import Resize
+
+
+def library(module: str) -> Any:
+    return need(module, "images", "resizing, rotating or blurring images")
+
+
+def crop_center(images: Array, shape: tuple[int, int]) -> Array:
+    top, left = ((side - size) // 2 for side, size in zip(images.shape[1:], shape, strict=False))
+    return np.ascontiguousarray(images[:, top : top + shape[0], left : left + shape[1]])
+
+
+def crop(images: Array, shape: tuple[int, int], padding: int, corners: Array) -> Array:
+    count, height, width, *channels = images.shape
+    if padding:
+        padded = np.zeros((count, height + 2 * padding, width + 2 * padding, *channels), images.dtype)
+        padded[:, padding:-padding, padding:-padding] = images
+        images = padded
+    # With width and channels as one axis, each row of a crop is copied in one piece.
+    depth = channels[0] if channels else 1
+    windows = sliding_window_view(images.reshape(count, images.shape[1], -1), (shape[0], shape[1] * depth), (1, 2))
+    return windows[np.arange(count), corners[:, 0], corners[:, 1] * depth].reshape(count, *shape, *channels)
+
+
+def flip(batch: Array, axis: int, chosen: Array) -> Array:
+    picked = batch[chosen]
+    if axis == 2 and batch.ndim == 4 and batch.shape[3] <= 4:
+        # NumPy is slow over a short last axis, so each channel is mirrored as a plane.
+        mirrored = np.empty_like(picked)
+        for channel in range(batch.shape[3]):
+            mirrored[..., channel] = picked[:, :, ::-1, channel]
+    else:
+        mirrored = np.flip(picked, axis)
+    batch[chosen] = mirrored
+    return batch
+
+
+def turn(images: Array, quarters: Array) -> Array:
+    for count in set(quarters.tolist()) - {0}:
+        chosen = quarters == count
+        images[chosen] = np.rot90(images[chosen], count, (1, 2))
+    return images
+
+
+def rotate(images: Array, degrees: Array) -> Array:
+    ndimage = library("scipy.ndimage")
+    for index in np.flatnonzero(~np.isnan(degrees)):
+        images[index] = _like(ndimage.rotate(_real(images[index]), degrees[index], reshape=False), images)
+    return images
+
+
+def blur(images: Array, sigmas: Array) -> Array:
+    ndimage = library("scipy.ndimage")
+    for sigma in set(sigmas[sigmas > 0].tolist()):
+        chosen = sigmas == sigma
+        images[chosen] = _like(ndimage.gaussian_filter(_real(images[chosen]), sigma, axes=(1, 2)), images)
+    return images
+
+
+def resize(images: Array, step: Resize) -> Array:
+    if images.shape[1:3] == step.shape:
+        return images
+    if step.interpolation == "nearest":  # By index, so that labels and wide integers stay exact.
+        for axis, size in enumerate(step.shape, 1):
+            images = images.take((2 * np.arange(size) + 1) * images.shape[axis] // (2 * size), axis)
+        return images
+    pillow = library("PIL.Image")
+    method = pillow.Resampling[step.interpolation.upper()]
+
+    def resized(image: Array) -> Array:
+        return np.asarray(pillow.fromarray(np.ascontiguousarray(image)).resize(step.shape[::-1], method))
+
+    if images.dtype == np.uint8 and images.shape[3:] in ((), (3,)):
+        return np.stack([resized(image) for image in images])
+    planes = np.moveaxis(images.reshape(*images.shape[:3], -1), 3, 1).astype(np.float32)
+    result = np.array([[resized(plane) for plane in image] for image in planes])
+    return _like(np.moveaxis(result, 1, 3).reshape(len(images), *step.shape, *images.shape[3:]), images)
+
+
+def _real(images: Array) -> Array:
+    wide = images.dtype.itemsize > 2 and images.dtype != np.float32
+    return images.astype(np.float64 if wide else np.float32, copy=False)
+
+
+def _like(values: Array, images: Array) -> Array:
+    """Interpolated values in the images' dtype. Integers are rounded, and kept in range."""
+    if not is_float(images.dtype):
+        low, high = (0, 1) if images.dtype == bool else (np.iinfo(images.dtype).min, np.iinfo(images.dtype).max)
+        # As a float, the greatest wide integer rounds up, and out of range.
+        values = np.clip(np.rint(values), low, np.nextafter(values.dtype.type(high + 1), 0))
+    return values.astype(images.dtype, order="C", copy=False)

@@ -1,0 +1,81 @@
+"""What each step does to records of one shape, which lie along a first axis and may be overwritten."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from batchfeed.schema import image_steps, steps
+from batchfeed.schema.dtypes import Array
+from batchfeed.schema.pipeline import converted
+from batchfeed.schema.steps import EPSILON, Step
+from batchfeed.transforms import images
+
+
+def operate(step: Step, batch: Array, choices: Any, statistic: Any) -> Array:
+    match step:
+        case steps.Arithmetic():
+            return _calculate(step, as_floats(batch), statistic)
+        case steps.RandomReverse():
+            return images.flip(batch, 1, choices)
+        case steps.SequencePadding():
+            return _truncate(step, batch)
+        case image_steps.CropCenter():
+            return images.crop_center(batch, step.shape)
+        case image_steps.Resize():
+            return images.resize(batch, step)
+        case image_steps.Blur():
+            return images.blur(batch, np.full(len(batch), step.sigma))
+        case image_steps.RandomCrop():
+            return images.crop(batch, step.crop_shape, step.padding, choices)
+        case image_steps.RandomFlip():
+            return images.flip(batch, 1 if step.method == "random_flip_updown" else 2, choices)
+        case image_steps.RandomQuarterTurns():
+            return images.turn(batch, choices)
+        case image_steps.RandomRotation():
+            return images.rotate(batch, choices)
+        case image_steps.RandomBlur():
+            return images.blur(batch, choices)
+    raise NotImplementedError(step.method)
+
+
+def as_floats(batch: Array) -> Array:
+    return batch.astype(np.float64 if batch.dtype == np.float64 else np.float32, order="C", copy=False)
+
+
+def _calculate(step: steps.Arithmetic, batch: Array, statistic: Any) -> Array:
+    if not batch.size:
+        return batch
+    flat = batch.reshape(len(batch), -1)
+    match step:
+        case steps.ImageNormalization():
+            batch /= 255
+        case steps.Samplewise():
+            axes = (1,) if step.per_column else tuple(range(1, batch.ndim - step.per_channel))
+            if step.method == "samplewise_zero_center":
+                batch -= batch.mean(axes, np.float64, keepdims=True).astype(batch.dtype)
+            else:
+                batch /= (batch.std(axes, np.float64, keepdims=True) + EPSILON).astype(batch.dtype)
+        case steps.FeaturewiseZeroCenter():
+            flat -= _spread(np.asarray(statistic, batch.dtype), batch.shape[1:])
+        case steps.FeaturewiseStdnorm():
+            flat /= _spread(np.asarray(statistic, batch.dtype) + EPSILON, batch.shape[1:])
+        case steps.ZcaWhitening():
+            return np.asarray(flat @ np.asarray(statistic, batch.dtype)).reshape(batch.shape)
+    return batch
+
+
+def _spread(statistic: Array, shape: tuple[int, ...]) -> Array:
+    """A statistic over a whole flat record, since broadcasting along a few channels is several times slower."""
+    if statistic.size == 1:
+        return statistic.reshape(())
+    if statistic.shape == shape[-statistic.ndim :]:
+        return np.tile(statistic.ravel(), math.prod(shape[: -statistic.ndim]))
+    return np.broadcast_to(statistic, shape).ravel()
+
+
+def _truncate(step: steps.SequencePadding, batch: Array) -> Array:
+    if step.maxlen is not None and batch.shape[1] > step.maxlen:
+        start = batch.shape[1] - step.maxlen if step.truncating == "pre" else 0
+        batch = batch[:, start : start + step.maxlen]
+    return batch if step.dtype is None or batch.dtype == object else converted(batch, step.dtype)

@@ -1,0 +1,155 @@
+"""Runs pipelines on records. Records of one shape go through a step together, so no step ever sees padding."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.records.convert import to_column
+from batchfeed.records.records import Column, Records
+from batchfeed.records.rows import Ints
+from batchfeed.schema.base import brief
+from batchfeed.schema.component import Form
+from batchfeed.schema.dtypes import Array
+from batchfeed.schema.pipeline import Stage
+from batchfeed.schema.steps import Custom, Tensor
+from batchfeed.transforms import custom
+from batchfeed.transforms.draws import choose
+from batchfeed.transforms.operations import operate
+
+Statistics = Mapping[str, Mapping[str, Array]]
+
+# Records are worked on in runs of about this many values, which bounds the memory beside the result.
+_RUN_SIZE = 2**20
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a queue's transforms depend on besides the record: the key of its random choices, and its statistics."""
+
+    key: str = ""
+    statistics: Statistics = field(default_factory=dict)
+
+
+class Group(NamedTuple):
+    rows: Ints  # Which of the column's records these are.
+    values: Array
+
+
+def transform(records: Records, training: bool, constants: Constants) -> Records:
+    """The records in their delivered forms. These have no pipeline, so a second call changes nothing."""
+    assert records.ids is not None
+    columns = []
+    for column in records.columns:
+        if column.form.pipeline is not None:
+            groups = flow(column, records.ids, training, constants)
+            column = _column_of(column.form.delivered(training), list(groups), len(records))
+        columns.append(column)
+    return Records(columns, records.ids)
+
+
+def shapes_of(column: Column) -> tuple[list[tuple[int, ...]], Ints]:
+    """The distinct shapes of a column's records, and which of them each record has."""
+    form, lengths = column.form, column.lengths
+    if not form.variable_axes:
+        return [form.shape_with(())], np.zeros(len(lengths), np.int64)
+    numbers: dict[tuple[int, ...], int] = {}
+    which = [numbers.setdefault(own, len(numbers)) for own in map(tuple, lengths.tolist())]
+    return list(map(form.shape_with, numbers)), np.array(which, np.int64)
+
+
+def transformed_bytes(column: Column, training: bool) -> int:
+    """The size of a column after its pipeline, worked out from its shapes."""
+    assert column.form.pipeline is not None
+    shapes, which = shapes_of(column)
+    sizes = [abs(math.prod(column.form.pipeline.outcome(training, shape).tensor.shape)) for shape in shapes]
+    return int(np.array(sizes, np.int64)[which].sum()) * column.form.delivered(training).dtype.itemsize
+
+
+def flow(
+    column: Column, ids: Ints, training: bool, constants: Constants, until: Stage | None = None
+) -> Iterator[Group]:
+    """The records as they leave the pipeline, or as they reach one of its stages."""
+    form, pipeline = column.form, column.form.pipeline
+    assert pipeline is not None
+    stages = [stage for stage in pipeline.stages(training) if until is None or stage.number < until.number]
+    for groups in _runs(column, training):
+        dtype = form.dtype_name
+        for stage in stages:
+            if not pipeline.lengths_are_known(training):
+                _check_shapes(stage, form, Tensor(dtype, ()), groups, ids)
+            parts = [_through(stage, form, Tensor(dtype, g.values.shape[1:]), g, ids, constants) for g in groups]
+            dtype = stage.step.output(Tensor(dtype, groups[0].values.shape[1:])).dtype
+            groups = _merged(part for group_parts in parts for part in group_parts)
+        yield from groups
+
+
+def _check_shapes(stage: Stage, form: Form, tensor: Tensor, groups: Sequence[Group], ids: Ints) -> None:
+    """The shapes that a custom step gives could not be checked when the records were enqueued."""
+    for rows, values in groups:
+        try:
+            stage.step.output(tensor._replace(shape=values.shape[1:]))
+        except InvalidArgument as error:
+            own = ids[rows].tolist()
+            where = f"component {form.name!r} of records {brief(own)}, {stage.step.method}"
+            raise InvalidArgument(f"{where}: {error}", component=form.name, ids=own) from None
+
+
+def _through(stage: Stage, form: Form, tensor: Tensor, group: Group, ids: Ints, constants: Constants) -> list[Group]:
+    step, own = stage.step, ids[group.rows]
+    choices = choose(step, tensor.shape, f"{constants.key}:{form.name}:{stage.number}", own)
+    if isinstance(step, Custom):
+        values = custom.call(step, form.name, group.values, step.output(tensor), choices, own)
+        return [Group(group.rows[row : row + 1], value[None].copy()) for row, value in enumerate(values)]
+    if stage.statistic:
+        statistic = constants.statistics[form.name][stage.statistic]
+    else:
+        statistic = step.statistic and getattr(step, step.statistic)
+    with np.errstate(all="ignore"):  # NaN and infinity are data, and pass through.
+        return [Group(group.rows, operate(step, group.values, choices, statistic))]
+
+
+def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
+    """Copies of the records, in consecutive runs, each grouped by shape. A custom step gets the whole batch."""
+    form, pipeline, count = column.form, column.form.pipeline, len(column.lengths)
+    assert pipeline is not None
+    if not count:
+        return
+    shapes, _ = shapes_of(column)
+    largest = max(pipeline.outcome(training, shape).working_size for shape in shapes)
+    size = count if pipeline.custom(training) else max(1, _RUN_SIZE // max(1, largest))
+    for start in range(0, count, size):
+        rows = np.arange(start, min(start + size, count))
+        run = Column(form, column.lengths[rows], *(part.slice(start, start + len(rows)) for part in column.parts))
+        if len(shapes) == 1:
+            yield [Group(rows, run.elements().reshape(len(rows), *shapes[0]).copy())]
+        else:
+            yield _merged(Group(rows[row : row + 1], value[None].copy()) for row, value in enumerate(run.arrays()))
+
+
+def _merged(groups: Iterable[Group]) -> list[Group]:
+    by_shape: dict[tuple[int, ...], list[Group]] = {}
+    for group in groups:
+        by_shape.setdefault(group.values.shape[1:], []).append(group)
+    return [alike[0] if len(alike) == 1 else _joined(alike) for alike in by_shape.values()]
+
+
+def _joined(groups: Sequence[Group]) -> Group:
+    rows, values = (np.concatenate(parts) for parts in zip(*groups, strict=True))
+    if (rows[1:] > rows[:-1]).all():
+        return Group(rows, values)
+    order = rows.argsort()
+    return Group(rows[order], values[order])
+
+
+def _column_of(form: Form, groups: Sequence[Group], count: int) -> Column:
+    if groups and not form.variable_axes:
+        return to_column(form, _merged(groups)[0].values)
+    values: list[Array | None] = [None] * count
+    for group in groups:
+        for place, row in enumerate(group.rows.tolist()):
+            values[row] = group.values[place, ...]
+    return to_column(form, values)

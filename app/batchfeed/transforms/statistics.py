@@ -1,0 +1,107 @@
+"""Fits the statistics that steps were not given, and checks those that come from elsewhere."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.records.records import Records, blaming
+from batchfeed.schema.base import brief
+from batchfeed.schema.component import Form
+from batchfeed.schema.dtypes import Array
+from batchfeed.schema.pipeline import Pipeline, Stage
+from batchfeed.schema.steps import Featurewise, ZcaWhitening, finite_numbers
+from batchfeed.transforms.run import Constants, Statistics, flow
+
+Fitted = dict[str, dict[str, Array]]
+
+
+def needs_fitting(forms: Sequence[Form]) -> bool:
+    return any(form.pipeline.fitted for form in forms if form.pipeline)
+
+
+def unfitted_error(queue: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"queue {queue!r} has no statistics yet, and training=false never fits them: give it those of the training "
+        "queue with set_statistics (PUT .../statistics), or fit its own first"
+    )
+
+
+def fit(records: Records, key: str) -> Fitted:
+    """Each step's statistic, over what reaches it in training. NaN and infinity are left out."""
+    assert records.ids is not None
+    fitted: Fitted = {}
+    for column in records.columns:
+        if (pipeline := column.form.pipeline) is None:
+            continue
+        for stage in pipeline.fitted:
+            batches = (group.values for group in flow(column, records.ids, True, Constants(key, fitted), stage))
+            shape = pipeline.outcome(True, before=stage).tensor.shape
+            with np.errstate(all="ignore"):
+                if isinstance(stage.step, ZcaWhitening):
+                    value = _whitening(batches, math.prod(shape), stage.step.epsilon)
+                else:
+                    assert isinstance(stage.step, Featurewise)
+                    mean, std = _moments(batches, shape[-1:] if stage.step.per_channel else ())
+                    value = mean if stage.step.statistic == "mean" else std
+                value = np.nan_to_num(value.astype(_dtype_of(pipeline, stage)))
+            fitted.setdefault(column.form.name, {})[str(stage.statistic)] = np.asarray(value)
+    return fitted
+
+
+def _dtype_of(pipeline: Pipeline, stage: Stage) -> str:
+    return stage.step.output(pipeline.outcome(True, before=stage).tensor).dtype
+
+
+def _moments(batches: Iterable[Array], shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the population's deviation; 0 and 1 where there is no value. Batches are merged as by Chan et al."""
+    count, mean, squares = np.zeros((3, math.prod(shape)))
+    for batch in batches:
+        values = batch.reshape(-1, len(mean)).T.astype(np.float64, order="C")
+        finite = np.isfinite(values)
+        added = finite.sum(axis=1)
+        own_mean = values.sum(axis=1, where=finite) / np.maximum(added, 1)
+        shift, share = own_mean - mean, added / np.maximum(count + added, 1)
+        squares += np.square(values - own_mean[:, None]).sum(axis=1, where=finite) + shift**2 * count * share
+        mean += shift * share
+        count += added
+    return mean.reshape(shape), np.where(count > 0, np.sqrt(squares / count), 1).reshape(shape)
+
+
+def _whitening(batches: Iterable[Array], features: int, epsilon: float) -> Array:
+    moments, count = np.zeros((features, features)), 0
+    for batch in batches:
+        flat = batch.reshape(len(batch), features).astype(np.float64)
+        flat = flat[np.isfinite(np.square(flat).sum(axis=1) * 2**31)]  # Nor may the sum over records overflow.
+        moments += flat.T @ flat
+        count += len(flat)
+    if not count:
+        return np.eye(features)
+    variances, axes = np.linalg.eigh(moments / count)
+    return np.asarray((axes / np.sqrt(np.maximum(variances, 0) + epsilon)) @ axes.T)
+
+
+def checked(forms: Sequence[Form], given: Any) -> Fitted:
+    """A caller's statistics, which must be exactly those that the components would otherwise fit."""
+    pipelines = {form.name: (form, form.pipeline) for form in forms if form.pipeline and form.pipeline.fitted}
+    wanted = {name: {stage.statistic for stage in pipeline.fitted} for name, (_, pipeline) in pipelines.items()}
+    is_nested = isinstance(given, Mapping) and all(isinstance(own, Mapping) for own in given.values())
+    if not is_nested or {name: set(own) for name, own in given.items()} != wanted:
+        names = {name: sorted(map(str, own)) for name, own in wanted.items()}
+        got = {name: list(own) for name, own in given.items()} if is_nested else given
+        raise InvalidArgument(f"expected statistics by component and name, namely {names}; got {brief(got)}")
+    statistics: Fitted = {name: {} for name in pipelines}
+    for name, (form, pipeline) in pipelines.items():
+        for stage in pipeline.fitted:
+            with blaming(form), np.errstate(over="ignore"):
+                value = finite_numbers(given[name][stage.statistic]).astype(_dtype_of(pipeline, stage))
+                for training in (True, False):
+                    stage.step.check_statistic(finite_numbers(value), pipeline.outcome(training, before=stage).tensor)
+            statistics[name][str(stage.statistic)] = value
+    return statistics
+
+
+def are_equal(ours: Statistics, theirs: Statistics) -> bool:
+    return all(np.array_equal(value, theirs[name][key]) for name, own in ours.items() for key, value in own.items())
