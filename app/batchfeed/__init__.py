@@ -14,9 +14,18 @@ if TYPE_CHECKING:
     from batchfeed.client.queues import AsyncQueue, Queue
     from batchfeed.client.streams import AsyncBatchStream, BatchStream
     from batchfeed.client.writers import AsyncWriter, Writer
+    from batchfeed.formats.example_writing import make_example, make_sequence_example
+    from batchfeed.formats.examples import (
+        parse_example,
+        parse_sequence_example,
+        parse_single_example,
+        parse_single_sequence_example,
+    )
+    from batchfeed.formats.tfrecord import TFRecordWriter, read_tfrecords
     from batchfeed.local import FIFOQueue, PaddingFIFOQueue, PriorityQueue, RandomShuffleQueue, delete_local_container
     from batchfeed.records.batch import Batch, Record, SparseTensor
     from batchfeed.schema.component import Component
+    from batchfeed.schema.feature import DecodeImage, DecodeRaw, FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
     from batchfeed.schema.queue import QueueSpec
     from batchfeed.schema.status import QueueInfo
 
@@ -29,7 +38,11 @@ __all__ = [
     "BatchStream",
     "Client",
     "Component",
+    "DecodeImage",
+    "DecodeRaw",
     "FIFOQueue",
+    "FixedLenFeature",
+    "FixedLenSequenceFeature",
     "PaddingFIFOQueue",
     "PriorityQueue",
     "Queue",
@@ -38,9 +51,18 @@ __all__ = [
     "RandomShuffleQueue",
     "Record",
     "SparseTensor",
+    "TFRecordWriter",
+    "VarLenFeature",
     "Writer",
     "delete_local_container",
     "errors",
+    "make_example",
+    "make_sequence_example",
+    "parse_example",
+    "parse_sequence_example",
+    "parse_single_example",
+    "parse_single_sequence_example",
+    "read_tfrecords",
 ]
 
 # A name loads only its own module, and only when it is first used.
@@ -53,7 +75,11 @@ _MODULES = {
     "BatchStream": "client.streams",
     "Client": "client.clients",
     "Component": "schema.component",
+    "DecodeImage": "schema.feature",
+    "DecodeRaw": "schema.feature",
     "FIFOQueue": "local",
+    "FixedLenFeature": "schema.feature",
+    "FixedLenSequenceFeature": "schema.feature",
     "PaddingFIFOQueue": "local",
     "PriorityQueue": "local",
     "Queue": "client.queues",
@@ -62,8 +88,17 @@ _MODULES = {
     "RandomShuffleQueue": "local",
     "Record": "records.batch",
     "SparseTensor": "records.batch",
+    "TFRecordWriter": "formats.tfrecord",
+    "VarLenFeature": "schema.feature",
     "Writer": "client.writers",
     "delete_local_container": "local",
+    "make_example": "formats.example_writing",
+    "make_sequence_example": "formats.example_writing",
+    "parse_example": "formats.examples",
+    "parse_sequence_example": "formats.examples",
+    "parse_single_example": "formats.examples",
+    "parse_single_sequence_example": "formats.examples",
+    "read_tfrecords": "formats.tfrecord",
 }
 
 

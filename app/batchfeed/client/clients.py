@@ -26,6 +26,8 @@ class QueueFields(TypedDict, total=False):
     component_types: Sequence[Any]
     shapes: Sequence[Sequence[int | None] | None] | None
     names: Sequence[str] | None
+    features: Mapping[str, Any] | None
+    sequence_features: Mapping[str, Any] | None
     capacity: int | None
     min_after_dequeue: int
     seed: int
