@@ -8,7 +8,7 @@ from batchfeed.batching.recipe import dequeue_recipe
 from batchfeed.errors import DeadlineExceeded, PartlyAccepted, Stalled, TooLarge
 from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
-from batchfeed.server import exchange
+from batchfeed.schema.limits import Limits
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.run import Server, Settings
 from batchfeed.service.registry import Service
@@ -101,9 +101,8 @@ async def test_another_queue_delays_a_stall_only_while_it_could_make_room():
             await queue.dequeue(dequeue_recipe(queue.forms, n, False, {}), Wait(0))
 
 
-async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(exchange, "SILENCE_SECONDS", 0.05)
-    server = Server(Settings("127.0.0.1", 0, tmp_path))
+async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path):
+    server = Server(Settings("127.0.0.1", 0, tmp_path, limits=Limits(silence_seconds=0.05)))
     serving = asyncio.create_task(server._serve())
     while not server.started:
         await asyncio.sleep(0.001)

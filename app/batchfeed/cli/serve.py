@@ -1,6 +1,7 @@
 """The `serve` command."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -39,12 +40,78 @@ def serve(
         typer.Option(
             "--allow-anonymous",
             envvar="BATCHFEED_ALLOW_ANONYMOUS",
-            help="Listen beyond loopback, although callers are not authenticated.",
+            help="Listen beyond loopback with no token.",
         ),
     ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="BATCHFEED_ALLOW_HOST",
+            metavar="NAME",
+            help="A further name by which a server with no token is reached, such as its proxy's. May be repeated.",
+        ),
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="BATCHFEED_TOKEN_FILE",
+            metavar="FILE",
+            readable=False,
+            help="A TOML file of tokens, each with its roles and containers. SIGHUP reads it again.",
+        ),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="BATCHFEED_TLS_CERT", metavar="FILE", help="Serve https with this PEM chain. SIGHUP reads it again."
+        ),
+    ] = None,
+    tls_key: Annotated[
+        Path | None,
+        typer.Option(envvar="BATCHFEED_TLS_KEY", metavar="FILE", help="Its PEM key, if that is a file of its own."),
+    ] = None,
+    data_root: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="BATCHFEED_DATA_ROOT",
+            help="The folder below which readers and sources may read files. Default: none.",
+        ),
+    ] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="BATCHFEED_LIMIT",
+            metavar="NAME=VALUE",
+            help="Change a limit, as in body_bytes=64MiB. May be repeated. `--limit help` lists them.",
+        ),
+    ] = None,
 ) -> None:
-    """Run the server."""
+    """Run the server.
+
+    If BATCHFEED_TOKEN is set, every caller must send that token.
+    """
+    from batchfeed.schema.limits import Limits
+
+    if limit == ["help"]:
+        for name, field in Limits.model_fields.items():
+            print(f"{f'{name}={field.default}':32}{field.description}")
+        return
+
     from batchfeed.server.run import Server, Settings
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    Server(Settings(host, port, data_dir, max_memory, allow_anonymous)).run()
+    settings = Settings(
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        max_memory=max_memory,
+        allow_anonymous=allow_anonymous,
+        allow_hosts=allow_host or (),
+        token=os.environ.get("BATCHFEED_TOKEN"),
+        token_file=token_file,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        data_root=data_root,
+        limits=Limits.from_settings(limit or ()),
+    )
+    Server(settings).run()

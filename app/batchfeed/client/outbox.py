@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from batchfeed.client.link import Link
 from batchfeed.client.patience import POLL_SECONDS, Deadline, check_seconds
 from batchfeed.client.runtime import Job
 from batchfeed.client.shipment import Lane, Shipment
-from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, TooLarge
 from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
 from batchfeed.records.convert import RecordBuffer, from_records
 from batchfeed.schema.base import check_name, printable
@@ -43,6 +44,8 @@ class Outbox:
         self._progress = self.link.runtime.condition(self._lock)
         self._lane = Lane() if self._producer is None else None
         self._offset = 0
+        self._refused = 0
+        self._after_refusal = False  # The caller has yet to go on from the last refused record.
         self._buffer = self._new_buffer()
         self._send_at = 0.0
         self._shipment: Shipment | None = None
@@ -86,6 +89,8 @@ class Outbox:
                 await self._wait_until(lambda: not self._is_full, timeout)
             if self._closed:
                 raise InvalidArgument("the writer is closed")
+            if self._after_refusal:
+                self._wake()
             self._buffer.add(record, self._offset)
             self._offset += 1
             if len(self._buffer) == 1:
@@ -97,8 +102,8 @@ class Outbox:
         await self.open()
         try:
             with self._lock:
-                target, self._send_at = self._offset, 0.0
-                await self._wait_until(lambda: self._offset - self.pending >= target, timeout)
+                target, self._send_at = self._offset + self._refused, 0.0
+                await self._wait_until(lambda: self._offset + self._refused - self.pending >= target, timeout)
         finally:
             if self._closed and (job := self._job) is not None:
                 self._job = None
@@ -131,12 +136,14 @@ class Outbox:
 
     async def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
-        if error is None and self._closed and self.pending and not self._gave_up:
-            await self.close(None)
-        elif error is None and not self._closed:
-            counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
-            await (self.finish(None) if counted and self._pid == os.getpid() else self.close(None))
-        elif error is not None:
+        if error is None:
+            try:
+                await self._leave_cleanly()
+            except BatchfeedError:
+                if self._after_refusal:
+                    await self.abandon()
+                raise
+        else:
             await self.abandon()
             try:
                 assert self._lane is not None
@@ -144,15 +151,32 @@ class Outbox:
             except BatchfeedError as unsent:
                 _log.debug("the producer's error could not be reported: %s", unsent)
 
+    async def _leave_cleanly(self) -> None:
+        if self._closed and self.pending and not self._gave_up:
+            await self.close(None)
+        elif not self._closed:
+            counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
+            await (self.finish(None) if counted and self._pid == os.getpid() else self.close(None))
+
     async def abandon(self) -> None:
         """Close where no error can be raised."""
         if self._pid != os.getpid() or self._lane is None or self._gave_up or (self._closed and not self.pending):
             return
         self._gave_up = True
-        try:
-            await self.close(LAST_TRY_SECONDS)
-        except BatchfeedError as error:
-            _log.warning("%d records may not have reached queue %r: %s", self.pending, self.link.name, error)
+        deadline, name = Deadline(LAST_TRY_SECONDS), self.link.name
+        # A named producer restarts from the queue's offset, which records sent past a refused one would put wrong.
+        while not (self._after_refusal and self._producer is not None and self._failure is None):
+            try:
+                await self.close(deadline.left)
+                return
+            except BatchfeedError as error:
+                if not self._after_refusal:
+                    _log.warning("%d records may not have reached queue %r: %s", self.pending, name, error)
+                    return
+                _log.warning("queue %r refused a record: %s", name, error)
+        self._closed = True
+        if self.pending:
+            _log.warning("%d records that follow a refused one were not sent to queue %r", self.pending, name)
 
     async def _wait_until(self, done: Callable[[], bool], timeout: float | None) -> None:
         """Raises the sender's failure once. The records stay, and the next call has them sent again."""
@@ -179,16 +203,26 @@ class Outbox:
         return ""
 
     def _wake(self) -> None:
+        self._after_refusal = False
         self._job = self._job or self.link.runtime.spawn(self._send_all)
         self._has_work.notify()
 
     async def _send_all(self) -> None:
         try:
             while True:
-                await (await self._next_shipment()).send(Deadline(None))
-                with self._lock:
-                    self._shipment = None
-                    self._progress.notify()
+                shipment = await self._next_shipment()
+                try:
+                    await shipment.send(Deadline(None))
+                except (TooLarge, InvalidArgument) as error:
+                    if "record" not in error.details:
+                        raise
+                    with self._lock:
+                        if shipment.isolate(error.details["record"]):
+                            return self._give_up_record(error)
+                else:
+                    with self._lock:
+                        self._shipment = None
+                        self._progress.notify()
         except asyncio.CancelledError:
             if not self._closed and self.pending:
                 self._job = None  # The event loop is ending with the writer still open.
@@ -198,6 +232,17 @@ class Outbox:
             with self._lock:
                 self._failure = error
                 self._progress.notify()
+
+    def _give_up_record(self, refusal: BatchfeedError) -> None:
+        """No retry can get it in. The writer is left as if `put` had refused it, and the caller's next call is told."""
+        self._offset -= 1
+        self._refused += 1
+        self._after_refusal = True
+        number = self._offset - self.pending
+        cause = re.sub(r"^record \d+", f"record {number}", str(refusal))
+        self._failure = type(refusal)(cause, **refusal.details | {"record": number, "accepted": None})
+        self._failure.add_note(f"The writer has dropped record {number}, and numbers the later ones one lower.")
+        self._progress.notify()
 
     async def _next_shipment(self) -> Shipment:
         with self._lock:

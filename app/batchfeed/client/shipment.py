@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, LongWait
-from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, Unavailable
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, TooLarge, Unavailable
 from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
 from batchfeed.records.records import Records
 
@@ -22,6 +22,8 @@ class Lane:
     producer: str = field(default_factory=lambda: fresh_id(AUTOMATIC_PREFIX))
     offset: int = 0
     writer: str | None = None  # Set for a named producer.
+    # Lowered once the server, or a proxy before it, has refused a body.
+    request_bytes: int = field(default_factory=lambda: REQUEST_BYTES)
 
 
 class Lanes:
@@ -53,9 +55,9 @@ class Shipment:
         self.done = 0
         self._link = link
         self._lane = lane
-        self._parts = deque(records.split(REQUEST_BYTES))
-        # A request may have taken effect unseen, so the queue may rightly have more than was confirmed.
-        self._in_doubt = False
+        self._parts = deque(records.split(lane.request_bytes))
+        # A request may have taken effect unseen, so the queue may rightly have this many more than were confirmed.
+        self._in_doubt = 0
         self._done_is_exact = True
 
     async def send(self, deadline: Deadline) -> None:
@@ -83,10 +85,19 @@ class Shipment:
             error.details["accepted"] = self.done if self._done_is_exact else None
             raise
 
+    def isolate(self, record: int) -> bool:
+        """Give the records before a refused one a request of their own. If there are none, give it up, and say so."""
+        part, before = self._parts.popleft(), record - self.done
+        kept = [part.slice(0, before), part.slice(before, len(part))] if before else [part.slice(1, len(part))]
+        self._parts.extendleft(filter(len, reversed(kept)))
+        if not before:
+            self.count -= 1
+        return not before
+
     async def _request(self, wait: Wait) -> None:
         wait = replace(wait, more=len(self._parts) > 1)
         lane, before = self._lane, (self._in_doubt, self._done_is_exact)
-        self._in_doubt, self._done_is_exact = True, False
+        self._in_doubt, self._done_is_exact = max(self._in_doubt, len(self._parts[0])), False
         try:
             enqueued = await self._link.backend.enqueue(
                 self._parts[0], Origin(lane.producer, lane.offset, lane.writer), wait
@@ -100,8 +111,14 @@ class Shipment:
             lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
         except BatchfeedError as error:
             self._in_doubt, self._done_is_exact = before
+            if isinstance(error, TooLarge) and "record" not in error.details:
+                return self._send_less(error)
             if "next_offset" in error.details:
-                self._advance(error.details["next_offset"], error.accepted or 0)
+                stored = self._advance(error.details["next_offset"], error.accepted or 0)
+                if error.details.get("record", stored) < stored:
+                    return None  # The refused record went in earlier, unseen.
+                if "record" in error.details:
+                    error.details["record"] -= stored
             if isinstance(error, PartlyAccepted):
                 raise DeadlineExceeded(str(error)) from None
             raise
@@ -110,9 +127,21 @@ class Shipment:
             assert enqueued.next_offset is not None
             self._advance(enqueued.next_offset, enqueued.accepted)
 
-    def _advance(self, next_offset: int, accepted: int) -> None:
-        part, stored = self._parts[0], max(0, next_offset - self._lane.offset)
-        if stored > len(part) or (stored > accepted and not self._in_doubt):
+    def _send_less(self, refusal: TooLarge) -> None:
+        part, lane = self._parts[0], self._lane
+        if len(part) <= 1:
+            if len(part):
+                refusal.details["record"] = 0
+            raise refusal
+        # A body has a header and lengths besides the data. A proxy does not say what its limit is.
+        stated = refusal.details.get("maximum", 0) * 9 // 10
+        lane.request_bytes = stated if 0 < stated < part.nbytes else max(1, part.nbytes // 2)
+        fewer = len(part) if lane.request_bytes < part.nbytes else (len(part) + 1) // 2
+        self._parts = deque(piece for old in self._parts for piece in old.split(lane.request_bytes, fewer))
+
+    def _advance(self, next_offset: int, accepted: int) -> int:
+        stored = max(0, next_offset - self._lane.offset)
+        if stored > max(accepted, self._in_doubt):
             raise OffsetGap(
                 f"producer {self._lane.producer!r} is at offset {next_offset}, beyond what this writer has sent: "
                 "another writer is using the name",
@@ -121,8 +150,10 @@ class Shipment:
         self._lane.offset += stored
         self.done += stored
         self._done_is_exact = True
-        if stored < len(part):
-            self._parts[0] = part.slice(stored, len(part))
-        else:
-            self._parts.popleft()
-            self._in_doubt = False
+        self._in_doubt = max(0, self._in_doubt - stored)
+        left = stored
+        while self._parts and len(self._parts[0]) <= left:
+            left -= len(self._parts.popleft())
+        if left:
+            self._parts[0] = self._parts[0].slice(left, len(self._parts[0]))
+        return stored

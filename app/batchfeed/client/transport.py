@@ -91,4 +91,6 @@ def unreachable(address: Address, error: BaseException) -> BatchfeedError:
         hint = "; is `batchfeed serve` running?"
     elif "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
         hint = "; if the server has no TLS, use http://"
+    elif address.scheme == "http" and "closed connection without response" in str(error):
+        hint = "; if the server has TLS, use https://"
     return Unavailable(f"no answer from {address}: {type(error).__name__}: {str(error)!r}{hint}")

@@ -25,9 +25,9 @@ class Limits(Spec):
     batch_bytes: Size = Field(ByteSize(2 * GIB), description="A batch after padding, packing or transforms")
     batch_records: Many = Field(2**20, description="n, or a batch size")
     header_bytes: Size = Field(ByteSize(64 * KIB), description="A request's URL and headers")
-    json_depth: Many = Field(64, le=_PARSER_DEPTH, description="Nesting of JSON arrays and objects")
-    components: Many = Field(_FORMAT_COMPONENTS, le=_FORMAT_COMPONENTS, description="Components of a queue")
-    rank: Many = Field(_FORMAT_RANK, le=_FORMAT_RANK, description="Axes of a record's tensor")
+    json_depth: int = Field(64, ge=1, le=_PARSER_DEPTH, description="Nesting of JSON arrays and objects")
+    components: int = Field(_FORMAT_COMPONENTS, ge=1, le=_FORMAT_COMPONENTS, description="Components of a queue")
+    rank: int = Field(_FORMAT_RANK, ge=1, le=_FORMAT_RANK, description="Axes of a record's tensor")
     queues: Many = Field(10_000, description="Queues of the server")
     readers: Many = Field(1_000, description="Readers of a container")
     sources: Many = Field(1_000, description="Sources of a container")
@@ -43,7 +43,7 @@ class Limits(Spec):
     def from_settings(cls, settings: Iterable[str]) -> Self:
         """Each setting is NAME=VALUE, or several with commas between."""
         fields = {}
-        for setting in (part.strip() for setting in settings for part in setting.split(",") if part.strip()):
+        for setting in ",".join(settings).replace(",", " ").split():
             name, equals, value = setting.partition("=")
             name = name.replace("-", "_")
             if not equals or name not in cls.model_fields:

@@ -8,7 +8,6 @@ from batchfeed.errors import DeadlineExceeded, Unavailable
 from batchfeed.protocol import Wait
 from batchfeed.service.waiting import Line, WaitingRoom
 
-MAX_BODY_BYTES = 512 * 2**20
 SMALLEST_ALLOWANCE = 64 * 2**20
 
 

@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from collections import Counter
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -9,14 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound
+from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, Unavailable
+from batchfeed.ingest.data_root import DataRoot
 from batchfeed.schema.base import brief
 from batchfeed.server import delivery_routes, dequeue_routes, enqueue_routes, queue_routes
+from batchfeed.server.access import Gate
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.documents import Health
 from batchfeed.server.exchange import json_response, problem_response
 from batchfeed.server.queries import Query
-from batchfeed.server.routing import Routes, describe
+from batchfeed.server.routing import Routes, describe, service_of
+from batchfeed.server.tokens import ROLES
+from batchfeed.server.workers import Workers
 from batchfeed.service.registry import Service
 
 VERSION = version("batchfeed")
@@ -24,10 +29,30 @@ VERSION = version("batchfeed")
 _routes = Routes("server")
 
 
-@_routes.add("GET", "/healthz", {200: [Health]})
+@_routes.add("GET", "/healthz", {200: [Health]}, role="public")
 async def health(request: Request, query: Query) -> Response:
     """Say that the server is up"""
     return json_response(Health(status="ok", version=VERSION))
+
+
+@_routes.add("GET", "/readyz", {200: [Health]}, role="public")
+async def ready(request: Request, query: Query) -> Response:
+    """Say whether queues can be served
+
+    Answers 503 while the server is stopping or its store cannot be reached.
+    """
+    try:
+        await service_of(request).check_ready()
+    except BatchfeedError:
+        # Anyone may ask, and the cause may name the store's address. Calls on queues give it.
+        raise Unavailable("the server is stopping, or cannot reach its store") from None
+    return json_response(Health(status="ok", version=VERSION))
+
+
+@_routes.add("GET", "/openapi.json", {200: []}, role=ROLES, checks_containers=True)
+async def description(request: Request, query: Query) -> Response:
+    """Describe the routes"""
+    return json_response(_description())
 
 
 ROUTES = [*enqueue_routes.routes, *dequeue_routes.routes, *queue_routes.routes, *delivery_routes.routes, *_routes]
@@ -37,11 +62,6 @@ ROUTES = [*enqueue_routes.routes, *dequeue_routes.routes, *queue_routes.routes, 
 def _description() -> dict[str, Any]:
     summary = "Shared queues that turn variable-length records into shuffled, padded batches."
     return describe(ROUTES, {"title": "batchfeed", "version": VERSION, "description": summary})
-
-
-class _App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        return _description()
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -59,15 +79,19 @@ async def _unexpected(request: Request, error: Exception) -> Response:
     return problem_response(BatchfeedError("batchfeed has a bug; the server's log has the details"))
 
 
-def create_app(service: Service, allowance: BodyAllowance) -> FastAPI:
-    app = _App(
+def create_app(
+    service: Service, allowance: BodyAllowance, gate: Gate, workers: Workers, data_root: DataRoot
+) -> FastAPI:
+    app = FastAPI(
         title="batchfeed",
-        redoc_url=None,
+        openapi_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_route, Exception: _unexpected},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service, app.state.allowance = service, allowance
+    app.state.gate, app.state.workers, app.state.data_root = gate, workers, data_root
+    app.state.limits, app.state.waiting = service.limits, Counter()
     for route in ROUTES:
         app.add_route(route.path, route.endpoint, methods=[route.method])
     return app

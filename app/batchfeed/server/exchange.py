@@ -11,24 +11,29 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from batchfeed.errors import BatchfeedError, DeadlineExceeded, TooLarge, Unavailable, UnsupportedMediaType
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable, UnsupportedMediaType
 from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import brief
+from batchfeed.schema.limits import Limits
 from batchfeed.server.queries import WaitingQuery
 from batchfeed.wire import binary_batches, json, problems, safetensors
 
-MAX_DOCUMENT_BYTES = 2**20
-# A host that dies in the middle of a body sends no word of it, and would keep its part of the allowance for good.
-SILENCE_SECONDS = 20.0
+TFRECORD_MEDIA_TYPE = "application/x-tfrecord"
 
 _MEDIA_TYPES = {
     # `curl -d` labels whatever it sends as a form.
     **dict.fromkeys(("", "application/x-www-form-urlencoded", json.MEDIA_TYPE), json.MEDIA_TYPE),
     **dict.fromkeys(("application/jsonl", "application/ndjson", json.LINES_MEDIA_TYPE), json.LINES_MEDIA_TYPE),
     safetensors.MEDIA_TYPE: safetensors.MEDIA_TYPE,
+    TFRECORD_MEDIA_TYPE: TFRECORD_MEDIA_TYPE,
 }
+
+
+def limits_of(request: Request) -> Limits:
+    limits: Limits = request.app.state.limits
+    return limits
 
 
 def body_type(request: Request, allowed: Sequence[str]) -> str:
@@ -40,32 +45,44 @@ def body_type(request: Request, allowed: Sequence[str]) -> str:
     return _MEDIA_TYPES[given]
 
 
-def declared_size(request: Request, limit: int) -> int | None:
-    size = int(request.headers["content-length"]) if "content-length" in request.headers else None
-    if size is not None and size > limit:
-        raise _too_large(limit)
+def declared_size(request: Request, limit: str) -> int | None:
+    """`limit` names the limit that it must be within."""
+    if (length := request.headers.get("content-length")) is None:
+        return None
+    size, limits = int(length), limits_of(request)
+    if size > getattr(limits, limit):
+        raise limits.too_large(limit, f"the body has {size} bytes")
     return size
 
 
-def _too_large(limit: int) -> TooLarge:
-    return TooLarge(f"the body is over this route's limit of {limit} bytes; send it in parts")
+async def read_body(request: Request, size: int | None, limit: str) -> Bytes:
+    """A body of the declared size, or else one within the named limit.
 
-
-async def read_body(request: Request, limit: int) -> Bytes:
-    size = declared_size(request, limit)
+    A caller who goes silent or trickles would keep its memory for good, and a host that dies sends no word of it.
+    """
+    limits, loop = limits_of(request), asyncio.get_running_loop()
     # Pages are only taken from the system as they are filled.
-    body = np.empty(limit if size is None else size, np.uint8)
+    body = np.empty(getattr(limits, limit) if size is None else size, np.uint8)
     view, filled = body.data, 0
+    began = heard = loop.time()
     try:
-        async with asyncio.timeout(SILENCE_SECONDS) as silence:
+        async with asyncio.timeout_at(began + limits.silence_seconds) as patience:
             async for chunk in request.stream():
                 if filled + len(chunk) > len(body):
-                    raise _too_large(limit)
+                    advice = "send it in parts, or with a Content-Length" if limit == "chunked_body_bytes" else ""
+                    raise limits.too_large(limit, f"the body has {filled + len(chunk)} bytes or more", advice)
                 view[filled : filled + len(chunk)] = chunk
                 filled += len(chunk)
-                silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+                if filled != size:
+                    heard = loop.time()
+                    paid_until = began + filled / limits.upload_bytes_per_second
+                    patience.reschedule(min(heard, paid_until) + limits.silence_seconds)
     except TimeoutError:
-        raise DeadlineExceeded(f"timed out: the body stopped after {filled} bytes, for {SILENCE_SECONDS:g} s") from None
+        silent = loop.time() - heard >= 0.99 * limits.silence_seconds
+        how, limit = ("stopped", "silence_seconds") if silent else ("came too slowly", "upload_bytes_per_second")
+        raise DeadlineExceeded(
+            f"timed out: the body {how} after {filled} bytes; see the server's {limits.setting(limit)}"
+        ) from None
     except ClientDisconnect:
         raise Unavailable("the caller went away") from None
     return body[:filled]
@@ -73,11 +90,13 @@ async def read_body(request: Request, limit: int) -> Bytes:
 
 async def read_document(request: Request) -> Any:
     """A small JSON body. An empty one is an empty object."""
-    body = await read_body(request, MAX_DOCUMENT_BYTES)
+    if (size := declared_size(request, "document_bytes")) == 0:
+        return {}
+    body = await read_body(request, size, "document_bytes")
     if not len(body):
         return {}
     body_type(request, [json.MEDIA_TYPE])
-    return json.parse(body)
+    return json.parse(body, limits_of(request))
 
 
 def wait_for(request: Request, query: WaitingQuery) -> Wait:
@@ -122,7 +141,10 @@ def json_response(document: object, status: int = 200, media_type: str = json.ME
 
 
 def problem_response(error: BatchfeedError, status: int | None = None) -> Response:
-    return json_response(problems.document(error, status), status or error.status, problems.MEDIA_TYPE)
+    response = json_response(problems.document(error, status), status or error.status, problems.MEDIA_TYPE)
+    if response.status_code == 401:
+        response.headers["www-authenticate"] = 'Bearer realm="batchfeed"'
+    return response
 
 
 def batch_response(request: Request, batch: Batch) -> Response:

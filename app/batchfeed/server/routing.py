@@ -6,6 +6,7 @@ body from `curl -d` be read as JSON; the description is built from the same mode
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
@@ -18,20 +19,21 @@ from starlette.routing import compile_path
 
 from batchfeed.errors import BatchfeedError
 from batchfeed.schema.base import NAME_PATTERN, check_name
+from batchfeed.server import access
 from batchfeed.server.documents import Problem
-from batchfeed.server.exchange import problem_response
-from batchfeed.server.queries import Query, QueueQuery
+from batchfeed.server.exchange import TFRECORD_MEDIA_TYPE, limits_of, problem_response
+from batchfeed.server.queries import Query, QueueQuery, WaitingQuery
+from batchfeed.server.tokens import Role
 from batchfeed.service.queue import QueueService
 from batchfeed.service.registry import Service
 from batchfeed.wire import json, problems, safetensors
 
 Model = type[BaseModel]
-# Who may call a route: anyone, or a token with that role.
-Role = Literal["public", "produce", "consume", "observe", "admin"]
 Handler = TypeVar("Handler", bound=Callable[[Request, Any], Awaitable[Response]])
 
 _SCHEMAS = "#/components/schemas/{model}"
-_BINARY = {safetensors.MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_BINARY, _TFRECORD = {safetensors.MEDIA_TYPE: _FILE}, {TFRECORD_MEDIA_TYPE: _FILE}
 
 
 def service_of(request: Request) -> Service:
@@ -53,18 +55,40 @@ class Route:
     body: Model | None
     answers: Mapping[int, Sequence[Model]]
     binary: bool
-    role: Role
+    roles: tuple[Role, ...]  # Any one will do. With none, the route is public.
+    checks_containers: bool
 
     def matches(self, path: str) -> bool:
         return compile_path(self.path)[0].match(path) is not None
 
     async def endpoint(self, request: Request) -> Response:
         try:
+            request.app.state.gate.admit(request, self.roles)
             for what, name in request.path_params.items():
                 check_name(name, what)
-            return await self.handler(request, self.query.read(request.scope["query_string"]))
+            query = self.query.read(request.scope["query_string"])
+            if self.roles and query.container and (not self.checks_containers or "container" in query.model_fields_set):
+                access.require(request, query.container)
+            if n := query.__dict__.get("n"):
+                limits_of(request).check_size("batch_records", n, "n")
+            if isinstance(query, WaitingQuery):
+                return await self._as_waiter(request, query)
+            return await self.handler(request, query)
         except BatchfeedError as error:
             return problem_response(error)
+
+    async def _as_waiter(self, request: Request, query: WaitingQuery) -> Response:
+        """Each route of each queue has its own count, so that no crowd of trainers can lock out a producer."""
+        waiting: Counter[object] = request.app.state.waiting
+        line = self.path, query.container, request.path_params.get("name")
+        limits_of(request).check_room("waiters", waiting[line])
+        waiting[line] += 1
+        try:
+            return await self.handler(request, query)
+        finally:
+            waiting[line] -= 1
+            if not waiting[line]:
+                del waiting[line]
 
 
 class Routes(list[Route]):
@@ -78,13 +102,19 @@ class Routes(list[Route]):
         answers: Mapping[int, Sequence[Model]],
         body: Model | None = None,
         binary: bool = False,
-        role: Role = "admin",
+        role: Role | tuple[Role, ...] | Literal["public"] = "admin",
+        checks_containers: bool = False,
     ) -> Callable[[Handler], Handler]:
-        """`binary` says that the tensors, in the body if there is one and else in the answer, may be safetensors."""
+        """`binary` says that the tensors, in the body if there is one and else in the answer, may be safetensors.
+
+        A token needs `role`, or one of several, and the query's container. With `checks_containers` the handler works
+        on other containers than that, and must put each through `access.require` or `access.may_see`.
+        """
+        roles = () if role == "public" else (role,) if isinstance(role, str) else role
 
         def register(handler: Handler) -> Handler:
             query = get_type_hints(handler)["query"]
-            self.append(Route(method, path, self._tag, handler, query, body, answers, binary, role))
+            self.append(Route(method, path, self._tag, handler, query, body, answers, binary, roles, checks_containers))
             return handler
 
         return register
@@ -98,7 +128,8 @@ def describe(routes: Sequence[Route], info: dict[str, str]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}}
+    components = {"schemas": schemas["$defs"], "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components}
 
 
 def _operation(route: Route) -> dict[str, Any]:
@@ -117,10 +148,14 @@ def _operation(route: Route) -> dict[str, Any]:
         "description": description,
         "parameters": _parameters(route),
         "responses": responses,
+        # The empty choice is for a server that has no tokens.
+        "security": [*({"token": [role]} for role in route.roles), {}] if route.roles else [],
     }
     if route.body:
         lines = {json.LINES_MEDIA_TYPE: {"schema": {"type": "string"}, "example": '{"tokens": [5, 6], "label": 1}\n'}}
-        operation["requestBody"] = {"content": _content([route.body]) | (lines | _BINARY if route.binary else {})}
+        operation["requestBody"] = {
+            "content": _content([route.body]) | (lines | _BINARY | _TFRECORD if route.binary else {})
+        }
     return operation
 
 

@@ -1,20 +1,31 @@
 """Runs the application on uvicorn, and stops it promptly."""
 
 import asyncio
-import ipaddress
+import gc
 import logging
-import os
+import signal
 import socket
-from dataclasses import dataclass
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import platformdirs
 import uvicorn
 
-from batchfeed.errors import InvalidArgument, Unavailable
+from batchfeed.errors import InvalidArgument
+from batchfeed.ingest.data_root import DataRoot
+from batchfeed.schema.limits import Limits
+from batchfeed.server.access import Gate
 from batchfeed.server.allowance import SMALLEST_ALLOWANCE, BodyAllowance
 from batchfeed.server.app import create_app
+from batchfeed.server.connections import GuardedConnection
+from batchfeed.server.listener import Binding, allow_many_files, load_certificate
+from batchfeed.server.origins import OriginGuard
+from batchfeed.server.tokens import Tokens
+from batchfeed.server.workers import Workers
 from batchfeed.service.registry import Service
 from batchfeed.stores.budget import MemoryBudget, available_memory
 from batchfeed.stores.folder import FolderStores
@@ -25,6 +36,8 @@ _log = logging.getLogger("batchfeed")
 _KEEP_ALIVE_SECONDS = 120
 # At shutdown, a connection still sending or receiving after this long is cut.
 _GRACE_SECONDS = 0.7
+# Connections may take this share of the open files. The rest is for journals, sources and the store.
+_CONNECTIONS_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -34,20 +47,34 @@ class Settings:
     data_dir: Path | None = None
     max_memory: int | None = None
     allow_anonymous: bool = False
+    allow_hosts: Sequence[str] = ()
+    token: str | None = field(default=None, repr=False)
+    token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    data_root: Path | None = None
+    limits: Limits = field(default_factory=Limits)
 
 
 class Server(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._tokens = Tokens(settings.token, settings.token_file)
+        self._tls = _tls_context(settings)
+        self._binding = Binding.resolve(settings.host, settings.port)
+        self._check_exposure()
+        gate = Gate(self._tokens, OriginGuard(settings.host, settings.allow_hosts))
+        limits = _within_file_limit(settings.limits)
         max_memory = settings.max_memory or available_memory() // 2
         folder = settings.data_dir or platformdirs.user_state_path("batchfeed")
-        self.service = Service(FolderStores(folder, MemoryBudget(max_memory), settings.data_dir is not None))
+        self.service = Service(FolderStores(folder, MemoryBudget(max_memory), settings.data_dir is not None), limits)
         self.allowance = BodyAllowance(max(SMALLEST_ALLOWANCE, max_memory // 4))
-        self._settings = settings
+        self.workers = Workers()
         super().__init__(
             uvicorn.Config(
-                create_app(self.service, self.allowance),
+                create_app(self.service, self.allowance, gate, self.workers, DataRoot(settings.data_root)),
                 loop="uvloop" if find_spec("uvloop") else "asyncio",
-                http="httptools" if find_spec("httptools") else "h11",
+                http=partial(GuardedConnection, limits),  # type: ignore[arg-type]
                 ws="none",
                 workers=1,
                 lifespan="off",
@@ -60,24 +87,53 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=1,
             )
         )
+        # uvicorn warns of each malformed request, with which anyone could fill the log.
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+
+    def _check_exposure(self) -> None:
+        if self._binding.is_loopback:
+            return
+        if not self._tokens and not self._settings.allow_anonymous:
+            raise InvalidArgument(
+                f"on {self._settings.host!r}, anyone who can reach this machine could read and delete every queue; "
+                "set BATCHFEED_TOKEN or --token-file, or add --allow-anonymous if its network is trusted"
+            )
+        if self._tokens and self._tls is None:
+            _log.warning("tokens cross the network unencrypted; add --tls-cert, unless a proxy in front has TLS")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:
-            family, address = _resolve(self._settings)
             await self.service.start()
-            listener = _listen(family, address, self.config.backlog)
+            listener = self._binding.listen(self.config.backlog)
         except BaseException:
             await self.service.aclose()
             raise
+        self.config.ssl = self._tls
         await super().startup([listener])
+        if (self._settings.token_file or self._tls) and hasattr(signal, "SIGHUP"):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
+        gc.freeze()  # Every full collection would otherwise walk all that was imported, and stall all callers.
         host, port = listener.getsockname()[:2]
-        self.url = f"http://[{host}]:{port}" if family == socket.AF_INET6 else f"http://{host}:{port}"
+        self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         _log.info("serving on %s", self.url)
+
+    def _reload(self) -> None:
+        """A restart would lose the queues that are in memory, so tokens and certificates change without one."""
+        if self._settings.token_file:
+            self._tokens.reload()
+        if self._tls and self._settings.tls_cert:
+            try:
+                load_certificate(self._tls, self._settings.tls_cert, self._settings.tls_key)
+            except InvalidArgument as error:
+                _log.error("%s; the earlier certificate stays in use", error)
+            else:
+                _log.info("read the certificate again")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn waits for open requests before anything else, so the parked ones must be woken first.
         self.service.stop()
         self.allowance.stop()
+        self.workers.stop()
         cutting = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._cut_connections)
         await super().shutdown(sockets)
         cutting.cancel()
@@ -88,26 +144,20 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def _resolve(settings: Settings) -> tuple[socket.AddressFamily, tuple[str, int]]:
-    try:
-        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise InvalidArgument(f"--host {settings.host!r} is not an address: {error}") from None
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not ipaddress.ip_address(address[0]).is_loopback and not settings.allow_anonymous:
-        raise InvalidArgument(
-            f"on {settings.host!r}, anyone who can reach this machine could read and delete every queue; "
-            "add --allow-anonymous if its network is trusted"
-        )
-    return family, (str(address[0]), settings.port)
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        if settings.tls_key is not None:
+            raise InvalidArgument("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    load_certificate(context, settings.tls_cert, settings.tls_key)
+    return context
 
 
-def _listen(family: socket.AddressFamily, address: tuple[str, int], backlog: int) -> socket.socket:
-    try:
-        listener = socket.create_server(address, family=family, backlog=backlog)
-    except OSError as error:
-        raise Unavailable(
-            f"cannot listen on port {address[1]} of {address[0]}: {os.strerror(error.errno or 0)}"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+def _within_file_limit(limits: Limits) -> Limits:
+    files = allow_many_files()
+    if files is None or (most := int(files * _CONNECTIONS_SHARE)) >= limits.connections:
+        return limits
+    if "connections" in limits.model_fields_set:
+        _log.warning("the system allows %d open files, so the limit on connections is %d", files, most)
+    return limits.model_copy(update={"connections": most})

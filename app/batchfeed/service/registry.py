@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from batchfeed.errors import NotFound, SpecMismatch, Unavailable
 from batchfeed.protocol import Identity, fresh_id
+from batchfeed.schema.limits import Limits
 from batchfeed.schema.queue import QueueSpec, with_seeds
 from batchfeed.schema.status import QueueInfo
 from batchfeed.service.queue import QueueService
@@ -16,7 +17,8 @@ def _stopping() -> Unavailable:
 
 
 class Service:
-    def __init__(self, stores: Stores) -> None:
+    def __init__(self, stores: Stores, limits: Limits | None = None) -> None:
+        self.limits = limits or Limits()
         self.catalog = stores.catalog
         self._stores = stores
         self._queues: dict[tuple[str, str], QueueService] = {}
@@ -54,6 +56,7 @@ class Service:
                 raise _stopping()
             queue = await self._find(container, name)
             if queue is None:
+                await self._check_limits(spec)
                 identity = Identity(container, name, fresh_id(), with_seeds(spec))
                 queue = await self._serve(await self._stores.create(identity))
                 if queue.identity.incarnation == identity.incarnation:
@@ -64,6 +67,12 @@ class Service:
                 f"queue {name!r} exists with another spec: {'; '.join(differences.values())}", fields=list(differences)
             )
         return queue, False
+
+    async def _check_limits(self, spec: QueueSpec) -> None:
+        self.limits.check_size("components", len(spec.components), "the number of components")
+        for component in spec.components:
+            self.limits.check_size("rank", len(component.shape or ()), f"the rank of component {component.name!r}")
+        self.limits.check_room("queues", len(await self._stores.places()))
 
     async def queue(self, container: str, name: str, incarnation: str | None = None) -> QueueService:
         queue = self._queues.get((container, name))

@@ -16,19 +16,28 @@ from batchfeed.records.rows import Buffer
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array, is_float, json_value
+from batchfeed.schema.limits import Limits
 
 MEDIA_TYPE = "application/json"
 LINES_MEDIA_TYPE = "application/x-ndjson"
 # As a Python object on its way to JSON, an element takes some 40 bytes.
 MAX_ELEMENTS = 2**25
 
+_DEFAULT_LIMITS = Limits()
+# Turns JSON into how its depth changes: up, down, or 0 at a quotation mark.
+_STEPS = bytes.maketrans(b'[{]}"', b"\1\1\xff\xff\0")
+_OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
 
-def parse(body: Buffer) -> Any:
-    return _parse(_as_utf8(body), "the body")
+
+def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Any:
+    text = _as_utf8(body)
+    document = _parse(text, "the body")
+    _check_depth(text, limits)
+    return document
 
 
-def read_records(forms: Sequence[Form], body: Buffer) -> Records:
-    match parse(body):
+def read_records(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
+    match parse(body, limits):
         case {"records": list(records), **rest} if not rest:
             return from_records(forms, records)
         case other:
@@ -37,9 +46,22 @@ def read_records(forms: Sequence[Form], body: Buffer) -> Records:
             )
 
 
-def read_lines(forms: Sequence[Form], body: Buffer) -> Records:
-    lines = enumerate(_as_utf8(body).splitlines(), 1)
-    return from_records(forms, [_parse(line, f"line {number}") for number, line in lines if line.strip()])
+def read_lines(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
+    text = _as_utf8(body)
+    records = [_parse(line, f"line {number}") for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    _check_depth(text, limits)
+    return from_records(forms, records)
+
+
+def _check_depth(valid: bytes, limits: Limits) -> None:
+    if b"\\" in valid:
+        valid = valid.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = valid.translate(_STEPS, _OTHER_BYTES)
+    if marks.count(1) > limits.json_depth:
+        steps = np.frombuffer(marks, np.int8)
+        in_string = np.logical_xor.accumulate(steps == 0)
+        depth = int(np.where(in_string, 0, steps).cumsum(dtype=np.int16).max())
+        limits.check_size("json_depth", depth, "the JSON's nesting")
 
 
 def _as_utf8(body: Buffer) -> bytes:

@@ -86,8 +86,12 @@ def read(file: Bytes) -> tuple[dict[str, Array], dict[str, str]]:
     return tensors, metadata
 
 
+def header_size(file: Bytes) -> int:
+    return int.from_bytes(file[:8].tobytes(), "little")
+
+
 def _split(file: Bytes) -> tuple[dict[str, Any], Bytes]:
-    size = int.from_bytes(file[:8].tobytes(), "little")
+    size = header_size(file)
     if len(file) < 8 + size or size > MAX_HEADER_BYTES:
         raise _malformed(f"it has {len(file)} bytes, and gives its header {size} (the limit is {MAX_HEADER_BYTES})")
     try:

@@ -1,0 +1,143 @@
+"""The limits that the application cannot see: on connections, on headers, and on callers who dawdle.
+
+A request whose headers arrive in one piece, as nearly all do, sets no timer here.
+"""
+
+import asyncio
+from typing import Any
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
+from batchfeed.schema.limits import Limits
+from batchfeed.wire import problems
+
+# Closing a socket with unread data resets it, which can destroy the refusal before the caller has read it.
+_LINGER_SECONDS = 2.0
+_LONGEST_URL = 2**16 - 1  # The parser's own limit.
+
+
+class GuardedConnection(HttpToolsProtocol):
+    def __init__(self, limits: Limits, **uvicorn_arguments: Any) -> None:
+        super().__init__(**uvicorn_arguments)
+        self._limits = limits
+        self._in_head = self._refused = False
+        self._framing_bytes = 0  # Received since the last complete head or piece of body.
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self.connections) > self._limits.connections:
+            self._refuse(Unavailable(f"all connections that {self._limits.setting('connections')} allows are in use"))
+        else:
+            self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_read_timer()
+        self._stop_write_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._framing_bytes += len(data)
+        super().data_received(data)
+        if self._framing_bytes > self._limits.header_bytes:
+            self._refuse_head()
+        elif self._read_timer is None and self._is_idle and self.timeout_keep_alive_task is None:
+            # No handler is reading, so this is part of a head, or of a body that was answered unread.
+            self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        self._unset_keepalive_if_required()
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        size = len(self.url)
+        for name, value in self.headers:
+            size += len(name) + len(value) + len(b": \r\n")
+        if size > self._limits.header_bytes or len(self.url) > _LONGEST_URL:
+            self._refuse_head()
+            raise ValueError  # Stops the parser.
+        self._in_head, self._framing_bytes = False, 0
+        self._stop_read_timer()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._framing_bytes = 0
+        super().on_message_complete()
+        if self.cycle.response_complete:
+            self._stop_read_timer()
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(InvalidArgument("the request is not valid HTTP/1.1"))
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_reader(None)
+
+    def resume_writing(self) -> None:
+        self._stop_write_timer()
+        super().resume_writing()
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _check_reader(self, unsent_before: int | None) -> None:
+        """An unread answer takes memory that no budget counts."""
+        self._stop_write_timer()
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._write_timer = self.loop.call_later(self._limits.unread_seconds, self._check_reader, unsent)
+
+    def _too_slow(self) -> None:
+        if self._in_head:
+            setting = self._limits.setting("header_seconds")
+            self._refuse(DeadlineExceeded(f"timed out: the headers took longer than the server's {setting}"))
+        else:
+            self.transport.close()
+
+    def _refuse_head(self) -> None:
+        self._refuse(self._limits.too_large("header_bytes", "the URL and headers have a size"), 431)
+
+    def _refuse(self, error: BatchfeedError, status: int | None = None) -> None:
+        if self._refused:
+            return
+        self._refused = True
+        self._stop_read_timer()
+        if not self._is_idle:
+            if self.cycle.response_started or self._in_head:
+                self.transport.close()  # The refusal would be taken for the answer to an earlier request.
+                return
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        body = orjson.dumps(problems.document(error, status), option=orjson.OPT_APPEND_NEWLINE)
+        headers = f"content-type: {problems.MEDIA_TYPE}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
+        self.transport.write(STATUS_LINE[status or error.status] + headers.encode() + body)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self.flow.resume_reading()
+        self._read_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.close)
+
+    def _stop_read_timer(self) -> None:
+        if self._read_timer is not None:
+            self._read_timer.cancel()
+            self._read_timer = None
+
+    def _stop_write_timer(self) -> None:
+        if self._write_timer is not None:
+            self._write_timer.cancel()
+            self._write_timer = None
