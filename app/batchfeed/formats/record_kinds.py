@@ -96,6 +96,8 @@ def _fixed_lengths(stream: Stream, spec: ReaderSpec, index: int) -> Chunks:
     assert spec.record_bytes is not None
     size, hop = spec.record_bytes, spec.hop_bytes or spec.record_bytes
     needed = size + spec.footer_bytes
+    if needed > spec.max_record_bytes:
+        raise oversized(stream.name, spec.header_bytes, "a record with the footer", spec.max_record_bytes)
     # Overlapping records take more room than the bytes that they are cut from.
     most = min(max(BLOCK_BYTES // size, 1), _MAX_CHUNK_RECORDS)
     data = b""

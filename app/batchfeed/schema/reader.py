@@ -1,11 +1,12 @@
-"""The spec of a reader, and what it tells of itself."""
+"""A reader's spec, its saved state, and what it tells of itself."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_RECORDS, Count, Document, Positive, Spec
+from batchfeed.schema.base import MAX_RECORDS, Count, Document, Flag, Positive, Spec
+from batchfeed.schema.dtypes import encode_string, json_value
 
 MAX_RECORD_BYTES = 256 * 2**20
 
@@ -53,7 +54,7 @@ class ReaderSpec(Spec):
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
-        for option, field in type(self).model_fields.items():
+        for option, field in ReaderSpec.model_fields.items():
             if option not in {"kind", *_OPTIONS[self.kind]} and getattr(self, option) != field.default:
                 raise InvalidArgument(f"{option} is not an option of a {self.kind} reader")
         if self.kind == "fixed_length":
@@ -65,13 +66,38 @@ class ReaderSpec(Spec):
         return self
 
 
-class ReaderInfo(Document):
-    """A reader as it stands."""
+class SharedReaderSpec(ReaderSpec):
+    """All that defines a reader. It never changes."""
 
+    durable: Flag = Field(False, description="Give records only once the new position is on disk.")
+
+
+# Spelled as any `string` value is in JSON, since a file's name need not be UTF-8.
+WorkItem = Annotated[str | dict[str, str], BeforeValidator(lambda item: json_value(encode_string(item, "string")))]
+
+
+class ReaderState(Spec):
+    """Where a reader stands, as plain data from which it can go on."""
+
+    format: Literal[1] = 1
+    spec: ReaderSpec
+    num_records_produced: Count = 0
+    num_work_units_completed: Count = 0
+    work: WorkItem | None = Field(None, description="The work item that is being read.")
+    offset: Count = Field(0, description="Where its next record starts, in the uncompressed stream.")
+    index: Count = Field(0, description="How many records or lines come before that.")
+
+
+class ReaderInfo(Document):
     name: str
     container: str
-    spec: ReaderSpec
+    incarnation: str = Field(description="Differs from that of an earlier reader of this name.")
+    spec: SharedReaderSpec
     num_records_produced: int
     num_work_units_completed: int
-    current_work: str | None = Field(description="The work item that is being read.")
+    work: WorkItem | None = Field(description="The work item that is being read.")
     offset: int = Field(description="Where its next record starts, in the uncompressed stream.")
+
+
+class ReaderList(Document):
+    readers: list[ReaderInfo]

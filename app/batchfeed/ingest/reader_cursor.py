@@ -1,0 +1,121 @@
+"""A work item's open file. It is only a cache: each read says where it starts, and may be made again."""
+
+import copy
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+from batchfeed.errors import BatchfeedError
+from batchfeed.formats.chunks import Chunk, Position
+from batchfeed.formats.record_kinds import Chunks, chunks_of, compression_of, key_of
+from batchfeed.formats.streams import BLOCK_BYTES, open_stream
+from batchfeed.schema.reader import ReaderSpec
+from batchfeed.wire.readings import Reading
+
+Opener = Callable[[str], IO[bytes]]
+
+
+class Span(NamedTuple):
+    reading: Reading
+    end: Position | None  # None once the item's end has been found.
+
+
+class Cursor:
+    def __init__(self, spec: ReaderSpec, item: bytes, opener: Opener) -> None:
+        self._spec = spec
+        self._item = item
+        self._name = os.fsdecode(item)
+        self._opener = opener
+        # A cancelled caller leaves its thread running.
+        self._lock = threading.Lock()
+        self._chunks: Chunks | None = None
+        self._close: Callable[[], object] = lambda: None
+        self._can_seek = False
+        # Another server may win the race for these, and take fewer; so they stay until a read starts beyond them.
+        self._held: deque[Chunk] = deque()
+        self._first = self._reached = Position()
+        self._ended = False
+        self._failure: BatchfeedError | None = None
+
+    def read_held(self, start: Position, count: int, max_bytes: int) -> Span | None:
+        """As `read`, or None where that would block."""
+        if self._spec.kind == "identity":
+            return Span(Reading([self._item], [self._item]), None)
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            held = self._chunks is not None and self._first.index <= start.index <= self._reached.index - count
+            return self._cut(start, count, max_bytes) if held else None
+        finally:
+            self._lock.release()
+
+    def read(self, start: Position, count: int, max_bytes: int) -> Span:
+        """Up to `count` records, and fewer once they make `max_bytes`. A fault is raised only if it comes first."""
+        with self._lock:
+            far_ahead = self._can_seek and start.offset > self._reached.offset + BLOCK_BYTES
+            if self._chunks is None or start.index < self._first.index or far_ahead:
+                self._open(start)
+            span = self._cut(start, count, max_bytes)
+            if self._failure is not None and not span.reading.values:
+                # The next read looks at the file afresh, which may have been mended or completed.
+                self._chunks = None
+                raise copy.copy(self._failure)
+            return span
+
+    def _open(self, start: Position) -> None:
+        self._close()
+        self._chunks = None
+        file = self._opener(self._name)
+        try:
+            stream = open_stream(file, compression_of(self._spec), name=self._name)
+        except BaseException:
+            file.close()
+            raise
+        self._close = weakref.finalize(self, file.close)
+        self._chunks = _closing(chunks_of(self._spec, stream, start), file)
+        self._can_seek = stream.compression == "NONE"
+        self._held.clear()
+        self._first = self._reached = start
+        self._ended, self._failure = False, None
+
+    def _cut(self, start: Position, count: int, max_bytes: int) -> Span:
+        reading, end, place = Reading([], []), start, 0
+        while len(reading.values) < count and max_bytes > 0:
+            if place == len(self._held) and not self._advance():
+                return Span(reading, None if self._ended else end)
+            chunk = self._held[place]
+            if chunk.end.index <= start.index:
+                self._first = self._held.popleft().end
+                continue
+            first = max(start.index - chunk.first, 0)
+            values = chunk.values[first : first + count - len(reading.values)]
+            keys = (key_of(self._spec, self._name, chunk, index) for index in range(first, first + len(values)))
+            reading.keys.extend(map(os.fsencode, keys))
+            reading.values.extend(values)
+            max_bytes -= sum(map(len, values)) + len(values) * len(self._item)
+            end, place = chunk.position(first + len(values)), place + 1
+        return Span(reading, None if self._spec.kind == "whole_file" else end)
+
+    def _advance(self) -> bool:
+        assert self._chunks is not None
+        try:
+            if not self._ended and self._failure is None:
+                self._held.append(next(self._chunks))
+                self._reached = self._held[-1].end
+                return True
+        except StopIteration:
+            self._ended = True
+        except BatchfeedError as error:
+            self._failure = copy.copy(error)
+        except BaseException:
+            self._chunks = None  # The generator is spent, and would pass for one that had reached the end.
+            raise
+        return False
+
+
+def _closing(chunks: Chunks, file: IO[bytes]) -> Chunks:
+    with file:
+        yield from chunks
