@@ -91,6 +91,7 @@ def test_each_refusal_names_its_limit_and_changes_nothing(http, create):
         ("json_depth", "POST", "q/enqueue", {"records": [[[[[[1]]]]]]}, {}),
         ("json_depth", "POST", "q/enqueue", b"[[1]]\n" + b"[" * 7 + b"]" * 7, {"Content-Type": "application/x-ndjson"}),
         ("json_depth", "PUT", "other", b"[" * 7 + b"]" * 7, {}),
+        ("json_depth", "POST", "q/enqueue", b"[" * 9000, {}),
         ("batch_records", "POST", "q/dequeue?n=10001", None, {}),
         ("batch_records", "GET", "q/peek?n=10001", None, {}),
         ("components", "PUT", "other", {"components": scalars}, {}),

@@ -123,7 +123,7 @@ def header(entries, data=b""):
         (None, b'{"records": [[[1], 0], [[1.5], 0]]}', "record 1, component 'tokens': 1.5 does not fit int32"),
         (None, b'{"records": [[[1], -9223372036854775809]]}', "does not fit int64"),
         (None, b'{"records": [[{"shape": [2], "values": [1]}, 0]]}', "1 values do not fill"),
-        (None, b'{"records": [[%s, 0]]}' % (b"[" * 99 + b"]" * 99), "nested deeper"),
+        (None, b'{"records": [[%s, 0]]}' % (b"[" * 40 + b"]" * 40), "nested deeper"),
         ("application/x-ndjson", b"[[1], 0]\n\n{", "line 3"),
         (SAFETENSORS, b"", "not a safetensors file"),
         (SAFETENSORS, b"\xff" * 9, "not a safetensors file"),

@@ -31,7 +31,7 @@ _OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
 
 def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Any:
     text = _as_utf8(body)
-    document = _parse(text, "the body")
+    document = _parse(text, "the body", limits)
     _check_depth(text, limits)
     return document
 
@@ -48,7 +48,9 @@ def read_records(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_
 
 def read_lines(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
     text = _as_utf8(body)
-    records = [_parse(line, f"line {number}") for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    records = [
+        _parse(line, f"line {number}", limits) for number, line in enumerate(text.splitlines(), 1) if line.strip()
+    ]
     _check_depth(text, limits)
     return from_records(forms, records)
 
@@ -75,10 +77,12 @@ def _as_utf8(body: Buffer) -> bytes:
         raise InvalidArgument(f"the body starts as UTF-16, but is not: {error}") from None
 
 
-def _parse(text: bytes, what: str) -> Any:
+def _parse(text: bytes, what: str, limits: Limits) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
+        if error.msg.startswith("depth limit"):
+            raise limits.too_large("json_depth", f"{what} is nested more than 1000 deep") from None
         hint = '; write non-finite floats as "nan", "inf" and "-inf"' if b"NaN" in text or b"Infinity" in text else ""
         raise InvalidArgument(f"{what} is not valid JSON: {error}{hint}") from None
 
