@@ -18,13 +18,13 @@ from batchfeed.schema.dtypes import Array, is_float
 from batchfeed.schema.feature import (
     STEP_LENGTHS,
     Feature,
-    FeatureSpec,
     FixedLenFeature,
     FixedLenSequenceFeature,
     VarLenFeature,
     check_fit,
     component_name,
     components_of,
+    feature_spec,
 )
 from batchfeed.schema.queue import QueueSpec
 
@@ -45,7 +45,7 @@ class ExampleDecoder:
         max_bytes: int = MAX_EXPANSION_BYTES,
     ) -> None:
         if features or sequence_features:
-            spec = FeatureSpec(features=features, sequence_features=sequence_features)
+            spec = feature_spec(features, sequence_features)
             check_fit(components, spec)
             features, sequence_features = spec.features, spec.sequence_features
         self._forms = {component.name: Form(component) for component in components}

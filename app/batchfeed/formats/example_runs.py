@@ -43,7 +43,7 @@ class _Joiner(dict[int, bytes]):
     """Remembers what goes before a message of each size. The size keeps a broken one from running into the next."""
 
     def __init__(self, mark: Any) -> None:
-        data = mark.SerializeToString()
+        data: bytes = mark.SerializeToString()
         self._mark = _field_start(len(data)) + data
 
     def __missing__(self, size: int) -> bytes:

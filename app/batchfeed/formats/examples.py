@@ -20,6 +20,7 @@ from batchfeed.schema.feature import (
     FixedLenSequenceFeature,
     VarLenFeature,
     default_of,
+    feature_spec,
 )
 
 Tensors = dict[str, Any]  # Each is an array or a SparseTensor, as its feature says.
@@ -31,7 +32,7 @@ def parse_example(serialized: Iterable[bytes], features: Specs) -> Tensors:
 
     One bad record raises `InvalidArgument`, with its index in `details["record"]`.
     """
-    return _parse(serialized, FeatureSpec(features=features), is_context=False)[0]
+    return _parse(serialized, feature_spec(features), is_context=False)[0]
 
 
 def parse_single_example(serialized: bytes, features: Specs) -> Tensors:
@@ -43,7 +44,7 @@ def parse_sequence_example(
     serialized: Iterable[bytes], context_features: Specs | None = None, sequence_features: Specs | None = None
 ) -> tuple[Tensors, Tensors, dict[str, Ints]]:
     """A batch of SequenceExamples: the context, the feature lists, and each dense feature list's count of steps."""
-    spec = FeatureSpec(features=context_features, sequence_features=sequence_features)
+    spec = feature_spec(context_features, sequence_features)
     return _parse(serialized, spec, is_context=True)
 
 
@@ -101,7 +102,7 @@ def _tensor(name: str, feature: Feature, lists: Lists) -> Array | SparseTensor:
     shape = np.max([np.maximum(feature.decode.shape, 0), *(tensor.shape for tensor in tensors)], axis=0)
     batch = np.zeros((len(tensors), *shape), numpy_dtype(feature.decode.dtype))
     for row, tensor in enumerate(tensors):
-        batch[(row, *map(slice, tensor.shape))] = tensor
+        batch[row, ...][(*(slice(size) for size in tensor.shape), ...)] = tensor
     return batch
 
 

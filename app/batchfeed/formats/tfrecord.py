@@ -37,7 +37,7 @@ def read_tfrecords(
     `compression` is "GZIP", "ZLIB" or "NONE", and is detected if absent. A cut or damaged file raises `DataLoss`,
     after the good records before the fault.
     """
-    spec = ReaderSpec(kind="tfrecord", compression=compression, max_record_bytes=max_record_bytes)
+    spec = ReaderSpec.parse({"kind": "tfrecord", "compression": compression, "max_record_bytes": max_record_bytes})
     with open_stream(file, spec.compression) as stream:
         for chunk in tfrecord_chunks(stream, START, spec.max_record_bytes):
             yield from chunk.values
@@ -101,7 +101,8 @@ def _split(data: bytes, limit: int) -> tuple[list[bytes], Ints]:
         header = data[start - HEADER_BYTES : start]
         length = lengths.get(header)
         if length is None:
-            if not looks_like_tfrecord(header) or (length := HEADER.unpack(header)[0]) > limit:
+            length = int.from_bytes(header[:8], "little")
+            if length > limit or not looks_like_tfrecord(header):
                 break
             lengths[header] = length
         stop = start + length
@@ -127,7 +128,7 @@ class TFRecordWriter:
     """
 
     def __init__(self, file: Source, compression: str | None = None) -> None:
-        method: str | None = ReaderSpec(kind="tfrecord", compression=compression).compression
+        method: str | None = ReaderSpec.parse({"kind": "tfrecord", "compression": compression}).compression
         self._owns_file = isinstance(file, str | os.PathLike)
         if isinstance(file, str | os.PathLike):
             method = method or _SUFFIXES.get(os.path.splitext(file)[1].lower())

@@ -47,6 +47,7 @@ class ReaderService:
         self.ledger = ledger
         self.identity = ledger.key
         self.spec = ledger.spec
+        self._kind = ReaderSpec.parse(self.spec.model_dump(exclude={"durable"}))
         self._opener = opener
         largest = min(self.spec.max_record_bytes, limits.record_bytes) if limits else self.spec.max_record_bytes
         self._limited_spec = self.spec.model_copy(update={"max_record_bytes": largest})
@@ -65,7 +66,7 @@ class ReaderService:
     async def save_state(self) -> ReaderState:
         _, standing = await self.ledger.get()
         return ReaderState(
-            spec=self.spec.model_dump(exclude={"durable"}),
+            spec=self._kind,
             num_records_produced=standing.produced,
             num_work_units_completed=standing.completed,
             work=standing.work,
@@ -75,9 +76,8 @@ class ReaderService:
 
     async def restore_state(self, state: ReaderState) -> None:
         # These do not change where records lie.
-        ours = ReaderSpec.parse(self.spec.model_dump(exclude={"durable"}))
-        theirs = state.spec.model_copy(update=ours.model_dump(include={"compression", "max_record_bytes"}))
-        if differences := ours.differences(theirs):
+        theirs = state.spec.model_copy(update=self._kind.model_dump(include={"compression", "max_record_bytes"}))
+        if differences := self._kind.differences(theirs):
             raise SpecMismatch(
                 f"the state is from another kind of reader: {'; '.join(differences.values())}", fields=list(differences)
             )

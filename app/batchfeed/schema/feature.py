@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import Flag, Integer, Positive, Spec, brief
-from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, VARIABLE, Component, Dimension, Shape
+from batchfeed.schema.component import Component
 from batchfeed.schema.dtypes import (
     STRING_DTYPES,
     Array,
@@ -20,6 +20,7 @@ from batchfeed.schema.dtypes import (
     json_value,
     numpy_dtype,
 )
+from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Dimension, Shape
 
 ListType = Literal["int64", "float32", "string"]
 STEP_LENGTHS = "/lengths"
@@ -194,6 +195,10 @@ class FeatureSpec(Spec):
             if isinstance(feature, FixedLenSequenceFeature) and feature.default_value is not None:
                 raise InvalidArgument(f"sequence_features: {brief(name)} cannot have a default_value")
         return self
+
+
+def feature_spec(features: object, sequence_features: object = None) -> FeatureSpec:
+    return FeatureSpec.parse({"features": features, "sequence_features": sequence_features})
 
 
 def default_of(feature: FixedLenFeature | FixedLenSequenceFeature) -> Array | None:
