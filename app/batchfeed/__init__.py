@@ -12,6 +12,7 @@ from batchfeed import errors
 if TYPE_CHECKING:
     from batchfeed.client.clients import AsyncClient, Client
     from batchfeed.client.queues import AsyncQueue, Queue
+    from batchfeed.client.readers import AsyncReader, Reader
     from batchfeed.client.streams import AsyncBatchStream, BatchStream
     from batchfeed.client.writers import AsyncWriter, Writer
     from batchfeed.formats.example_writing import make_example, make_sequence_example
@@ -23,39 +24,72 @@ if TYPE_CHECKING:
     )
     from batchfeed.formats.tfrecord import TFRecordWriter, read_tfrecords
     from batchfeed.local import FIFOQueue, PaddingFIFOQueue, PriorityQueue, RandomShuffleQueue, delete_local_container
+    from batchfeed.local_readers import (
+        FixedLengthRecordReader,
+        IdentityReader,
+        TextLineReader,
+        TFRecordReader,
+        WholeFileReader,
+    )
     from batchfeed.records.batch import Batch, Record, SparseTensor
     from batchfeed.schema.component import Component
     from batchfeed.schema.feature import DecodeImage, DecodeRaw, FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
     from batchfeed.schema.queue import QueueSpec
+    from batchfeed.schema.reader import ReaderInfo
     from batchfeed.schema.status import QueueInfo
+    from batchfeed.transforms.builders import (
+        DataAugmentation,
+        DataPreprocessing,
+        ImageAugmentation,
+        ImagePreprocessing,
+        SequenceAugmentation,
+        SequencePreprocessing,
+    )
+    from batchfeed.transforms.inputs import Inputs, input_data
 
 __all__ = [
     "AsyncBatchStream",
     "AsyncClient",
     "AsyncQueue",
+    "AsyncReader",
     "AsyncWriter",
     "Batch",
     "BatchStream",
     "Client",
     "Component",
+    "DataAugmentation",
+    "DataPreprocessing",
     "DecodeImage",
     "DecodeRaw",
     "FIFOQueue",
     "FixedLenFeature",
     "FixedLenSequenceFeature",
+    "FixedLengthRecordReader",
+    "IdentityReader",
+    "ImageAugmentation",
+    "ImagePreprocessing",
+    "Inputs",
     "PaddingFIFOQueue",
     "PriorityQueue",
     "Queue",
     "QueueInfo",
     "QueueSpec",
     "RandomShuffleQueue",
+    "Reader",
+    "ReaderInfo",
     "Record",
+    "SequenceAugmentation",
+    "SequencePreprocessing",
     "SparseTensor",
+    "TFRecordReader",
     "TFRecordWriter",
+    "TextLineReader",
     "VarLenFeature",
+    "WholeFileReader",
     "Writer",
     "delete_local_container",
     "errors",
+    "input_data",
     "make_example",
     "make_sequence_example",
     "parse_example",
@@ -70,28 +104,44 @@ _MODULES = {
     "AsyncBatchStream": "client.streams",
     "AsyncClient": "client.clients",
     "AsyncQueue": "client.queues",
+    "AsyncReader": "client.readers",
     "AsyncWriter": "client.writers",
     "Batch": "records.batch",
     "BatchStream": "client.streams",
     "Client": "client.clients",
     "Component": "schema.component",
+    "DataAugmentation": "transforms.builders",
+    "DataPreprocessing": "transforms.builders",
     "DecodeImage": "schema.feature",
     "DecodeRaw": "schema.feature",
     "FIFOQueue": "local",
     "FixedLenFeature": "schema.feature",
     "FixedLenSequenceFeature": "schema.feature",
+    "FixedLengthRecordReader": "local_readers",
+    "IdentityReader": "local_readers",
+    "ImageAugmentation": "transforms.builders",
+    "ImagePreprocessing": "transforms.builders",
+    "Inputs": "transforms.inputs",
     "PaddingFIFOQueue": "local",
     "PriorityQueue": "local",
     "Queue": "client.queues",
     "QueueInfo": "schema.status",
     "QueueSpec": "schema.queue",
     "RandomShuffleQueue": "local",
+    "Reader": "client.readers",
+    "ReaderInfo": "schema.reader",
     "Record": "records.batch",
+    "SequenceAugmentation": "transforms.builders",
+    "SequencePreprocessing": "transforms.builders",
     "SparseTensor": "records.batch",
+    "TFRecordReader": "local_readers",
     "TFRecordWriter": "formats.tfrecord",
+    "TextLineReader": "local_readers",
     "VarLenFeature": "schema.feature",
+    "WholeFileReader": "local_readers",
     "Writer": "client.writers",
     "delete_local_container": "local",
+    "input_data": "transforms.inputs",
     "make_example": "formats.example_writing",
     "make_sequence_example": "formats.example_writing",
     "parse_example": "formats.examples",

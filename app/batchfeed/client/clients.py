@@ -7,9 +7,11 @@ from typing import Any, Self, TypedDict, Unpack
 
 from batchfeed.client.blocking_transport import BlockingTransport
 from batchfeed.client.http import HEARTBEAT_ANSWER_SECONDS, HttpBackend, HttpQueue
+from batchfeed.client.http_readers import ReaderOptions, list_readers, open_reader
 from batchfeed.client.link import Cleanups, Link
 from batchfeed.client.patience import Retries
 from batchfeed.client.queues import AsyncQueue, Queue
+from batchfeed.client.readers import AsyncReader, Reader
 from batchfeed.client.runtime import Runtime, Tasks, Threads, run_blocking
 from batchfeed.client.transport import Address, Transport
 from batchfeed.errors import InvalidArgument
@@ -17,6 +19,7 @@ from batchfeed.protocol import AUTOMATIC_PREFIX, DEFAULT_PORT, fresh_id
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.component import Component
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.reader import ReaderInfo
 from batchfeed.schema.status import QueueInfo
 
 
@@ -35,6 +38,7 @@ class QueueFields(TypedDict, total=False):
     max_bytes: int | None
     producers: int | None
     durable: bool
+    fit_records: int
 
 
 class _Client:
@@ -122,8 +126,23 @@ class Client(_Client):
     def list_queues(self, *, container: str | None = None) -> list[QueueInfo]:
         return run_blocking(self._list(container))
 
+    def create_reader(
+        self, name: str, kind: str, *, container: str | None = None, **options: Unpack[ReaderOptions]
+    ) -> Reader:
+        """Create a reader, or attach to an equal one: identity, text_line, whole_file, fixed_length or tfrecord."""
+        return Reader(
+            run_blocking(open_reader(self._server, self._retries, name, container, {"kind": kind, **options}))
+        )
+
+    def reader(self, name: str, *, container: str | None = None) -> Reader:
+        """Attach to a reader that exists."""
+        return Reader(run_blocking(open_reader(self._server, self._retries, name, container)))
+
+    def list_readers(self, *, container: str | None = None) -> list[ReaderInfo]:
+        return run_blocking(list_readers(self._server, self._retries, container))
+
     def delete_container(self, container: str) -> None:
-        """Drop every queue of a container."""
+        """Drop every queue, reader and source of a container."""
         run_blocking(self._delete_container(container))
 
     def close(self) -> None:
@@ -156,6 +175,17 @@ class AsyncClient(_Client):
 
     async def list_queues(self, *, container: str | None = None) -> list[QueueInfo]:
         return await self._list(container)
+
+    async def create_reader(
+        self, name: str, kind: str, *, container: str | None = None, **options: Unpack[ReaderOptions]
+    ) -> AsyncReader:
+        return AsyncReader(await open_reader(self._server, self._retries, name, container, {"kind": kind, **options}))
+
+    async def reader(self, name: str, *, container: str | None = None) -> AsyncReader:
+        return AsyncReader(await open_reader(self._server, self._retries, name, container))
+
+    async def list_readers(self, *, container: str | None = None) -> list[ReaderInfo]:
+        return await list_readers(self._server, self._retries, container)
 
     async def delete_container(self, container: str) -> None:
         await self._delete_container(container)

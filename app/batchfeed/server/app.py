@@ -12,8 +12,9 @@ from starlette.responses import Response
 
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, Unavailable
 from batchfeed.ingest.data_root import DataRoot
+from batchfeed.ingest.reader_registry import Readers
 from batchfeed.schema.base import brief
-from batchfeed.server import delivery_routes, dequeue_routes, enqueue_routes, queue_routes
+from batchfeed.server import delivery_routes, dequeue_routes, enqueue_routes, queue_routes, reader_routes
 from batchfeed.server.access import Gate
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.documents import Health
@@ -55,7 +56,14 @@ async def description(request: Request, query: Query) -> Response:
     return json_response(_description())
 
 
-ROUTES = [*enqueue_routes.routes, *dequeue_routes.routes, *queue_routes.routes, *delivery_routes.routes, *_routes]
+ROUTES = [
+    *enqueue_routes.routes,
+    *dequeue_routes.routes,
+    *queue_routes.routes,
+    *delivery_routes.routes,
+    *reader_routes.routes,
+    *_routes,
+]
 
 
 @cache
@@ -92,6 +100,7 @@ def create_app(
     app.state.service, app.state.allowance = service, allowance
     app.state.gate, app.state.workers, app.state.data_root = gate, workers, data_root
     app.state.limits, app.state.waiting = service.limits, Counter()
+    app.state.readers = Readers(service.catalog, data_root.open, service.limits)
     for route in ROUTES:
         app.add_route(route.path, route.endpoint, methods=[route.method])
     return app

@@ -1,27 +1,24 @@
 """Records and batches as JSON, for people with curl."""
 
 import codecs
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
-from batchfeed.errors import InvalidArgument, TooLarge
+from batchfeed.errors import InvalidArgument
 from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Buffer
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
-from batchfeed.schema.dtypes import Array, is_float, json_value
 from batchfeed.schema.limits import Limits
+from batchfeed.wire.json_arrays import nested
 
 MEDIA_TYPE = "application/json"
 LINES_MEDIA_TYPE = "application/x-ndjson"
-# As a Python object on its way to JSON, an element takes some 40 bytes.
-MAX_ELEMENTS = 2**25
 
 _DEFAULT_LIMITS = Limits()
 # Turns JSON into how its depth changes: up, down, or 0 at a quotation mark.
@@ -91,11 +88,11 @@ def batch_document(batch: Batch) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in batch.items():
         if isinstance(value, SparseTensor):
-            values[name] = {key: _nested([array])[0] for key, array in value._asdict().items()}
+            values[name] = {key: nested([array])[0] for key, array in value._asdict().items()}
         elif batch.layout != "padded" and name in batch.lengths:
-            values[name] = _nested(batch.rows(name))
+            values[name] = nested(batch.rows(name))
         else:
-            values[name] = _nested([value])[0]
+            values[name] = nested([value])[0]
     document = ({} if batch.step is None else {"step": batch.step}) | {
         "count": batch.count,
         "ids": batch.ids.tolist(),
@@ -111,24 +108,6 @@ def batch_document(batch: Batch) -> dict[str, Any]:
 def record_document(record: Record) -> dict[str, Any]:
     return {
         "id": record.id,
-        "record": {name: _nested([array])[0] for name, array in record.items()},
+        "record": {name: nested([array])[0] for name, array in record.items()},
         "shapes": {name: array.shape for name, array in record.items()},
     }
-
-
-def _nested(arrays: Sequence[Array]) -> list[Any]:
-    """Each array as nested lists. An empty axis counts as 1 against the limit, since each `[]` is an object too."""
-    if sum(math.prod(max(size, 1) for size in array.shape) for array in arrays) > MAX_ELEMENTS:
-        raise TooLarge(f"a JSON answer holds {MAX_ELEMENTS} elements a component; ask for fewer, or for safetensors")
-    return [_spelled(array).tolist() for array in arrays]
-
-
-def _spelled(array: Array) -> Array:
-    if is_float(array.dtype):
-        with np.errstate(invalid="ignore"):  # A signalling NaN is data like any other.
-            array = array.astype(np.float64)
-        if np.isfinite(array).all():
-            return array
-    elif array.dtype != object:
-        return array
-    return np.fromiter(map(json_value, array.ravel().tolist()), object, array.size).reshape(array.shape)
