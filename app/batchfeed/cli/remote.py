@@ -1,0 +1,73 @@
+"""What the queue commands share: their options, and their calls to the server."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+from urllib.parse import quote
+
+import typer
+
+from batchfeed.cli.connection import connect
+
+if TYPE_CHECKING:
+    from batchfeed.client.queues import Queue
+    from batchfeed.schema.activity import Preview, QueueStatus, ServerStatus
+    from batchfeed.schema.base import Document
+
+Answer = TypeVar("Answer", bound="Document")
+
+NameArgument = Annotated[str, typer.Argument(metavar="QUEUE", help="The queue's name.")]
+ContainerOption = Annotated[
+    str | None,
+    typer.Option("--container", envvar="BATCHFEED_CONTAINER", metavar="NAME", help="The queue's. Default: default."),
+]
+AnyContainerOption = Annotated[
+    str | None,
+    typer.Option("--container", envvar="BATCHFEED_CONTAINER", metavar="NAME", help="Only this one. Default: all."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+class Remote:
+    """A server that does not answer is reported at once: someone is waiting at the prompt."""
+
+    def __init__(self, url: str | None, ca_file: Path | None, container: str | None) -> None:
+        from batchfeed.schema.base import check_container
+
+        self.container = check_container(container) if container else None
+        self.client = connect(url, ca_file, retry_for=0)
+        self._address = url, ca_file
+
+    def queue(self, name: str) -> "Queue":
+        return self.client.queue(name, container=self.container)
+
+    def lasting_queue(self, name: str) -> "Queue":
+        """For a long transfer, which should outlast a restart of the server."""
+        self.queue(name)
+        return connect(*self._address).queue(name, container=self.container)
+
+    def overview(self, match: str, limit: int) -> "ServerStatus":
+        from batchfeed.schema.activity import ServerStatus
+
+        return self._read(ServerStatus, "/v1/status", match=quote(match, safe="", errors="replace"), limit=limit)
+
+    def details(self, name: str) -> "QueueStatus":
+        from batchfeed.schema.activity import QueueStatus
+
+        return self._read(QueueStatus, _route(name, "status"))
+
+    def preview(self, name: str, count: int) -> "Preview":
+        from batchfeed.schema.activity import Preview
+
+        return self._read(Preview, _route(name, "preview"), n=count)
+
+    def _read(self, model: type[Answer], path: str, **query: object) -> Answer:
+        from batchfeed.client.runtime import run_blocking
+
+        server = self.client._server
+        return server.parse(model, run_blocking(server.call("GET", path, query | {"container": self.container})))
+
+
+def _route(name: str, ending: str) -> str:
+    from batchfeed.schema.base import check_name
+
+    return f"/v1/queues/{check_name(name)}/{ending}"

@@ -1,0 +1,142 @@
+"""Status documents, laid out for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from batchfeed.cli.terminal import safe, size, table
+from batchfeed.schema.activity import Lengths, Preview, QueueStatus, QueueSummary, ServerStatus
+from batchfeed.schema.base import DEFAULT_CONTAINER
+
+_STYLES = {"failed": "bold red", "none": "", "finished": "dim", "ending": "", "trainers": "green"}
+_TROUBLE = "bold yellow"
+_BARS = " ▁▂▃▄▅▆▇█"
+
+
+def overview(status: ServerStatus, *, verdicts: bool) -> RenderableType:
+    if not status.queue_count:
+        return Text("no queues")
+    numbers = ("READY", "HELD", "BYTES", "IN/S", "OUT/S")
+    rows = [
+        (_title(queue), *_numbers(queue), "closed" if queue.closed else "open", Text(queue.cause, _style(queue)))
+        for queue in status.queues
+    ]
+    parts: list[RenderableType] = [table(("QUEUE", *numbers, "STATE", "CAUSE"), rows, right=numbers)]
+    if hidden := status.queue_count - len(status.queues):
+        parts.append(Text(f"and {hidden:,} more; narrow them down with --match", "dim"))
+    if verdicts and (notable := [queue for queue in status.queues if queue.cause not in ("none", "finished")]):
+        parts += ["", *(Text.assemble((_title(queue), _style(queue)), ": ", safe(queue.verdict)) for queue in notable)]
+    return Group(*parts)
+
+
+def details(queue: QueueStatus) -> RenderableType:
+    facts = table(("", ""), _facts(queue))
+    facts.show_header = False
+    parts: list[RenderableType] = [
+        Text.assemble((_title(queue), "bold"), ": ", (safe(queue.verdict), _style(queue))),
+        "",
+        facts,
+    ]
+    for section in _sections(queue):
+        parts += ["", section]
+    return Group(*parts)
+
+
+def records(preview: Preview) -> RenderableType:
+    if not preview.records:
+        return Text("no record is ready")
+    rows = [
+        ("" if index else record.id, value.component, value.shape, value.text)
+        for record in preview.records
+        for index, value in enumerate(record.values)
+    ]
+    return table(("ID", "COMPONENT", "SHAPE", "VALUE"), rows, right=["ID"])
+
+
+def _title(queue: QueueSummary) -> str:
+    return safe(queue.name if queue.container == DEFAULT_CONTAINER else f"{queue.container}/{queue.name}")
+
+
+def _style(queue: QueueSummary) -> str:
+    return _STYLES.get(queue.cause, _TROUBLE)
+
+
+def _numbers(queue: QueueSummary) -> tuple[str, ...]:
+    return (
+        f"{queue.size:,}",
+        f"{queue.held:,}",
+        size(queue.bytes),
+        _rate(queue.enqueue_rate),
+        _rate(queue.delivery_rate),
+    )
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.{1 if 0 < rate < 10 else 0}f}"
+
+
+def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
+    here, counters = queue.this_server, queue.counters
+    yield "kind", ", ".join([queue.kind, *["durable"] * queue.spec.durable, "closed" if queue.closed else "open"])
+    for index, each in enumerate(queue.spec.components):
+        shape = "any shape" if each.shape is None else list(each.shape)
+        yield "" if index else "components", f"{each.name}: {each.dtype} {shape}"
+    capacity = f" of {queue.capacity:,}" if queue.capacity else ""
+    floor = f", floor {queue.min_after_dequeue:,}" if queue.min_after_dequeue else ""
+    yield "records", f"{queue.size:,} ready{capacity}{floor}; {queue.held:,} held"
+    yield "bytes", size(queue.bytes) + (f" of {size(queue.max_bytes)}" if queue.max_bytes else "")
+    yield "per second", f"{_rate(queue.enqueue_rate)} in, {_rate(queue.delivery_rate)} out"
+    redelivered = f"{counters.returned:,} returned, {here.resent:,} resent"
+    yield "so far", f"{counters.enqueued:,} enqueued, {counters.acknowledged:,} acknowledged, {redelivered}"
+    yield "starved", f"{here.starved_share:.0%} of the last 10 s; {here.waiting_trainers:,} waiting now"
+    yield "blocked", f"{here.blocked_share:.0%} of the last 10 s; {here.waiting_producers:,} waiting now"
+    if here.padding_efficiency is not None:
+        yield "padding", f"{here.padding_efficiency:.0%} of the elements are real"
+    for index, lengths in enumerate(queue.lengths):
+        yield "" if index else "lengths", _lengths(lengths)
+
+
+def _lengths(lengths: Lengths) -> str:
+    bars = "".join(_BARS[-(-count * 8 // max(lengths.counts))] for count in lengths.counts)
+    return (
+        f"{lengths.component}: {lengths.min:,} {bars} {lengths.p99:,}; median {lengths.median:,}, max {lengths.max:,}"
+    )
+
+
+def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
+    waiting = queue.this_server.waiting_trainers + queue.this_server.waiting_producers
+    waiters = [(each.operation, each.id or "-", f"{each.seconds:.1f} s", each.reason) for each in queue.waiters]
+    yield from _section(("WAITING", "WHO", "FOR", "WHY"), waiters, waiting - len(queue.waiters), ["FOR"])
+    producers = [
+        (
+            each.id,
+            f"{each.records:,}",
+            "-" if each.idle_seconds is None else f"{each.idle_seconds:.0f} s",
+            each.error or ("finished" if each.finished else ""),
+        )
+        for each in queue.producers
+    ]
+    hidden = queue.producer_count - len(producers)
+    yield from _section(("PRODUCER", "RECORDS", "IDLE", "NOTE"), producers, hidden, ["RECORDS", "IDLE"])
+    ranks = [
+        (
+            "" if index else each.id,
+            "" if index else f"{each.held:,}",
+            f"{rank.rank} of {each.world_size}",
+            f"{rank.acked:,}",
+            "-" if rank.asked is None else f"{rank.asked:,}",
+            f"{rank.lag:,} steps, {rank.lag_seconds:.0f} s" if rank.lag else "",
+        )
+        for each in queue.consumers
+        for index, rank in enumerate(each.ranks)
+    ]
+    headings = ("CONSUMER", "HELD", "RANK", "ACKED", "ASKED", "LAG")
+    yield from _section(headings, ranks, queue.consumer_count - len(queue.consumers), headings[1:5])
+
+
+def _section(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], hidden: int, right: Sequence[str]
+) -> Iterator[RenderableType]:
+    if rows:
+        yield Group(table(headings, rows, right), *[Text(f"and {hidden:,} more", "dim")] * (hidden > 0))
