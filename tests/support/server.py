@@ -1,6 +1,7 @@
 """A real server, started as a user would start it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -34,8 +35,8 @@ class ServerProcess:
         self.log = []
         for line in self.process.stderr:
             self.log.append(line)
-            if "serving on" in line:
-                self.url = line.split()[-1]
+            if serving := re.search(r'serving on (https?://[^\s"]+)', line):
+                self.url = serving[1]
                 self.port = int(self.url.rpartition(":")[2])
                 self._reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
                 self._reader.start()

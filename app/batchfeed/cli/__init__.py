@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 import batchfeed
+from batchfeed.cli import looking, managing, transfer
 from batchfeed.cli.serve import serve
+from batchfeed.cli.terminal import safe
 from batchfeed.errors import BatchfeedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -25,7 +27,19 @@ def _root(
     """Shared queues that turn variable-length records into shuffled, padded batches."""
 
 
-app.command()(serve)
+for _command in (
+    serve,
+    managing.create,
+    looking.ls,
+    looking.show,
+    looking.peek,
+    transfer.put,
+    transfer.get,
+    managing.close,
+    managing.rm,
+    looking.top,
+):
+    app.command()(_command)
 
 
 @app.command()
@@ -42,4 +56,4 @@ def main() -> None:
     try:
         app(prog_name="batchfeed")
     except BatchfeedError as error:
-        sys.exit(f"batchfeed: {error}")
+        sys.exit(f"batchfeed: {safe(error)}")

@@ -1,11 +1,12 @@
 """The `serve` command."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from batchfeed.cli.logs import LogFormat, LogFormatOption, LogLevel, LogLevelOption, start_logging
 
 
 def _size(text: str) -> int:
@@ -85,6 +86,8 @@ def serve(
             help="Change a limit, as in body_bytes=64MiB. May be repeated. `--limit help` lists them.",
         ),
     ] = None,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Run the server.
 
@@ -99,7 +102,7 @@ def serve(
 
     from batchfeed.server.run import Server, Settings
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(log_format, log_level)
     settings = Settings(
         host=host,
         port=port,

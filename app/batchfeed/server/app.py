@@ -14,7 +14,16 @@ from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, Unavaila
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.reader_registry import Readers
 from batchfeed.schema.base import brief
-from batchfeed.server import delivery_routes, dequeue_routes, enqueue_routes, queue_routes, reader_routes
+from batchfeed.server import (
+    delivery_routes,
+    dequeue_routes,
+    enqueue_routes,
+    metrics,
+    page_routes,
+    queue_routes,
+    reader_routes,
+    status_routes,
+)
 from batchfeed.server.access import Gate
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.documents import Health
@@ -62,6 +71,9 @@ ROUTES = [
     *queue_routes.routes,
     *delivery_routes.routes,
     *reader_routes.routes,
+    *status_routes.routes,
+    *metrics.routes,
+    *page_routes.routes,
     *_routes,
 ]
 
@@ -103,4 +115,5 @@ def create_app(
     app.state.readers = Readers(service.catalog, data_root.open, service.limits)
     for route in ROUTES:
         app.add_route(route.path, route.endpoint, methods=[route.method])
+    app.add_middleware(metrics.Timing)
     return app

@@ -72,7 +72,8 @@ def _coalesce(buffers: Sequence[Buffer]) -> list[memoryview]:
 def read(file: Bytes) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors, as views of `file` where they are aligned, and the metadata."""
     header, data = _split(file)
-    metadata = header.pop(_METADATA, None) or {}
+    if (metadata := header.pop(_METADATA, None)) is None:
+        metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise _malformed("its metadata is not an object of strings")
     tensors = {name: _view(name, entry, data) for name, entry in header.items()}
