@@ -88,6 +88,10 @@ class Service:
             )
         return queue
 
+    async def places(self) -> list[tuple[str, str]]:
+        """The container and name of every queue."""
+        return sorted(await self._stores.places())
+
     async def containers(self) -> list[str]:
         """Those that have a queue."""
         return sorted({container for container, _ in await self._stores.places()})
