@@ -1,6 +1,6 @@
 """Queues in this process, with no server: `AsyncQueue` over an in-process service."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
 from batchfeed.client.link import Cleanups, Link
@@ -11,7 +11,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.component import Component
-from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.queue import DEFAULT_FIT_RECORDS, QueueSpec
 from batchfeed.service.registry import Service
 from batchfeed.stores.memory import MemoryStores
 
@@ -24,7 +24,7 @@ class _LocalQueue(AsyncQueue):
 
     def __init__(
         self,
-        component_types: Sequence[Any],
+        component_types: Sequence[Any] | None = None,
         shapes: Sequence[Sequence[int | None] | None] | None = None,
         *,
         names: Sequence[str] | None = None,
@@ -34,6 +34,9 @@ class _LocalQueue(AsyncQueue):
         seed2: int = 0,
         max_bytes: int | None = None,
         producers: int | None = None,
+        fit_records: int = DEFAULT_FIT_RECORDS,
+        features: Mapping[str, Any] | None = None,
+        sequence_features: Mapping[str, Any] | None = None,
         container: str | None = None,
         shared_name: str | None = None,
         name: str | None = None,
@@ -50,6 +53,7 @@ class _LocalQueue(AsyncQueue):
             {"kind": self._kind, "components" if described else "component_types": component_types}
             | {"shapes": shapes, "names": names, "capacity": capacity, "min_after_dequeue": min_after_dequeue}
             | {"seed": seed, "seed2": seed2, "max_bytes": max_bytes, "producers": producers}
+            | {"fit_records": fit_records, "features": features, "sequence_features": sequence_features}
         )
         service = _shared if shared_name else Service(MemoryStores())
         place = (

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
+from batchfeed.transforms.run import Statistics
 from batchfeed.wire import binary_records, safetensors
 
 DEFAULT_PORT = 8750
@@ -37,6 +38,11 @@ class Identity:
     name: str
     incarnation: str
     spec: QueueSpec
+
+    @property
+    def draw_key(self) -> str:
+        """What augmentation's random choices follow from. A generated name would make a seeded run unrepeatable."""
+        return f"{self.spec.seed}:{self.spec.seed2}:{'' if self.name.startswith(AUTOMATIC_PREFIX) else self.name}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,15 +108,21 @@ class Steps:
             yield step, self.records.slice(start, start + count)
             start += count
 
-    def write(self) -> list[memoryview]:
+    @property
+    def nbytes(self) -> int:
+        return self.records.nbytes
+
+    def write(self, layout: str = "raw") -> list[memoryview]:
         tensors = binary_records.to_tensors(self.records) | {_COUNTS: np.array(self.counts, np.int64)}
-        metadata = {"layout": "raw", "step": self.first, "pressure": self.pressure, "skipped": self.skipped}
+        metadata = {"layout": layout, "step": self.first, "pressure": self.pressure, "skipped": self.skipped}
         return safetensors.write(tensors, {key: str(value) for key, value in metadata.items()})
 
     @classmethod
-    def read(cls, forms: Sequence[Form], file: Bytes) -> Self:
+    def read(cls, forms: Sequence[Form], file: Bytes, recipe: Recipe | None = None) -> Self:
         tensors, metadata = safetensors.read(file)
         counts = tensors.pop(_COUNTS).tolist()
+        if recipe is not None and metadata["layout"] == "transformed":
+            forms = list(recipe.forms.values())
         records = binary_records.from_tensors(forms, tensors)
         return cls(int(metadata["step"]), counts, records, float(metadata["pressure"]), int(metadata["skipped"]))
 
@@ -128,11 +140,21 @@ class QueueBackend(Protocol):
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued: ...
 
-    async def dequeue_one(self, wait: Wait) -> Record: ...
+    async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
+        """Without a recipe, the record is as stored."""
 
     async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch: ...
 
     async def peek(self, recipe: Recipe) -> Batch: ...
+
+    async def statistics(self) -> Statistics | None: ...
+
+    async def set_statistics(self, given: Any) -> None: ...
+
+    async def fit(self, wait: Wait) -> Statistics: ...
+
+    async def fit_sample(self, wait: Wait) -> Records:
+        """The records to fit on; no records if the queue has statistics already."""
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None: ...
 
@@ -149,6 +171,9 @@ class QueueBackend(Protocol):
     async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
 
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps: ...
+
+    async def fetch_transformed(self, seat: Seat, fetch: Fetch, wait: Wait, recipe: Recipe) -> Steps:
+        """The records come out of their pipelines, unless the first step is too large for that."""
 
     async def ack(self, seat: Seat, before: int | None) -> None:
         """Acknowledge the steps before `before`, and in any case renew the lease."""

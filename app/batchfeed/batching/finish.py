@@ -6,25 +6,36 @@ import numpy as np
 
 from batchfeed.batching.fitting import fit
 from batchfeed.batching.packing import pack, rows_in_order
-from batchfeed.batching.recipe import MAX_PADDING_BYTES, PLAIN, Recipe, Shaping
-from batchfeed.errors import TooLarge
+from batchfeed.batching.recipe import PLAIN, Recipe, Shaping
+from batchfeed.batching.sizes import check_finished, check_transformed, row_count, shape_when_padded
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, as_bytes, detached, offsets_of
-from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array
+from batchfeed.schema.limits import Limits
+from batchfeed.transforms.run import Constants, transform
 
-_FILLER_BYTES = 256  # The most that a filler row takes in one component's lengths.
+
+def transformed(records: Records, recipe: Recipe, constants: Constants | None, limits: Limits | None = None) -> Records:
+    if not recipe.transforms:
+        return records
+    assert constants is not None
+    check_transformed(records, recipe, limits)
+    return transform(records, recipe.training, constants)
 
 
-def finish(records: Records, recipe: Recipe, step: int | None = None) -> Batch:
-    records, skipped = fit(records, recipe)
+def finish(
+    records: Records,
+    recipe: Recipe,
+    step: int | None = None,
+    constants: Constants | None = None,
+    limits: Limits | None = None,
+) -> Batch:
+    """Transform, fit to the limits on length, and then pad, pack or sparsify. Only a server has `limits`."""
+    records, skipped = fit(transformed(records, recipe, constants, limits), recipe)
     assert records.ids is not None
-    spec, rows = recipe.spec, len(records)
-    if spec.ending == "pad" and not recipe.packed:
-        rows = max(rows, 1 if recipe.budgets else spec.batch_size or 0)
-        if (rows - len(records)) * _FILLER_BYTES * len(records.columns) > MAX_PADDING_BYTES:
-            raise TooLarge(f"the last batch is too large to fill up to {rows} rows", ids=records.ids.tolist())
+    check_finished(records, recipe, limits)
+    spec, rows = recipe.spec, row_count(records, recipe)
     arrays: dict[str, Array | SparseTensor] = {}
     lengths, packings = {}, {}
     packed = _packed(records, recipe) if recipe.packed else {}
@@ -35,7 +46,7 @@ def finish(records: Records, recipe: Recipe, step: int | None = None) -> Batch:
         if form.name in packed:
             arrays[form.name], packings[form.name] = packed[form.name]
         elif spec.layout == "padded" or not form.variable_axes:
-            arrays[form.name] = _pad(column, rows, recipe.shapings.get(form.name, PLAIN), records.ids)
+            arrays[form.name] = _pad(column, rows, recipe.shapings.get(form.name, PLAIN))
         elif spec.layout == "sparse":
             shape = np.array(padded_shape(form, table), np.int64)
             arrays[form.name] = SparseTensor(_positions(column), detached(column.elements()), shape)
@@ -57,7 +68,10 @@ def assemble(
     return Batch(recipe.forms, arrays, lengths, ids, recipe.spec.layout, step, skipped, packings, left)
 
 
-def finish_one(records: Records) -> Record:
+def finish_one(
+    records: Records, recipe: Recipe, constants: Constants | None = None, limits: Limits | None = None
+) -> Record:
+    records = transformed(records, recipe, constants, limits)
     assert records.ids is not None
     return Record({column.form.name: detached(column.arrays()[0]) for column in records.columns}, int(records.ids[0]))
 
@@ -70,34 +84,19 @@ def _extended(array: Ints, rows: int, filler: int) -> Ints:
 
 def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]]:
     columns = [column for column in records.columns if column.form.name in recipe.packed]
-    row_count, widths = recipe.spec.batch_size or 0, list(recipe.packed.values())
+    rows, widths = recipe.spec.batch_size or 0, list(recipe.packed.values())
     record_rows = rows_in_order([column.lengths[:, 0] for column in columns], widths)
     return {
-        column.form.name: pack(column, record_rows, row_count, width)
+        column.form.name: pack(column, record_rows, rows, width)
         for column, width in zip(columns, widths, strict=True)
     }
 
 
-def _check_padding(column: Column, shape: tuple[int, ...], ids: Ints) -> None:
-    # An empty axis counts as 1, since masks and JSON still spend memory on the other axes.
-    padding = math.prod(max(size, 1) for size in shape) - column.element_total
-    if padding * column.form.dtype.itemsize > MAX_PADDING_BYTES:
-        raise TooLarge(
-            f"component {column.form.name!r} of records {brief(ids.tolist())} would be padded to {list(shape)}, over "
-            f"the limit of {MAX_PADDING_BYTES} bytes of padding; ask for fewer records, or for the ragged layout",
-            component=column.form.name,
-            ids=ids.tolist(),
-        )
-
-
-def _pad(column: Column, rows: int, shaping: Shaping, ids: Ints) -> Array:
-    form = column.form
-    if not form.variable_axes and rows == len(ids):
+def _pad(column: Column, rows: int, shaping: Shaping) -> Array:
+    form, count = column.form, len(column.lengths)
+    if not form.variable_axes and rows == count:
         return detached(column.elements()).reshape(rows, *form.shape_with(()))
-    # A batch of fillers alone still gets one position, since few models can take none.
-    longest = column.lengths.max(axis=0, initial=int(rows > 0 and not len(ids))).tolist()
-    shape = (rows, *form.shape_with([*map(shaping.padded, longest[:1]), *longest[1:]]))
-    _check_padding(column, shape, ids)
+    shape = shape_when_padded(column, rows, shaping)
     if column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
     fill_is_zero = not form.is_string and not any(form.fill.tobytes())
@@ -107,7 +106,7 @@ def _pad(column: Column, rows: int, shaping: Shaping, ids: Ints) -> Array:
         # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
         width = padded.strides[0]
         column.values.scatter(
-            as_bytes(padded), np.arange(len(ids)) * width + (width - column.values.sizes if left else 0)
+            as_bytes(padded), np.arange(count) * width + (width - column.values.sizes if left else 0)
         )
     else:
         for row, array in enumerate(column.arrays()):

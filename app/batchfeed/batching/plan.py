@@ -45,8 +45,9 @@ class Window:
 
 
 def plan(recipe: Recipe, spec: ConsumerSpec, window: Window, random: np.random.Generator) -> Plan:
-    over = recipe.too_long(window.lengths, window.count) & (spec.too_long != "truncate")
-    lengths = {name: np.minimum(own, recipe.limits.get(name, MAX_RECORDS)) for name, own in window.lengths.items()}
+    delivered = recipe.delivered_lengths(window.lengths)
+    over = recipe.too_long(delivered, window.count) & (spec.too_long != "truncate")
+    lengths = {name: np.minimum(own, recipe.limits.get(name, MAX_RECORDS)) for name, own in delivered.items()}
     fitting = np.flatnonzero(~over)
     if not len(fitting):
         return Plan([], np.flatnonzero(over))

@@ -12,10 +12,11 @@ from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
 from batchfeed.schema.batch import BatchSpec, Layout, ShapeOptions, Side
 from batchfeed.schema.component import Form
+from batchfeed.schema.limits import Limits
 
-MAX_PADDING_BYTES = 2**30
+PACKING_BYTES = 9  # A segment id, a position and a mask.
 
-_PACKING_BYTES = 9  # A segment id, a position and a mask.
+_MAX_PACKED_BYTES = Limits().batch_bytes
 _SIDES = ("pad_side", "truncate_side")
 _PADDING = ("pad_to", "pad_to_multiple_of", "pad_side")
 _OPTIONS = ("max_length", "max_tokens", "pack_to", "truncate_side", *_PADDING)
@@ -50,14 +51,25 @@ PLAIN = Shaping()
 
 
 class Recipe:
-    def __init__(self, spec: BatchSpec, forms: Sequence[Form]) -> None:
+    """`forms` are the stored ones. The options, and the recipe's own `forms`, are about what the pipelines deliver."""
+
+    def __init__(self, spec: BatchSpec, forms: Sequence[Form], as_stored: bool = False) -> None:
         self.spec = spec
+        self.training = bool(spec.training)
+        self._pipelines = {form.name: form.pipeline for form in forms if form.pipeline}
+        if as_stored or spec.layout == "raw":
+            self._pipelines = {}
+        self._check_training()
+        self.transforms = bool(self._pipelines)
+        forms = [form.delivered(self.training) for form in forms] if self.transforms else forms
         self.forms = {form.name: form for form in forms}
         self._variable = [form.name for form in forms if form.shape and form.variable_axes]
         options: dict[str, dict[str, Any]] = {}
         for option in _OPTIONS:
             for name, value in self._by_component(option).items():
                 options.setdefault(name, {})[option] = value
+        if spec.layout == "padded":
+            self._add_sequence_padding(options)
         self.shapings = {name: self._shaping(name, options[name]) for name in self.forms if name in options}
         self.limits = {name: each.limit for name, each in self.shapings.items() if each.limit is not None}
         self.budgets = {name: each.max_tokens for name, each in self.shapings.items() if each.max_tokens}
@@ -65,12 +77,49 @@ class Recipe:
         self.group_by: str | None = getattr(spec, "group_by", None)
         if self.group_by is not None:
             self._check_variable("group_by", self.group_by)
+        for name, pipeline in self._pipelines.items():
+            if name in (self.group_by, *self.budgets, *self.packed) and not pipeline.lengths_are_known(self.training):
+                raise InvalidArgument(
+                    f"batches cannot be planned by the length of {name!r}: it is known only once a custom step has run"
+                )
+
+    def _check_training(self) -> None:
+        augmented = [name for name, pipeline in self._pipelines.items() if pipeline.augments]
+        if augmented and self.spec.training is None:
+            raise InvalidArgument(
+                f"component {augmented[0]!r} has augmentation, so say training=true to have it applied, or "
+                "training=false for preprocessing alone"
+            )
+        if self.spec.training and self.spec.layout == "raw":
+            raise InvalidArgument("training=true does not apply to the raw layout, which is never transformed")
+
+    def _add_sequence_padding(self, options: dict[str, dict[str, Any]]) -> None:
+        for name, pipeline in self._pipelines.items():
+            if (padding := pipeline.padding) is None:
+                continue
+            own = {"pad_to": padding.maxlen, "pad_side": "left" if padding.padding == "pre" else None}
+            for option, value in own.items():
+                if value is not None and options.setdefault(name, {}).setdefault(option, value) != value:
+                    raise InvalidArgument(f"{option} of {name!r} must be {value!r}, as its sequence_padding step says")
+
+    def delivered_lengths(self, stored: Mapping[str, Ints]) -> Mapping[str, Ints]:
+        """Each variable component's lengths after its pipeline. Those that only running it would tell are absent."""
+        if not self.transforms:
+            return stored
+        lengths = {}
+        for name in self._variable:
+            pipeline = self._pipelines.get(name)
+            if pipeline is None or pipeline.lengths_are_known(self.training):
+                maxlen = pipeline and pipeline.padding and pipeline.padding.maxlen
+                lengths[name] = stored[name] if maxlen is None else np.minimum(stored[name], maxlen)
+        return lengths
 
     def too_long(self, lengths: Mapping[str, Ints], count: int) -> NDArray[np.bool_]:
         """Which of `count` records are over a limit."""
         over = np.zeros(count, bool)
         for name, limit in self.limits.items():
-            over |= lengths[name] > limit
+            if name in lengths:
+                over |= lengths[name] > limit
         return over
 
     def _by_component(self, option: str) -> Mapping[str, Any]:
@@ -101,9 +150,9 @@ class Recipe:
             raise InvalidArgument(
                 f"to be packed, {name!r} must vary in its first axis alone, and have no padding option"
             )
-        position_bytes = self.forms[name].fixed_elements * self.forms[name].dtype.itemsize + _PACKING_BYTES
-        if (self.spec.batch_size or 0) * (shaping.pack_to or 0) * position_bytes > MAX_PADDING_BYTES:
-            raise InvalidArgument(f"a packed batch of {name!r} would take over {MAX_PADDING_BYTES} bytes")
+        position_bytes = self.forms[name].fixed_elements * self.forms[name].dtype.itemsize + PACKING_BYTES
+        if (self.spec.batch_size or 0) * (shaping.pack_to or 0) * position_bytes > _MAX_PACKED_BYTES:
+            raise InvalidArgument(f"a packed batch of {name!r} would take over {_MAX_PACKED_BYTES} bytes")
         if shaping.pad_to is not None and shaping.pad_to % shaping.pad_to_multiple_of:
             raise InvalidArgument(f"pad_to of {name!r} is not a multiple of its pad_to_multiple_of")
         if shaping.max_tokens and shaping.padded(1) > shaping.max_tokens:
@@ -113,12 +162,22 @@ class Recipe:
 
 def peek_recipe(forms: Sequence[Form], count: int, layout: Layout | None) -> Recipe:
     default = "ragged" if any(form.shape is None for form in forms) else "padded"
-    return dequeue_recipe(forms, count, False, {"layout": layout or default})
+    return Recipe(_dequeue_spec(count, False, {"layout": layout or default}), forms, as_stored=True)
+
+
+def single_recipe(forms: Sequence[Form], layout: Layout | None, training: bool | None) -> Recipe:
+    if layout not in (None, "raw"):
+        raise InvalidArgument(f"a single record has no layout but 'raw'; got {brief(layout)}")
+    return Recipe(BatchSpec(layout=layout or "ragged", training=training, last="leave"), forms)
 
 
 def dequeue_recipe(forms: Sequence[Form], count: int, up_to: bool, options: Mapping[str, Any]) -> Recipe:
+    return Recipe(_dequeue_spec(count, up_to, options), forms)
+
+
+def _dequeue_spec(count: int, up_to: bool, options: Mapping[str, Any]) -> BatchSpec:
     if count is None:
         raise InvalidArgument("n must be a number of records")
     if unknown := options.keys() - ShapeOptions.__annotations__.keys():
         raise InvalidArgument(f"{brief(unknown.pop())} is not an option of a plain dequeue")
-    return Recipe(BatchSpec.parse({**options, "n": count, "last": "partial" if up_to else "leave"}), forms)
+    return BatchSpec.parse({**options, "n": count, "last": "partial" if up_to else "leave"})

@@ -81,7 +81,7 @@ class Cursor:
         self._ready.extend(steps)
         self.skipped = steps.skipped
         self._held_off = False
-        self._batch_bytes = 1 + steps.records.nbytes // len(steps.counts)
+        self._batch_bytes = 1 + steps.nbytes // len(steps.counts)
         self.confirm(fetch.ack_before or 0)
 
     def failed(self, fetch: Fetch, error: Exception) -> None:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from functools import partial
 
 from batchfeed.client.cursor import Cursor
+from batchfeed.client.finisher import Finisher
 from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, LongWait
 from batchfeed.client.runtime import Threads
 from batchfeed.errors import BatchfeedError, DeadlineExceeded
 from batchfeed.protocol import Fetch, QueueBackend, Steps
 from batchfeed.records.batch import Batch
-from batchfeed.records.records import Records
 
 _log = logging.getLogger("batchfeed")
 
@@ -27,7 +27,8 @@ WARN_AT_PRESSURE = 0.5
 class Feed:
     """`on_loop_end` is awaited if the event loop cancels the jobs before `stop` does."""
 
-    def __init__(self, link: Link, cursor: Cursor, timeout: float, on_loop_end: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, link: Link, finisher: Finisher, cursor: Cursor, timeout: float, on_loop_end: Callable[[], Awaitable[None]]) -> None:
+        self._finisher = finisher
         self._link = link
         self._cursor = cursor
         self._timeout = timeout
@@ -41,7 +42,7 @@ class Feed:
             cursor.ask(time.monotonic())
             self._jobs = [link.runtime.spawn(self._fetch_all), link.runtime.spawn(self._ack_all)]
 
-    async def next(self, finish: Callable[[Records, int], Batch]) -> Batch | None:
+    async def next(self) -> Batch | None:
         """The next batch, or None if the feed was stopped meanwhile."""
         cursor = self._cursor
         with self._lock:
@@ -57,7 +58,7 @@ class Feed:
                 cursor.asked_at = None
         # The step counts as handed out last of all, so that Ctrl-C while it is being padded does not skip it.
         try:
-            batch = finish(step[1], step[0])
+            batch = self._finisher.batch(step[1], step[0])
         except BatchfeedError:
             self._hand_out()
             raise
@@ -104,7 +105,7 @@ class Feed:
             wait = long_wait.poll(left)
             try:
                 steps = await self._link.retries.run(
-                    partial(self._link.backend.fetch, cursor.seat, fetch, wait), Deadline(left)
+                    partial(self._finisher.fetch, cursor.seat, fetch, wait), Deadline(left)
                 )
             except Exception as error:
                 if isinstance(error, DeadlineExceeded) and wait.keep_place:

@@ -1,14 +1,14 @@
 """The backend over HTTP: one request for each call, on either transport."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.recipe import Recipe, single_recipe
 from batchfeed.client.transport import Request, Transport
 from batchfeed.errors import BatchfeedError
 from batchfeed.protocol import MAX_TIMEOUT, Fetch, Identity, Origin, Seat, Steps, Wait
@@ -19,7 +19,9 @@ from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
-from batchfeed.wire import binary_batches, binary_records, json, problems, safetensors
+from batchfeed.transforms.run import Statistics
+from batchfeed.transforms.statistics import checked
+from batchfeed.wire import binary_batches, binary_records, json, problems, safetensors, statistics
 
 # How long a server may be silent, beyond the wait that it was asked for, before it is taken for dead.
 ANSWER_SECONDS = 30.0
@@ -35,6 +37,11 @@ def _pairs(query: Mapping[str, object]) -> Iterator[str]:
             yield from (f"{key}={quote(component, safe='')}:{each}" for component, each in value.items())
         elif value is not None and value is not False:
             yield f"{key}={value}"
+
+
+def _training(recipe: Recipe) -> dict[str, Any]:
+    """Spelled out, since a flag that is False is left out of a query."""
+    return {} if recipe.spec.training is None else {"training": str(recipe.spec.training).lower()}
 
 
 class HttpBackend:
@@ -79,7 +86,10 @@ class HttpBackend:
             raise BatchfeedError(f"{self.transport.address} did not answer as a batchfeed server would") from None
 
     async def create_queue(self, container: str, name: str, spec: QueueSpec) -> "HttpQueue":
-        return self._attach(await self.call("PUT", f"/v1/queues/{name}", {"container": container}, spec.model_dump()))
+        answer = await self.call("PUT", f"/v1/queues/{name}", {"container": container}, spec.model_dump())
+        identity = self._attach(answer).identity
+        # The components are equal, but only the caller's have the functions of their custom steps.
+        return HttpQueue(self, replace(identity, spec=identity.spec.model_copy(update={"components": spec.components})))
 
     async def queue(self, container: str, name: str) -> "HttpQueue":
         return self._attach(await self.call("GET", f"/v1/queues/{name}", {"container": container}))
@@ -115,18 +125,34 @@ class HttpQueue:
         query = asdict(origin) if origin else {}
         return self._server.parse(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
 
-    async def dequeue_one(self, wait: Wait) -> Record:
-        return binary_batches.read_record(self.forms, await self._call("POST", "/dequeue", wait=wait))
+    async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
+        recipe = recipe or single_recipe(self.forms, "raw", None)
+        file = await self._call("POST", "/dequeue", wait=wait, layout=recipe.spec.layout, **_training(recipe))
+        return binary_batches.read_record(list(recipe.forms.values()), file)
 
     async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
         # The server finishes these, so that a batch which cannot be finished stays in the queue.
         options = recipe.spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
-        options |= {"n": recipe.spec.batch_size, "up_to": recipe.spec.last == "partial"}
+        options |= {"n": recipe.spec.batch_size, "up_to": recipe.spec.last == "partial", **_training(recipe)}
         return binary_batches.read_batch(recipe, await self._call("POST", "/dequeue", wait=wait, **options))
 
     async def peek(self, recipe: Recipe) -> Batch:
         file = await self._call("GET", "/peek", n=recipe.spec.batch_size, layout=recipe.spec.layout)
         return binary_batches.read_batch(recipe, file)
+
+    async def statistics(self) -> Statistics | None:
+        file = await self._call("GET", "/statistics")
+        return statistics.read(file) if len(file) else None
+
+    async def set_statistics(self, given: Any) -> None:
+        await self._call("PUT", "/statistics", statistics.write(checked(self.forms, given)))
+
+    async def fit(self, wait: Wait) -> Statistics:
+        return statistics.read(await self._call("POST", "/statistics/fit", wait=wait))
+
+    async def fit_sample(self, wait: Wait) -> Records:
+        tensors, _ = safetensors.read(await self._call("POST", "/statistics/sample", wait=wait))
+        return binary_records.from_tensors(self.forms, tensors)
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
         await self._call("POST", "/close", {"error": error}, cancel_pending_enqueues=cancel_pending_enqueues)
@@ -148,8 +174,14 @@ class HttpQueue:
         return self._server.parse(ConsumerInfo, answer)
 
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
-        query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": "raw", **asdict(fetch)}
-        return Steps.read(self.forms, await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, **query))
+        return Steps.read(self.forms, await self._fetch(seat, fetch, wait, "raw"))
+
+    async def fetch_transformed(self, seat: Seat, fetch: Fetch, wait: Wait, recipe: Recipe) -> Steps:
+        return Steps.read(self.forms, await self._fetch(seat, fetch, wait, "transformed"), recipe)
+
+    async def _fetch(self, seat: Seat, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
+        query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": layout, **asdict(fetch)}
+        return await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, **query)
 
     async def ack(self, seat: Seat, before: int | None) -> None:
         await self._call(

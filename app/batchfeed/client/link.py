@@ -1,13 +1,14 @@
 """All that the parts of the client need in order to reach one queue."""
 
 import asyncio
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from batchfeed.client.patience import Retries
 from batchfeed.client.runtime import Runtime
 from batchfeed.protocol import QueueBackend
+from batchfeed.schema.dtypes import Array
 
 
 class Cleanups:
@@ -42,6 +43,8 @@ class Link:
     # The same queue on a blocking transport, so that heartbeats go on while a training step blocks the event loop.
     # None in-process, where a trainer cannot die without its queue.
     heartbeat_backend: QueueBackend | None = None
+    # The queue's, once they have been read. They never change.
+    statistics: dict[str, Mapping[str, Array]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
-from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
+from batchfeed.batching.recipe import Recipe, dequeue_recipe, peek_recipe, single_recipe
+from batchfeed.client.borrowing import borrow
+from batchfeed.client.finisher import Finisher, fitted
 from batchfeed.client.link import Link
 from batchfeed.client.outbox import Outbox
 from batchfeed.client.patience import Deadline, LongWait
@@ -17,15 +19,24 @@ from batchfeed.errors import NotFound
 from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.convert import from_any
+from batchfeed.records.records import Records
 from batchfeed.schema.base import check_name, printable
-from batchfeed.schema.batch import DEFAULT_WINDOW, Last, Layout, ShapeOptions
+from batchfeed.schema.batch import DEFAULT_WINDOW, Last, Layout, ShapeOptions, TransformOn
 from batchfeed.schema.component import Component
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import QueueInfo
+from batchfeed.transforms.checks import check_records
+from batchfeed.transforms.inputs import Inputs
+from batchfeed.transforms.run import Statistics
+from batchfeed.transforms.statistics import Fitted
 
 Result = TypeVar("Result")
 Stream = TypeVar("Stream", BatchStream, AsyncBatchStream)
 AnyWriter = TypeVar("AnyWriter", Writer, AsyncWriter)
+
+
+def _copied(statistics: Statistics) -> Fitted:
+    return {component: {name: value.copy() for name, value in own.items()} for component, own in statistics.items()}
 
 
 class _Queue(Generic[Stream, AnyWriter]):
@@ -57,6 +68,11 @@ class _Queue(Generic[Stream, AnyWriter]):
     def components(self) -> tuple[Component, ...]:
         return self.spec.components
 
+    @property
+    def inputs(self) -> Inputs:
+        """The components, in order and by name, each with its `data_preprocessing` and `data_augmentation`."""
+        return Inputs(self.components)
+
     def writer(self, producer: str | None = None, *, flush_after: float = 0.05) -> AnyWriter:
         """A buffer that sends when it is full, or `flush_after` seconds after a record was put.
 
@@ -80,6 +96,7 @@ class _Queue(Generic[Stream, AnyWriter]):
         rank: int = 0,
         world_size: int = 1,
         ack: Literal["auto", "manual"] = "auto",
+        transform_on: TransformOn | None = None,
         **shape: Unpack[ShapeOptions],
     ) -> Stream:
         """Batches until the queue is closed and drained. No record is lost if this process dies.
@@ -90,8 +107,10 @@ class _Queue(Generic[Stream, AnyWriter]):
         `prefetch` is the most batches to fetch ahead, by default what the loop uses in 0.1 s. `timeout` bounds the
         wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
         process dies. With one, they are kept for the job's next start; ranks and `ack="manual"` need a name.
+
+        Where the queue has augmentation, say `training=True` or `False`. Steps run here, unless `transform_on="server"`.
         """
-        options = StreamOptions(consumer=consumer, rank=rank, ack=ack, prefetch=prefetch)
+        options = StreamOptions(consumer=consumer, rank=rank, ack=ack, prefetch=prefetch, transform_on=transform_on)
         spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
         spec |= {"window": window, "last": last, "world_size": world_size, "lease": lease}
         return self._stream_type(Session(self._link, options, spec, timeout))
@@ -114,22 +133,45 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
 
     async def enqueue_many(self, records: Mapping[str, Any] | Iterable[Any], *, timeout: float | None = None) -> int:
         deadline, checked = Deadline(timeout), from_any(self._link.backend.forms, records)
+        check_records(checked)
         await self._link.cleanups.finish()
         lane = self._lanes.take()
         await Shipment(self._link, lane, checked).send(deadline)
         self._lanes.give_back(lane)
         return len(checked)
 
-    async def dequeue(self, *, timeout: float | None = None) -> Record:
-        return await self._wait_for(self._link.backend.dequeue_one, timeout)
+    async def dequeue(self, *, timeout: float | None = None, training: bool | None = None, layout: Literal["raw"] | None = None, transform_on: TransformOn | None = None) -> Record:
+        recipe = single_recipe(self._link.backend.forms, layout, training)
+        if (finisher := Finisher(self._link, recipe, transform_on, "server")).is_here:
+            return await self._finish_here(finisher, recipe, finisher.record, timeout)
+        return await self._wait_for(lambda wait: self._link.backend.dequeue_one(wait, recipe), timeout)
 
-    async def dequeue_many(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
-        recipe = dequeue_recipe(self._link.backend.forms, n, False, shape)
+    async def dequeue_many(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+        return await self._dequeue(dequeue_recipe(self._link.backend.forms, n, False, shape), transform_on, timeout)
+
+    async def dequeue_up_to(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+        return await self._dequeue(dequeue_recipe(self._link.backend.forms, n, True, shape), transform_on, timeout)
+
+    async def _dequeue(self, recipe: Recipe, side: TransformOn | None, timeout: float | None) -> Batch:
+        if (finisher := Finisher(self._link, recipe, side, "server")).is_here:
+            return await self._finish_here(finisher, recipe, finisher.batch, timeout)
         return await self._wait_for(lambda wait: self._link.backend.dequeue(recipe, wait), timeout)
 
-    async def dequeue_up_to(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
-        recipe = dequeue_recipe(self._link.backend.forms, n, True, shape)
-        return await self._wait_for(lambda wait: self._link.backend.dequeue(recipe, wait), timeout)
+    async def _finish_here(self, finisher: Finisher, recipe: Recipe, build: Callable[[Records], Result], timeout: float | None) -> Result:
+        deadline = Deadline(timeout)
+        if recipe.spec.batch_size != 0:
+            await self._wait_for(lambda wait: self._retry(lambda: finisher.prepare(wait)), deadline.timeout)
+        return await borrow(self._link, recipe.spec, build, deadline)
+
+    async def statistics(self) -> Fitted | None:
+        statistics = await self._retry(self._link.backend.statistics)
+        return None if statistics is None else _copied(statistics)
+
+    async def set_statistics(self, statistics: Mapping[str, Mapping[str, Any]]) -> None:
+        await self._retry(lambda: self._link.backend.set_statistics(statistics))
+
+    async def fit(self, *, timeout: float | None = None) -> Fitted:
+        return _copied(await self._wait_for(lambda wait: self._retry(lambda: fitted(self._link, wait)), timeout))
 
     async def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
         recipe = peek_recipe(self._link.backend.forms, n, layout)
@@ -187,21 +229,33 @@ class Queue(_Queue[BatchStream, Writer]):
         """Add a mapping of columns, or a list of records, and give their number. One bad record refuses them all."""
         return run_blocking(self._calls.enqueue_many(records, timeout=timeout))
 
-    def dequeue(self, *, timeout: float | None = None) -> Record:
+    def dequeue(self, *, timeout: float | None = None, training: bool | None = None, layout: Literal["raw"] | None = None, transform_on: TransformOn | None = None) -> Record:
         """Remove one record, unpadded. Like the other dequeues it is at most once; `batches` loses nothing."""
-        return run_blocking(self._calls.dequeue(timeout=timeout))
+        return run_blocking(self._calls.dequeue(timeout=timeout, training=training, layout=layout, transform_on=transform_on))
 
-    def dequeue_many(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+    def dequeue_many(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
         """Remove exactly `n` records. Raises `OutOfRange` if the queue is closed and has fewer."""
-        return run_blocking(self._calls.dequeue_many(n, timeout=timeout, **shape))
+        return run_blocking(self._calls.dequeue_many(n, timeout=timeout, transform_on=transform_on, **shape))
 
-    def dequeue_up_to(self, n: int, *, timeout: float | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+    def dequeue_up_to(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
         """Like `dequeue_many`, but takes what is left of a closed queue."""
-        return run_blocking(self._calls.dequeue_up_to(n, timeout=timeout, **shape))
+        return run_blocking(self._calls.dequeue_up_to(n, timeout=timeout, transform_on=transform_on, **shape))
 
     def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
-        """Show up to `n` ready records, and change nothing."""
+        """Show up to `n` ready records as they are stored, and change nothing."""
         return run_blocking(self._calls.peek(n, layout=layout))
+
+    def statistics(self) -> Fitted | None:
+        """The fitted statistics, by component and name, or None while there are none. Nothing is fitted."""
+        return run_blocking(self._calls.statistics())
+
+    def set_statistics(self, statistics: Mapping[str, Mapping[str, Any]]) -> None:
+        """Give the queue statistics, such as another queue's, in place of fitting. They never change afterwards."""
+        run_blocking(self._calls.set_statistics(statistics))
+
+    def fit(self, *, timeout: float | None = None) -> Fitted:
+        """The statistics. If there are none yet, wait for `fit_records` records and fit them; no record is taken."""
+        return run_blocking(self._calls.fit(timeout=timeout))
 
     def info(self) -> QueueInfo:
         """Sizes, counters, producers, consumers, and who waits and why."""

@@ -51,6 +51,9 @@ class Runtime(Protocol):
 
     async def sleep(self, seconds: float) -> None: ...
 
+    async def compute(self, work: Callable[[], Result]) -> Result:
+        """Do long work where it blocks no event loop."""
+
 
 class _TaskCondition:
     def __init__(self) -> None:
@@ -97,6 +100,9 @@ class Tasks:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    async def compute(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.to_thread(work)
 
 
 class _ThreadJob(threading.Thread):
@@ -185,3 +191,6 @@ class Threads:
             time.sleep(seconds)
         elif job.cancelled.wait(seconds):
             raise asyncio.CancelledError
+
+    async def compute(self, work: Callable[[], Result]) -> Result:
+        return work()

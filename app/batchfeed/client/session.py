@@ -11,10 +11,10 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from batchfeed.batching.finish import finish
 from batchfeed.batching.recipe import Recipe
 from batchfeed.client.cursor import Cursor
 from batchfeed.client.feed import Feed, keep_alive
+from batchfeed.client.finisher import Finisher
 from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, check_seconds
 from batchfeed.client.runtime import Job, Threads
@@ -22,7 +22,7 @@ from batchfeed.errors import BatchfeedError, ConsumerExpired, InvalidArgument, O
 from batchfeed.protocol import AUTOMATIC_PREFIX, Seat, fresh_id
 from batchfeed.records.batch import Batch
 from batchfeed.schema.base import Count, Name, Spec
-from batchfeed.schema.batch import MAX_LEASE, ConsumerSpec, SavedState, check_rank
+from batchfeed.schema.batch import MAX_LEASE, ConsumerSpec, SavedState, TransformOn, check_rank
 from batchfeed.schema.status import ConsumerInfo
 
 _log = logging.getLogger("batchfeed")
@@ -37,6 +37,7 @@ class StreamOptions(Spec):
     rank: Count
     ack: Literal["auto", "manual"]
     prefetch: Count | None
+    transform_on: TransformOn | None = None
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
@@ -51,7 +52,7 @@ class Session:
         self._options = options
         self._timeout = check_seconds(timeout, "timeout")
         self._spec = self._spec_from(spec)
-        self._recipe = Recipe(self._spec, link.backend.forms)
+        self._finisher = Finisher(link, Recipe(self._spec, link.backend.forms), options.transform_on, "client")
         check_rank(self._spec, options.rank)
         self._pid = os.getpid()
         self._cursor: Cursor | None = None
@@ -132,9 +133,9 @@ class Session:
             if self.is_closed:  # By another thread or task, while this one was joining.
                 await self.pause()
                 break
-            self._feed = self._feed or Feed(self.link, cursor, self._timeout, self.pause)
+            self._feed = self._feed or Feed(self.link, self._finisher, cursor, self._timeout, self.pause)
             try:
-                return await self._feed.next(lambda records, step: finish(records, self._recipe, step))
+                return await self._feed.next()
             except OutOfRange as end:
                 cursor.skipped = end.details.get("skipped", cursor.skipped)
                 if cursor.skipped:

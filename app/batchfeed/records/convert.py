@@ -175,6 +175,9 @@ class RecordBuffer:
         for form, value in zip(self._forms, split_record(self._forms, record, index), strict=True):
             try:
                 lengths, elements = to_tensor(form, value)
+                if form.pipeline is not None:
+                    form.pipeline.check_shape(form.shape_with(lengths))
+                    form.pipeline.check_values(elements)
             except InvalidArgument as error:
                 raise refusal(error, form, index) from None
             tensors.append((lengths, elements.copy()))

@@ -64,9 +64,13 @@ class Pipeline:
         return [stage.step for stage in self.stages(training) if isinstance(stage.step, Custom)]
 
     @property
+    def before_fitted(self) -> list[Stage]:
+        """The stages that fitting has to run."""
+        return self._stages[: self.fitted[-1].number] if self.fitted else []
+
+    @property
     def fits_after_custom(self) -> bool:
-        before = self._stages[: self.fitted[-1].number] if self.fitted else []
-        return any(isinstance(stage.step, Custom) for stage in before)
+        return any(isinstance(stage.step, Custom) for stage in self.before_fitted)
 
     def lengths_are_known(self, training: bool) -> bool:
         """Whether a delivered length follows from the stored one."""

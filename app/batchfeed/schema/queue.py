@@ -4,6 +4,7 @@ import math
 import re
 import secrets
 from collections import Counter
+from operator import not_
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -12,6 +13,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec
 from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, Form, Shape
 from batchfeed.schema.dtypes import DType, dtype_name
+from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
 from batchfeed.schema.steps import MAX_ZCA_FEATURES, ZcaWhitening
 
 UNBOUNDED = -1
@@ -75,6 +77,12 @@ class QueueSpec(Spec):
         exclude_if=lambda count: count == DEFAULT_FIT_RECORDS,
         description="Statistics that preprocessing was not given are fitted over this many of the first records.",
     )
+    features: Features | None = Field(
+        None, exclude_if=not_, description="How Examples become records. Without `components`, they declare them."
+    )
+    sequence_features: Features | None = Field(
+        None, exclude_if=not_, description="The same, for a SequenceExample's feature lists."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -82,13 +90,13 @@ class QueueSpec(Spec):
         spelling = {key: fields[key] for key in TensorFlowComponents.model_fields if fields.get(key) is not None}
         fields = {key: value for key, value in fields.items() if key not in TensorFlowComponents.model_fields}
         if not spelling:
-            return fields
+            return declare_components(fields)
         if "components" in fields:
             raise InvalidArgument(f"give either components or {' and '.join(spelling)}, not both")
         components = TensorFlowComponents(**spelling).components()
         if fields.get("kind") == "priority":
             components.insert(0, {"name": "priority", "dtype": "int64", "shape": []})
-        return {**fields, "components": components}
+        return declare_components({**fields, "components": components})
 
     @field_validator("components")
     @classmethod
@@ -120,6 +128,8 @@ class QueueSpec(Spec):
         first = self.components[0]
         if self.kind == "priority" and (first.dtype, first.shape) != ("int64", ()):
             raise InvalidArgument(f"a priority queue's first component, {first.name!r}, must be an int64 scalar")
+        if self.features or self.sequence_features:
+            check_fit(self.components, FeatureSpec(features=self.features, sequence_features=self.sequence_features))
         if any(component.data_preprocessing or component.data_augmentation for component in self.components):
             _check_pipelines(forms_of(self))
         return self

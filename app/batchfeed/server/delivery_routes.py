@@ -8,8 +8,9 @@ from starlette.responses import Response
 
 from batchfeed.batching.finish import finish
 from batchfeed.batching.recipe import Recipe
-from batchfeed.errors import InvalidArgument, TooLarge
-from batchfeed.protocol import Fetch, Seat, Steps
+from batchfeed.errors import InvalidArgument, NotFound
+from batchfeed.protocol import Fetch, Seat
+from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo
 from batchfeed.server import documents, exchange
@@ -17,11 +18,14 @@ from batchfeed.server.exchange import json_response
 from batchfeed.server.queries import AckQuery, ClaimQuery, FetchQuery, QueueQuery, RankQuery, SeatQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
+from batchfeed.service import offload
+from batchfeed.service.steps import finish_steps, transform_steps
 from batchfeed.wire import json
 
 PRODUCER = QUEUE + "/producers/{id}"
 CONSUMER = QUEUE + "/consumers/{id}"
 
+_MANY_RECORDS = 2**16
 _log = logging.getLogger("batchfeed")
 
 routes = Routes("delivery")
@@ -35,31 +39,39 @@ def _seat(request: Request, query: SeatQuery) -> Seat:
 async def fetch(request: Request, query: FetchQuery) -> Response:
     """Get one rank's batch of a step
 
-    Asking again gives the same batch. As safetensors, only `layout=raw` carries more than one step.
+    Asking again gives the same batch. As safetensors, only a fetch with a `layout` carries more than one step.
     """
-    queue, binary = await queue_of(request, query), exchange.wants_binary(request)
-    seat, raw = _seat(request, query), query.layout == "raw"
-    wanted = Fetch(query.step, 1 if binary and not raw else query.max_steps, query.ack_before, query.prefetch)
-    steps = await queue.fetch(seat, wanted, exchange.wait_for(request, query))
-    if binary and raw:
-        return exchange.BinaryResponse(steps.write())
-    recipe = Recipe(BatchSpec(layout="raw") if raw else (await queue.consumer(seat.consumer)).spec, queue.forms)
-    if binary:
-        return exchange.batch_response(request, finish(steps.records, recipe, steps.first))
-    return json_response({"steps": _documents(steps, recipe), "pressure": steps.pressure, "skipped": steps.skipped})
+    queue, binary, layout = await queue_of(request, query), exchange.wants_binary(request), query.layout
+    wanted = Fetch(query.step, 1 if binary and not layout else query.max_steps, query.ack_before, query.prefetch)
+    wait, limits = exchange.wait_for(request, query), exchange.limits_of(request)
+    steps, spec = await queue.fetch_with_spec(_seat(request, query), wanted, wait, to_finish=layout != "raw")
+    if binary and layout == "raw":
+        return exchange.BinaryResponse(await offload.run(steps.write, len(steps.records) > _MANY_RECORDS))
+    recipe = Recipe(_spec_for(spec, layout), queue.forms)
+
+    def answer() -> Response:
+        if binary and layout:
+            ready = transform_steps(steps, recipe, queue.constants, limits)
+            return exchange.BinaryResponse(ready.write("raw" if ready is steps else "transformed"))
+        batches = finish_steps(steps, recipe, queue.constants, limits, build)
+        if binary:
+            response: Response = next(batches)
+            return response
+        return json_response({"steps": list(batches), "pressure": steps.pressure, "skipped": steps.skipped})
+
+    def build(records: Records, step: int) -> Any:
+        batch = finish(records, recipe, step, queue.constants, limits)
+        return exchange.batch_response(request, batch) if binary else json.batch_document(batch)
+
+    return await offload.run(answer, offload.is_heavy(steps.records, recipe, not binary, len(steps.counts)))
 
 
-def _documents(steps: Steps, recipe: Recipe) -> list[dict[str, Any]]:
-    """A step that cannot be finished is an error of its own, and must not take the steps before it along."""
-    finished: list[dict[str, Any]] = []
-    for step, records in steps:
-        try:
-            finished.append(json.batch_document(finish(records, recipe, step)))
-        except TooLarge:
-            if not finished:
-                raise
-            break
-    return finished
+def _spec_for(spec: ConsumerSpec, layout: str | None) -> BatchSpec:
+    if layout is None:
+        return spec
+    if layout == "raw" or spec.layout == "raw":
+        return BatchSpec(layout="raw")
+    return BatchSpec(layout="ragged", training=spec.training)
 
 
 @routes.add("POST", CONSUMER + "/ack", {204: []}, role="consume")
@@ -73,6 +85,12 @@ async def ack(request: Request, query: AckQuery) -> Response:
 async def put_consumer(request: Request, query: RankQuery) -> Response:
     """Create a consumer, or attach to one with an equal spec"""
     queue, spec = await queue_of(request, query), ConsumerSpec.parse(await exchange.read_document(request))
+    limits = exchange.limits_of(request)
+    limits.check_size("batch_records", spec.batch_size or 0, "batch_size")
+    try:
+        await queue.consumer(request.path_params["id"])
+    except NotFound:
+        limits.check_room("consumers", await queue.consumer_count())
     info, created = await queue.put_consumer(request.path_params["id"], spec, query.rank)
     if created and info.drained:
         _log.warning(
@@ -109,6 +127,7 @@ async def resume(request: Request, query: RankQuery) -> Response:
     if "n" in changes:
         changes["batch_size"] = changes.pop("n")
     spec = ConsumerSpec.parse((await queue.consumer(consumer)).spec.model_dump() | changes)
+    exchange.limits_of(request).check_size("batch_records", spec.batch_size or 0, "batch_size")
     return json_response(await queue.resume(consumer, state, spec, query.rank))
 
 

@@ -4,12 +4,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from batchfeed.batching.finish import finish, finish_one
-from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
+from batchfeed.batching.recipe import Recipe, dequeue_recipe, peek_recipe, single_recipe
 from batchfeed.errors import InvalidArgument
+from batchfeed.records.records import Records
 from batchfeed.server import documents, exchange
 from batchfeed.server.queries import DequeueQuery, PeekQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
+from batchfeed.service.dequeues import Order
+from batchfeed.service.queue import QueueService
 
 routes = Routes("queues")
 
@@ -26,15 +29,25 @@ async def dequeue(request: Request, query: DequeueQuery) -> Response:
     if await exchange.read_document(request):
         raise InvalidArgument("dequeue takes no body; put its options in the query, as in ?n=64")
     if query.n is None:
-        return await queue.deliver(None, wait, lambda records: exchange.record_response(request, finish_one(records)))
-    recipe = dequeue_recipe(queue.forms, query.n, query.up_to, query.shape_options())
-    return await queue.deliver(
-        recipe.spec, wait, lambda records: exchange.batch_response(request, finish(records, recipe))
-    )
+        recipe = single_recipe(queue.forms, "raw" if query.layout == "raw" else None, query.training)
+    else:
+        recipe = dequeue_recipe(queue.forms, query.n, query.up_to, query.shape_options())
+    return await queue.deliver(_order(request, queue, recipe), wait)
 
 
 @routes.add("GET", QUEUE + "/peek", {200: [documents.BatchAnswer]}, binary=True, role="observe")
 async def peek(request: Request, query: PeekQuery) -> Response:
-    """Show ready records, and change nothing"""
+    """Show ready records as they are stored, and change nothing"""
     queue = await queue_of(request, query)
-    return exchange.batch_response(request, await queue.peek(peek_recipe(queue.forms, query.n, query.layout)))
+    return await queue.show(_order(request, queue, peek_recipe(queue.forms, query.n, query.layout)))
+
+
+def _order(request: Request, queue: QueueService, recipe: Recipe) -> Order[Response]:
+    limits = exchange.limits_of(request)
+
+    def build(records: Records) -> Response:
+        if recipe.spec.batch_size is None:
+            return exchange.record_response(request, finish_one(records, recipe, queue.constants, limits))
+        return exchange.batch_response(request, finish(records, recipe, None, queue.constants, limits))
+
+    return Order(recipe, build, as_json=not exchange.wants_binary(request))

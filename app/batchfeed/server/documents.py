@@ -10,6 +10,8 @@ from pydantic import ConfigDict, Field, create_model
 from batchfeed.schema.base import Document, Spec
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Component
+from batchfeed.schema.dtypes import DType
+from batchfeed.schema.pipeline import AugmentationStep, PreprocessingStep
 from batchfeed.schema.queue import QueueSpec, TensorFlowComponents
 
 
@@ -125,6 +127,46 @@ class FetchAnswer(Document):
     steps: list[StepAnswer]
     pressure: float = Field(description="The part of the byte limit that this consumer's held steps take.")
     skipped: int = Field(description="How many records this consumer has left out as too long.")
+
+
+class Delivered(Document):
+    dtype: DType
+    batch_shape: tuple[int | None, ...] | None
+
+
+class Input(Document):
+    """A component as it is stored, with its steps and what they make of it."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...] | None
+    batch_shape: tuple[int | None, ...] | None = Field(description="With a batch axis, and null for any size.")
+    pad_value: Any
+    data_preprocessing: tuple[PreprocessingStep, ...]
+    data_augmentation: tuple[AugmentationStep, ...]
+    training: Delivered = Field(description="After augmentation and preprocessing.")
+    evaluation: Delivered = Field(description="After preprocessing alone.")
+
+
+class InputList(Document):
+    inputs: list[Input]
+    fit_records: int
+    fitted: bool = Field(description="No statistic is still to be fitted.")
+
+
+_STATISTICS = {"statistics": {"image": {"mean": [125.3, 123.0, 113.9], "std": 64.2}}}
+
+
+class StatisticsRequest(Spec):
+    model_config = _example(_STATISTICS)
+
+    statistics: dict[str, dict[str, Any]] = Field(description="By component and name.")
+
+
+class StatisticsAnswer(Document):
+    model_config = _example(_STATISTICS)
+
+    statistics: dict[str, dict[str, Any]] = Field(description="By component and name.")
 
 
 class Health(Document):

@@ -17,6 +17,7 @@ Container = Annotated[str, AfterValidator(check_container)]
 
 
 _PER_COMPONENT = ("pad_to", "pad_to_multiple_of", "pad_side", "max_length", "truncate_side")
+_FLAGS = (bool, bool | None)
 _SPELLING = "A value, or COMPONENT:VALUE, which may be repeated."
 
 
@@ -29,7 +30,7 @@ class Query(Spec):
         fields: dict[str, Any] = {}
         for pair in filter(None, query_string.decode("latin-1").split("&")):
             name, equals, value = pair.partition("=")
-            if not equals and getattr(cls.model_fields.get(name), "annotation", None) is not bool:
+            if not equals and getattr(cls.model_fields.get(name), "annotation", None) not in _FLAGS:
                 raise InvalidArgument(f"in the query, {brief(name)} needs a value")
             if value or not equals:
                 name, value = unquote_plus(name), unquote_plus(value) if equals else "true"
@@ -77,6 +78,9 @@ class DequeueQuery(WaitingQuery):
     n: RecordCount | None = Field(None, description="Records in the batch. Without it: one record, with no batch axis.")
     up_to: bool = Field(False, description="Take fewer than `n` once the queue is closed.")
     layout: Layout = "padded"
+    training: bool | None = Field(
+        None, description="Required where the queue has augmentation. false gives preprocessing alone, and fits nothing."
+    )
     pad_to: tuple[str, ...] = Field((), description=f"Pad to exactly this length. {_SPELLING}")
     pad_to_multiple_of: tuple[str, ...] = Field((), description=_SPELLING)
     pad_side: tuple[str, ...] = Field((), description=f"left or right. {_SPELLING}")
@@ -91,7 +95,7 @@ class DequeueQuery(WaitingQuery):
         return self
 
     def shape_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"layout": self.layout, "too_long": self.too_long}
+        options: dict[str, Any] = {"layout": self.layout, "training": self.training, "too_long": self.too_long}
         for name in _PER_COMPONENT:
             pairs = [given.rpartition(":")[::2] for given in getattr(self, name)]
             values = {key: int(text) if re.fullmatch("[0-9]{1,19}", text) else text for key, text in pairs}
@@ -127,5 +131,7 @@ class FetchQuery(SeatQuery, WaitingQuery):
     step: Number
     max_steps: Annotated[RecordCount, Field(ge=1)] = Field(1, description="Also give later steps that are ready now.")
     ack_before: Number | None = Field(None, description="First acknowledge all steps before this.")
-    layout: Literal["raw"] | None = Field(None, description="Give the records as stored, for the caller to finish.")
+    layout: Literal["raw", "transformed"] | None = Field(
+        None, description="Give the records unpadded, for the caller to finish: as stored, or out of their pipelines."
+    )
     prefetch: bool = Field(False, description="The trainer is still busy, and may yet acknowledge more.")

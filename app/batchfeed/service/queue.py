@@ -1,33 +1,29 @@
 """The one awaitable queue. It waits, explains and finishes; the store does the rest."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
 
-from batchfeed.batching.finish import finish, finish_one
+from batchfeed.batching.finish import transformed
 from batchfeed.batching.recipe import Recipe
-from batchfeed.errors import (
-    DeadlineExceeded,
-    InvalidArgument,
-    QueueClosed,
-)
+from batchfeed.errors import DeadlineExceeded, QueueClosed, TooLarge
 from batchfeed.protocol import Fetch, Seat, Steps, Wait
-from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
+from batchfeed.schema.batch import ConsumerSpec, SavedState
+from batchfeed.schema.limits import Limits
 from batchfeed.schema.status import ConsumerInfo, QueueInfo
-from batchfeed.service import reasons
 from batchfeed.service.calls import MAX_ERROR_LENGTH
+from batchfeed.service.dequeues import Dequeues
 from batchfeed.service.intake import Intake
+from batchfeed.service.offload import off_loop
 from batchfeed.service.reasons import Demand
+from batchfeed.service.steps import transform_steps
 from batchfeed.stores.base import Circumstances
+from batchfeed.transforms.checks import check_runnable
 
 # How long a fetch lets a window fill before it makes do with what is there.
 LINGER_SECONDS = 0.1
 
-Answer = TypeVar("Answer")
 
-
-class QueueService(Intake):
+class QueueService(Intake, Dequeues):
     async def info(self) -> QueueInfo:
         async with self._call():
             status, identity = await self._store.status(bool(self._offers)), self.identity
@@ -50,12 +46,6 @@ class QueueService(Intake):
                 consumers=status.consumers,
             )
 
-    async def peek(self, recipe: Recipe) -> Batch:
-        if recipe.spec.layout in ("padded", "sparse"):
-            self._check_shapes_declared()
-        async with self._call():
-            return finish(await self._store.peek(recipe.spec.batch_size or 0), recipe)
-
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
         async with self._call():
             await self._store.close(error[:MAX_ERROR_LENGTH] if error else None, cancel_pending_enqueues)
@@ -67,37 +57,6 @@ class QueueService(Intake):
         async with self._call():
             self.mark_deleted()
             await self._store.destroy()
-
-    # Plain dequeues
-
-    async def dequeue_one(self, wait: Wait) -> Record:
-        return await self.deliver(None, wait, finish_one)
-
-    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
-        return await self.deliver(recipe.spec, wait, lambda records: finish(records, recipe))
-
-    async def deliver(self, spec: BatchSpec | None, wait: Wait, build: Callable[[Records], Answer]) -> Answer:
-        """Draw a batch, or with no spec one record. It is acknowledged once `build` has made an answer of it."""
-        count, or_fewer = (1, False) if spec is None else (spec.batch_size or 0, spec.ending != "leave")
-        async with self._call(settle=False):
-            if spec is not None:
-                self._check_shapes_declared()
-            if count == 0:
-                return build(await self._store.peek(0))
-            await self._store.check_can_fill(count, bool(self._offers))
-            with self._room.join(self._demands, Demand(count), wait) as place:
-                while await place.turn():
-                    if hold := await self._store.draw(count, or_fewer, bool(self._offers)):
-                        break
-                    await self._check_not_stalled(place.want)
-                else:
-                    raise DeadlineExceeded(f"timed out: {await self._reason(place)}")
-                delivered = False
-                try:
-                    answer, delivered = build(hold.records), True
-                finally:
-                    await self._store.settle(hold, delivered)
-            return answer
 
     # Consumers
 
@@ -117,20 +76,45 @@ class QueueService(Intake):
         async with self._call():
             return await self._store.consumer(consumer)
 
+    async def consumer_count(self) -> int:
+        async with self._call():
+            return len((await self._store.status(bool(self._offers))).consumers)
+
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
+        return (await self.fetch_with_spec(seat, fetch, wait, to_finish=False))[0]
+
+    async def fetch_transformed(self, seat: Seat, fetch: Fetch, wait: Wait, recipe: Recipe) -> Steps:
+        steps, _ = await self.fetch_with_spec(seat, fetch, wait, to_finish=True)
+        return await off_loop(partial(transform_steps, steps, recipe, self.constants, None))
+
+    async def fetch_with_spec(self, seat: Seat, fetch: Fetch, wait: Wait, to_finish: bool) -> tuple[Steps, ConsumerSpec]:
+        """If the records are `to_finish` in this process, nothing is dealt unless that can be done."""
+        if not self._has_pipelines:
+            return await self._fetch(seat, fetch, to_finish, wait)
+        return await self._with_grace(partial(self._fetch, seat, fetch, to_finish), wait)
+
+    async def _fetch(self, seat: Seat, fetch: Fetch, to_finish: bool, wait: Wait) -> tuple[Steps, ConsumerSpec]:
+        if self._has_pipelines:
+            await self._fitter.load()  # Before the call, which must not suspend after its acknowledgement.
         async with self._call(settle=False):
             spec = await self._store.begin_fetch(seat, fetch)
+            fit = self._fit_needed(spec)
+            if to_finish and self._has_pipelines and spec.layout != "raw":
+                check_runnable(self.forms, bool(spec.training))
             while (steps := await self._store.read(seat, fetch)) is None:
-                await self._deal_in_turn(spec, seat, fetch, wait)
-            return steps
+                await self._deal_in_turn(spec, Demand(spec.step_size, seat, fetch.prefetch, fit), fetch, wait)
+            if fit is not None:
+                await self._fitter.load()  # Another server may have fitted, and dealt this step, meanwhile.
+            return steps, spec
 
-    async def _deal_in_turn(self, spec: ConsumerSpec, seat: Seat, fetch: Fetch, wait: Wait) -> None:
-        demand = Demand(spec.step_size, seat, fetch.prefetch)
+    async def _deal_in_turn(self, spec: ConsumerSpec, demand: Demand, fetch: Fetch, wait: Wait) -> None:
+        seat = demand.seat
+        assert seat is not None
         with self._room.join(self._demands, demand, wait, LINGER_SECONDS if spec.is_length_aware else 0) as place:
             self._room.changed(self._demands)  # With this trainer waiting too, the head may be stalled.
             while await place.turn():
                 now = Circumstances(bool(self._offers), len(self._waiting_consumers()) - 1, not place.lingering)
-                if await self._store.deal(seat, fetch, now):
+                if await self._may_draw(demand) and await self._store.deal(seat, fetch, now):
                     self._send_back_fetches(seat.consumer)
                     return
                 if not self._demands.due:
@@ -157,26 +141,8 @@ class QueueService(Intake):
             await self._store.leave(consumer)
             self._send_back_fetches(consumer)
 
-    # Refusals
-
-    def _check_shapes_declared(self) -> None:
-        for form in self.forms:
-            if form.shape is None:
-                raise InvalidArgument(
-                    f"component {form.name!r} has no declared shape, so records can only be dequeued one at a time",
-                    component=form.name,
-                )
-
     async def _check_consumer_can_work(self, spec: ConsumerSpec) -> None:
-        self._check_shapes_declared()
+        if (spec.layout, spec.batch_size) != ("raw", 1):
+            self._check_shapes_declared()
         Recipe(spec, self.forms)
         await self._store.check_can_fill(spec.least_draw, bool(self._offers))
-
-    async def _check_not_stalled(self, demand: Demand) -> None:
-        if not await self._store.is_full(bool(self._offers)):
-            return
-        status = await self._store.status(bool(self._offers))
-        if not status.sealed:
-            waiting = (place.want for place in self._demands.places)
-            if stalled := reasons.stall(self.identity.spec, status, demand, waiting):
-                raise stalled

@@ -8,6 +8,7 @@ from batchfeed.protocol import AUTOMATIC_PREFIX, Seat
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec, record_limit
 from batchfeed.schema.status import ConsumerInfo
+from batchfeed.service.fitter import Fitter
 from batchfeed.stores.base import Status
 
 
@@ -33,6 +34,7 @@ class Demand:
     count: int
     seat: Seat | None = None
     prefetch: bool = False
+    fit: Fitter | None = None  # If it came before the queue had its statistics.
 
 
 def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -> str:
@@ -50,7 +52,11 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
     own = next((each for each in status.consumers if demand.seat and each.id == demand.seat.consumer), None)
     wanted = (own and _step_in_tokens(own.spec)) or demand.count
-    parts = [f"wanted {wanted}{floor}", f"{status.ready} ready", *_ahead(ahead)]
+    what = f"wanted {wanted}{floor}"
+    if (fit := demand.fit) is not None and not fit.is_fitted:
+        setting = f"fit_records={spec.fit_records}"
+        what = "the statistics are being fitted" if fit.is_fitting else f"wanted {fit.wanted} to fit statistics ({setting})"
+    parts = [what, f"{status.ready} ready", *_ahead(ahead)]
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")
     if status.closed:

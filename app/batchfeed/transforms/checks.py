@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Records, refusal
 from batchfeed.schema.component import Form
-from batchfeed.schema.steps import Custom
+from batchfeed.schema.steps import Custom, Step
 from batchfeed.transforms import custom, images
 from batchfeed.transforms.run import shapes_of
 
@@ -35,14 +35,26 @@ def check_records(records: Records) -> None:
                     raise refusal(error, form, record) from None
 
 
-def check_runnable(forms: Sequence[Form], training: bool) -> None:
+def check_runnable(forms: Sequence[Form], training: bool, fitting_only: bool = False) -> None:
     """Refuse pipelines that this process lacks a function or a library for. Nothing is loaded."""
     for form in forms:
-        for step, _, _ in form.pipeline.stages(training) if form.pipeline else ():
+        if (pipeline := form.pipeline) is None:
+            continue
+        for step, _, _ in pipeline.before_fitted if fitting_only else pipeline.stages(training):
             if isinstance(step, Custom) and step.function is None:
                 raise custom.absent(step, form.name)
-            if step.library and find_spec(step.library.partition(".")[0]) is None:
-                images.library(step.library)
+            _check_library(step)
+
+
+def check_libraries(forms: Sequence[Form]) -> None:
+    for form in forms:
+        for stage in form.pipeline.stages(training=True) if form.pipeline else ():
+            _check_library(stage.step)
+
+
+def _check_library(step: Step) -> None:
+    if step.library and find_spec(step.library.partition(".")[0]) is None:
+        images.library(step.library)
 
 
 def has_custom(forms: Sequence[Form], training: bool) -> bool:
