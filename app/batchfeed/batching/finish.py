@@ -87,8 +87,7 @@ def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]
     rows, widths = recipe.spec.batch_size or 0, list(recipe.packed.values())
     record_rows = rows_in_order([column.lengths[:, 0] for column in columns], widths)
     return {
-        column.form.name: pack(column, record_rows, rows, width)
-        for column, width in zip(columns, widths, strict=True)
+        column.form.name: pack(column, record_rows, rows, width) for column, width in zip(columns, widths, strict=True)
     }
 
 
@@ -105,9 +104,7 @@ def _pad(column: Column, rows: int, shaping: Shaping) -> Array:
     if form.variable_axes == [0] and not form.is_string:
         # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
         width = padded.strides[0]
-        column.values.scatter(
-            as_bytes(padded), np.arange(count) * width + (width - column.values.sizes if left else 0)
-        )
+        column.values.scatter(as_bytes(padded), np.arange(count) * width + (width - column.values.sizes if left else 0))
     else:
         for row, array in enumerate(column.arrays()):
             padded[row, ...][form.place_of(array.shape, shape[1:], left)] = array

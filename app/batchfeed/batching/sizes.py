@@ -52,20 +52,23 @@ def finished_bytes(records: Records, recipe: Recipe) -> int:
 
 def check_finished(records: Records, recipe: Recipe, limits: Limits | None) -> None:
     if (size := finished_bytes(records, recipe)) > _allowed(records, limits):
-        shapes = [
-            f"{column.form.name!r} padded to {list(shape_when_padded(column, len(records), shaping))}"
-            for column in records.columns
-            if column.form.variable_axes and recipe.spec.layout == "padded" and not recipe.packed
-            for shaping in [recipe.shapings.get(column.form.name, PLAIN)]
-        ]
-        how = f" with {' and '.join(shapes[:3])}" if shapes else ""
-        raise _refusal(records, f"{size} bytes{how}", ", or for the ragged layout" if shapes else "", limits)
+        varying = [column for column in records.columns if column.form.variable_axes]
+        if not varying or recipe.spec.layout != "padded" or recipe.packed:
+            raise _refusal(records, f"take {size} bytes", "", limits)
+        rows = row_count(records, recipe)
+        shapes = {
+            column.form.name: shape_when_padded(column, rows, recipe.shapings.get(column.form.name, PLAIN))
+            for column in varying
+        }
+        name = max(shapes, key=lambda name: math.prod(size or 1 for size in shapes[name]))
+        what = f"be padded to {list(shapes[name])} in {name!r} and take {size} bytes"
+        raise _refusal(records, what, ", or for the ragged layout", limits, component=name)
 
 
 def check_transformed(records: Records, recipe: Recipe, limits: Limits | None) -> None:
     size = sum(transformed_bytes(column, recipe.training) for column in records.columns if column.form.pipeline)
     if size > _allowed(records, limits):
-        raise _refusal(records, f"{size} bytes after its transforms", "", limits)
+        raise _refusal(records, f"take {size} bytes after its transforms", "", limits)
 
 
 def _allowed(records: Records, limits: Limits | None) -> int:
@@ -73,11 +76,12 @@ def _allowed(records: Records, limits: Limits | None) -> int:
     return _DEFAULT_BYTES + records.nbytes if limits is None else limits.batch_bytes
 
 
-def _refusal(records: Records, size: str, otherwise: str, limits: Limits | None) -> TooLarge:
+def _refusal(records: Records, would: str, otherwise: str, limits: Limits | None, **details: str) -> TooLarge:
     ids = [] if records.ids is None else records.ids.tolist()
-    what, advice = f"the batch of records {brief(ids)} would take {size}", f"ask for fewer records{otherwise}"
+    what, advice = f"the batch of records {brief(ids)} would {would}", f"ask for fewer records{otherwise}"
     if limits is None:
-        return TooLarge(f"{what}, and may grow by at most {_DEFAULT_BYTES} bytes; {advice}", ids=ids)
-    error = limits.too_large("batch_bytes", what, advice)
-    error.details["ids"] = ids
+        error = TooLarge(f"{what}, which is over {_DEFAULT_BYTES} more than they hold; {advice}")
+    else:
+        error = limits.too_large("batch_bytes", what, advice)
+    error.details |= {"ids": ids, **details}
     return error

@@ -27,7 +27,9 @@ WARN_AT_PRESSURE = 0.5
 class Feed:
     """`on_loop_end` is awaited if the event loop cancels the jobs before `stop` does."""
 
-    def __init__(self, link: Link, finisher: Finisher, cursor: Cursor, timeout: float, on_loop_end: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, link: Link, finisher: Finisher, cursor: Cursor, timeout: float, on_loop_end: Callable[[], Awaitable[None]]
+    ) -> None:
         self._finisher = finisher
         self._link = link
         self._cursor = cursor

@@ -108,7 +108,7 @@ class _Queue(Generic[Stream, AnyWriter]):
         wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
         process dies. With one, they are kept for the job's next start; ranks and `ack="manual"` need a name.
 
-        Where the queue has augmentation, say `training=True` or `False`. Steps run here, unless `transform_on="server"`.
+        Where the queue has augmentation, say `training=True` or `False`. Steps run here unless `transform_on="server"`.
         """
         options = StreamOptions(consumer=consumer, rank=rank, ack=ack, prefetch=prefetch, transform_on=transform_on)
         spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
@@ -140,16 +140,37 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         self._lanes.give_back(lane)
         return len(checked)
 
-    async def dequeue(self, *, timeout: float | None = None, training: bool | None = None, layout: Literal["raw"] | None = None, transform_on: TransformOn | None = None) -> Record:
+    async def dequeue(
+        self,
+        *,
+        timeout: float | None = None,
+        training: bool | None = None,
+        layout: Literal["raw"] | None = None,
+        transform_on: TransformOn | None = None,
+    ) -> Record:
         recipe = single_recipe(self._link.backend.forms, layout, training)
         if (finisher := Finisher(self._link, recipe, transform_on, "server")).is_here:
             return await self._finish_here(finisher, recipe, finisher.record, timeout)
         return await self._wait_for(lambda wait: self._link.backend.dequeue_one(wait, recipe), timeout)
 
-    async def dequeue_many(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+    async def dequeue_many(
+        self,
+        n: int,
+        *,
+        timeout: float | None = None,
+        transform_on: TransformOn | None = None,
+        **shape: Unpack[ShapeOptions],
+    ) -> Batch:
         return await self._dequeue(dequeue_recipe(self._link.backend.forms, n, False, shape), transform_on, timeout)
 
-    async def dequeue_up_to(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+    async def dequeue_up_to(
+        self,
+        n: int,
+        *,
+        timeout: float | None = None,
+        transform_on: TransformOn | None = None,
+        **shape: Unpack[ShapeOptions],
+    ) -> Batch:
         return await self._dequeue(dequeue_recipe(self._link.backend.forms, n, True, shape), transform_on, timeout)
 
     async def _dequeue(self, recipe: Recipe, side: TransformOn | None, timeout: float | None) -> Batch:
@@ -157,7 +178,9 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
             return await self._finish_here(finisher, recipe, finisher.batch, timeout)
         return await self._wait_for(lambda wait: self._link.backend.dequeue(recipe, wait), timeout)
 
-    async def _finish_here(self, finisher: Finisher, recipe: Recipe, build: Callable[[Records], Result], timeout: float | None) -> Result:
+    async def _finish_here(
+        self, finisher: Finisher, recipe: Recipe, build: Callable[[Records], Result], timeout: float | None
+    ) -> Result:
         deadline = Deadline(timeout)
         if recipe.spec.batch_size != 0:
             await self._wait_for(lambda wait: self._retry(lambda: finisher.prepare(wait)), deadline.timeout)
@@ -229,15 +252,38 @@ class Queue(_Queue[BatchStream, Writer]):
         """Add a mapping of columns, or a list of records, and give their number. One bad record refuses them all."""
         return run_blocking(self._calls.enqueue_many(records, timeout=timeout))
 
-    def dequeue(self, *, timeout: float | None = None, training: bool | None = None, layout: Literal["raw"] | None = None, transform_on: TransformOn | None = None) -> Record:
+    def dequeue(
+        self,
+        *,
+        timeout: float | None = None,
+        training: bool | None = None,
+        layout: Literal["raw"] | None = None,
+        transform_on: TransformOn | None = None,
+    ) -> Record:
         """Remove one record, unpadded. Like the other dequeues it is at most once; `batches` loses nothing."""
-        return run_blocking(self._calls.dequeue(timeout=timeout, training=training, layout=layout, transform_on=transform_on))
+        return run_blocking(
+            self._calls.dequeue(timeout=timeout, training=training, layout=layout, transform_on=transform_on)
+        )
 
-    def dequeue_many(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+    def dequeue_many(
+        self,
+        n: int,
+        *,
+        timeout: float | None = None,
+        transform_on: TransformOn | None = None,
+        **shape: Unpack[ShapeOptions],
+    ) -> Batch:
         """Remove exactly `n` records. Raises `OutOfRange` if the queue is closed and has fewer."""
         return run_blocking(self._calls.dequeue_many(n, timeout=timeout, transform_on=transform_on, **shape))
 
-    def dequeue_up_to(self, n: int, *, timeout: float | None = None, transform_on: TransformOn | None = None, **shape: Unpack[ShapeOptions]) -> Batch:
+    def dequeue_up_to(
+        self,
+        n: int,
+        *,
+        timeout: float | None = None,
+        transform_on: TransformOn | None = None,
+        **shape: Unpack[ShapeOptions],
+    ) -> Batch:
         """Like `dequeue_many`, but takes what is left of a closed queue."""
         return run_blocking(self._calls.dequeue_up_to(n, timeout=timeout, transform_on=transform_on, **shape))
 

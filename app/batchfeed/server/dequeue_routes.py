@@ -35,7 +35,7 @@ async def dequeue(request: Request, query: DequeueQuery) -> Response:
     return await queue.deliver(_order(request, queue, recipe), wait)
 
 
-@routes.add("GET", QUEUE + "/peek", {200: [documents.BatchAnswer]}, binary=True, role="observe")
+@routes.add("GET", QUEUE + "/peek", {200: [documents.BatchAnswer]}, binary=True, role=("observe", "consume"))
 async def peek(request: Request, query: PeekQuery) -> Response:
     """Show ready records as they are stored, and change nothing"""
     queue = await queue_of(request, query)

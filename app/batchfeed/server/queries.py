@@ -79,7 +79,8 @@ class DequeueQuery(WaitingQuery):
     up_to: bool = Field(False, description="Take fewer than `n` once the queue is closed.")
     layout: Layout = "padded"
     training: bool | None = Field(
-        None, description="Required where the queue has augmentation. false gives preprocessing alone, and fits nothing."
+        None,
+        description="Required where the queue has augmentation. false gives preprocessing alone, and fits nothing.",
     )
     pad_to: tuple[str, ...] = Field((), description=f"Pad to exactly this length. {_SPELLING}")
     pad_to_multiple_of: tuple[str, ...] = Field((), description=_SPELLING)

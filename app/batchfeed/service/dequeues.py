@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from batchfeed.batching.finish import finish, finish_one
 from batchfeed.batching.recipe import Recipe, single_recipe
-from batchfeed.errors import DeadlineExceeded, InvalidArgument
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, NotFound
 from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
@@ -32,12 +32,13 @@ class Order(Generic[Answer]):
 
 
 class Dequeues(Inputs):
-    _undoings = 0
-    _last_undoing = ""
+    # Set anew each time that the store loses its holds, by being deleted or going back to what is on disk.
+    _holds_lost: Callable[[], BatchfeedError] | None = None
 
-    def _undone(self, cause: str) -> None:
-        self._undoings, self._last_undoing = self._undoings + 1, cause
-        super()._undone(cause)
+    def _dismiss_all(self, error: Callable[[], BatchfeedError]) -> None:
+        if isinstance(error(), Undone | NotFound):
+            self._holds_lost = error
+        super()._dismiss_all(error)
 
     async def peek(self, recipe: Recipe) -> Batch:
         return await self.show(Order(recipe, lambda records: finish(records, recipe)))
@@ -98,15 +99,15 @@ class Dequeues(Inputs):
 
     async def _build_elsewhere(self, order: Order[Answer], hold: Hold, wait: Wait) -> Answer:
         """The line moves on meanwhile. Unless the answer can still be given, the records go back."""
-        undoings, delivered = self._undoings, False
+        lost_before, delivered = self._holds_lost, False
         building = off_loop(partial(order.build, hold.records))
-        leaving = [asyncio.ensure_future(wait.abandoned())] if wait.abandoned else []
+        leaving: list[asyncio.Future[Any]] = [asyncio.ensure_future(wait.abandoned())] if wait.abandoned else []
         try:
             await asyncio.wait([building, *leaving], return_when=asyncio.FIRST_COMPLETED)
             if self._refusal is not None:
                 raise self._refusal()
-            if self._undoings != undoings:
-                raise Undone(self._last_undoing)
+            if self._holds_lost is not None and self._holds_lost is not lost_before:
+                raise self._holds_lost()
             if any(watcher.done() for watcher in leaving):
                 raise CallerLeft("the caller went away")
             answer, delivered = building.result(), True
@@ -114,8 +115,7 @@ class Dequeues(Inputs):
             for future in (building, *leaving):
                 if not future.cancel() and not future.cancelled():
                     future.exception()  # Seen, so that asyncio does not log it.
-            # A store that was deleted, or went back to what is on disk, no longer has the hold.
-            if not self._is_deleted and self._undoings == undoings:
+            if self._holds_lost is lost_before:
                 await self._store.settle(hold, delivered)
         return answer
 

@@ -18,6 +18,7 @@ from batchfeed.service.calls import MAX_ERROR_LENGTH, QueueCalls
 from batchfeed.service.reasons import Offer
 from batchfeed.service.waiting import KEEP_PLACE_SECONDS, CallerLeft, Place
 from batchfeed.stores.base import Undone
+from batchfeed.transforms.checks import check_records
 
 
 class Intake(QueueCalls):
@@ -46,6 +47,7 @@ class Intake(QueueCalls):
         waiter, next_offset = wait.waiter or fresh_id(), None
         try:
             async with self._call(settle=False), self._present(waiter) as in_time:
+                check_records(records)
                 await self._store.check_sizes(records)
                 try:
                     if in_time and await self._needs_a_turn(offer, origin):

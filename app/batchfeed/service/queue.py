@@ -2,13 +2,10 @@
 
 from functools import partial
 
-from batchfeed.batching.finish import transformed
 from batchfeed.batching.recipe import Recipe
-from batchfeed.errors import DeadlineExceeded, QueueClosed, TooLarge
+from batchfeed.errors import DeadlineExceeded, QueueClosed
 from batchfeed.protocol import Fetch, Seat, Steps, Wait
-from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState
-from batchfeed.schema.limits import Limits
 from batchfeed.schema.status import ConsumerInfo, QueueInfo
 from batchfeed.service.calls import MAX_ERROR_LENGTH
 from batchfeed.service.dequeues import Dequeues
@@ -87,7 +84,9 @@ class QueueService(Intake, Dequeues):
         steps, _ = await self.fetch_with_spec(seat, fetch, wait, to_finish=True)
         return await off_loop(partial(transform_steps, steps, recipe, self.constants, None))
 
-    async def fetch_with_spec(self, seat: Seat, fetch: Fetch, wait: Wait, to_finish: bool) -> tuple[Steps, ConsumerSpec]:
+    async def fetch_with_spec(
+        self, seat: Seat, fetch: Fetch, wait: Wait, to_finish: bool
+    ) -> tuple[Steps, ConsumerSpec]:
         """If the records are `to_finish` in this process, nothing is dealt unless that can be done."""
         if not self._has_pipelines:
             return await self._fetch(seat, fetch, to_finish, wait)

@@ -55,7 +55,11 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
     what = f"wanted {wanted}{floor}"
     if (fit := demand.fit) is not None and not fit.is_fitted:
         setting = f"fit_records={spec.fit_records}"
-        what = "the statistics are being fitted" if fit.is_fitting else f"wanted {fit.wanted} to fit statistics ({setting})"
+        what = (
+            "the statistics are being fitted"
+            if fit.is_fitting
+            else f"wanted {fit.wanted} to fit statistics ({setting})"
+        )
     parts = [what, f"{status.ready} ready", *_ahead(ahead)]
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")

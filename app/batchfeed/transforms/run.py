@@ -56,6 +56,9 @@ def shapes_of(column: Column) -> tuple[list[tuple[int, ...]], Ints]:
     form, lengths = column.form, column.lengths
     if not form.variable_axes:
         return [form.shape_with(())], np.zeros(len(lengths), np.int64)
+    if len(form.variable_axes) == 1:
+        sizes, places = np.unique(lengths[:, 0], return_inverse=True)
+        return [form.shape_with([size]) for size in sizes.tolist()], places
     numbers: dict[tuple[int, ...], int] = {}
     which = [numbers.setdefault(own, len(numbers)) for own in map(tuple, lengths.tolist())]
     return list(map(form.shape_with, numbers)), np.array(which, np.int64)
