@@ -20,7 +20,7 @@ from starlette.routing import compile_path
 from batchfeed.errors import BatchfeedError
 from batchfeed.schema.base import NAME_PATTERN, check_name
 from batchfeed.server import access
-from batchfeed.server.documents import Problem
+from batchfeed.server.documents import EnqueueRequest, Problem
 from batchfeed.server.exchange import TFRECORD_MEDIA_TYPE, limits_of, problem_response
 from batchfeed.server.queries import Query, QueueQuery, WaitingQuery
 from batchfeed.server.tokens import Role
@@ -153,9 +153,8 @@ def _operation(route: Route) -> dict[str, Any]:
     }
     if route.body:
         lines = {json.LINES_MEDIA_TYPE: {"schema": {"type": "string"}, "example": '{"tokens": [5, 6], "label": 1}\n'}}
-        operation["requestBody"] = {
-            "content": _content([route.body]) | (lines | _BINARY | _TFRECORD if route.binary else {})
-        }
+        others = (_BINARY if route.binary else {}) | (lines | _TFRECORD if route.body is EnqueueRequest else {})
+        operation["requestBody"] = {"content": _content([route.body]) | others}
     return operation
 
 

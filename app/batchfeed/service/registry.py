@@ -6,10 +6,11 @@ from contextlib import suppress
 from batchfeed.errors import NotFound, SpecMismatch, Unavailable
 from batchfeed.protocol import Identity, fresh_id
 from batchfeed.schema.limits import Limits
-from batchfeed.schema.queue import QueueSpec, with_seeds
+from batchfeed.schema.queue import QueueSpec, forms_of, with_seeds
 from batchfeed.schema.status import QueueInfo
 from batchfeed.service.queue import QueueService
 from batchfeed.stores.base import Store, Stores
+from batchfeed.transforms.checks import check_libraries
 
 
 def _stopping() -> Unavailable:
@@ -73,6 +74,7 @@ class Service:
         for component in spec.components:
             self.limits.check_size("rank", len(component.shape or ()), f"the rank of component {component.name!r}")
         self.limits.check_room("queues", len(await self._stores.places()))
+        check_libraries(forms_of(spec))
 
     async def queue(self, container: str, name: str, incarnation: str | None = None) -> QueueService:
         queue = self._queues.get((container, name))
