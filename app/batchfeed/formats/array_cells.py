@@ -1,0 +1,39 @@
+"""Cells that are the rows of a NumPy array."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.formats.tables import LARGEST_EXACT_FLOAT, Finding, Rule
+from batchfeed.formats.value_cells import ValueCells
+from batchfeed.records.convert import to_column
+from batchfeed.records.records import Column
+from batchfeed.records.rows import Ints
+from batchfeed.schema.dtypes import Array, cast_array, dtype_name
+
+
+def cast_exactly(array: Array, rule: Rule) -> Array:
+    result = cast_array(array, rule.form.dtype)
+    if rule.forbids_rounding and array.dtype.kind in "iu" and (np.abs(result) >= LARGEST_EXACT_FLOAT).any():
+        raise InvalidArgument("an integer may be rounded")
+    return result
+
+
+class ArrayCells:
+    def __init__(self, array: Array) -> None:
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        self._array = array.astype(str) if array.dtype.kind == "M" else array
+
+    def take(self, rows: Ints) -> "ArrayCells":
+        return ArrayCells(self._array[rows])
+
+    def survey(self) -> list[Finding]:
+        array = self._array
+        return [Finding(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")]
+
+    def convert(self, rule: Rule) -> Column:
+        with suppress(InvalidArgument):
+            if not rule.form.is_string and self._array.dtype.kind in "biuf":
+                return to_column(rule.form, cast_exactly(self._array, rule))
+        return ValueCells(self._array.tolist()).convert(rule)

@@ -1,0 +1,108 @@
+"""Cells that have an Arrow type, as Parquet gives them."""
+
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.formats.array_cells import cast_exactly
+from batchfeed.formats.tables import NOTHING, Finding, Rule
+from batchfeed.formats.value_cells import ValueCells
+from batchfeed.records.records import Column, check_lengths
+from batchfeed.records.rows import Ints
+from batchfeed.schema.component import VARIABLE, Form
+
+
+def string_column(form: Form, lengths: Ints, strings: pa.Array) -> Column:
+    """Arrow keeps strings end to end, as a column does, so no string is handled alone."""
+    strings = strings.cast(pa.large_binary())
+    _, offsets, data = strings.buffers()
+    if not len(strings):
+        return Column.of_strings(form, lengths, np.empty(0, np.int64), np.empty(0, np.uint8))
+    bounds = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
+    return Column.of_strings(
+        form, lengths, np.diff(bounds), np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+    )
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def describe(kind: pa.DataType) -> tuple[str | None, tuple[int, ...]]:
+    """The dtype, if there is one, and the shape. Dates and decimals are text, which holds them exactly."""
+    types = pa.types
+    if is_list(kind):
+        dtype, shape = describe(kind.value_type)
+        return dtype, (getattr(kind, "list_size", 0) or VARIABLE, *shape)
+    if types.is_dictionary(kind):
+        return describe(kind.value_type)
+    if types.is_null(kind):
+        return NOTHING, ()
+    if types.is_boolean(kind):
+        return "bool", ()
+    if types.is_integer(kind) or types.is_floating(kind):
+        return str(kind) if types.is_integer(kind) else f"float{kind.bit_width}", ()
+    if types.is_duration(kind):
+        return "int64", ()
+    if "binary" in str(kind).partition("<")[0]:
+        return "string", ()
+    is_text = "string" in str(kind).partition("<")[0] or types.is_decimal(kind)
+    return "text" if is_text or types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind) else None, ()
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
+    dtype = describe(kind)[0]
+    plain = {"text": pa.large_string(), "string": pa.large_binary(), NOTHING: pa.null()}
+    return plain.get(dtype or NOTHING) or pa.from_numpy_dtype(np.dtype(dtype))
+
+
+class ArrowCells:
+    def __init__(self, cells: pa.Array) -> None:
+        self._cells = cells
+
+    def take(self, rows: Ints) -> "ArrowCells":
+        return ArrowCells(self._cells.take(rows))
+
+    def survey(self) -> list[Finding]:
+        dtype, shape = describe(self._cells.type)
+        if not len(self._cells) or (dtype, shape) == (NOTHING, ()):
+            return []
+        return [Finding(dtype or NOTHING, shape, len(self._cells), 0, f"<{self._cells.type}>")]
+
+    def convert(self, rule: Rule) -> Column:
+        cells = self._cells.cast(_plain_type(self._cells.type))
+        with suppress(InvalidArgument, pa.ArrowInvalid):
+            if column := _convert_whole(cells, rule):
+                return column
+        return ValueCells(cells.to_pylist()).convert(rule)
+
+
+def _convert_whole(cells: pa.Array, rule: Rule) -> Column | None:
+    """None where a null, a ragged row or the type needs a closer look."""
+    form, count = rule.form, len(cells)
+    if form.shape is None:
+        return None
+    shapes = np.zeros((count, len(form.shape)), np.int64)
+    lists = np.ones(count, np.int64)  # How many lists each row has at this depth.
+    for axis, declared in enumerate(form.shape):
+        if not is_list(cells.type) or cells.null_count:
+            return None
+        sizes = pc.list_value_length(cells).to_numpy()
+        shapes[:, axis] = max(declared, 0)
+        shapes[lists > 0, axis] = sizes[(np.cumsum(lists) - lists)[lists > 0]]
+        if (np.repeat(shapes[:, axis], lists) != sizes).any() or (declared != VARIABLE and (sizes != declared).any()):
+            return None
+        cells, lists = cells.flatten(), lists * shapes[:, axis]
+    dtype, shape = describe(cells.type)
+    if shape or cells.null_count or form.is_string != (dtype in ("text", "string")):
+        return None
+    lengths = shapes[:, form.variable_axes]
+    check_lengths(form, lengths)
+    if form.is_string:
+        return string_column(form, lengths, cells.cast(pa.large_string()) if form.dtype_name == "text" else cells)
+    return Column.of_numbers(form, lengths, cast_exactly(cells.to_numpy(zero_copy_only=False), rule))

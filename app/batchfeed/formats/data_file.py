@@ -1,0 +1,91 @@
+"""An open file on its way to becoming records, and the errors that point into it."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
+from batchfeed.formats.streams import BLOCK_BYTES, Stream
+from batchfeed.schema.base import printable
+from batchfeed.schema.source import FileOptions
+
+# Archives hold data that is compressed already, or numbers; only a bomb shrinks by much more.
+_MAX_ARCHIVE_RATIO = 200
+
+
+class Place(NamedTuple):
+    """Where a record is: its offset in the uncompressed file, and its line or row, counted from 1."""
+
+    offset: int
+    unit: str | None = None
+    number: int = 0
+
+
+class Fault(NamedTuple):
+    """Records that cannot be loaded, though the ones after them can. The error is the first one's."""
+
+    error: BatchfeedError
+    records: int = 1
+
+
+@dataclass
+class DataFile:
+    stored: IO[bytes]
+    stream: Stream
+    options: FileOptions
+    components: Sequence[str] | None  # The queue's; None while they are being inferred.
+    on_note: Callable[[str], None]
+    parsed_bytes: int = 0  # About how much has become records, uncompressed.
+    fraction_read: float | None = None  # Set by formats that do not read `stream` from start to end.
+
+    @property
+    def name(self) -> str:
+        return self.stream.name
+
+    @property
+    def bytes_read(self) -> int:
+        if self.fraction_read is None:
+            return self.stream.stored_position
+        return int(self.fraction_read * (self.stream.stored_size or self.stream.stored_position))
+
+    def note(self, text: str) -> None:
+        self.on_note(f"{self.name!r}: {text}")
+
+    def error(self, kind: type[BatchfeedError], place: Place, cause: str) -> BatchfeedError:
+        unit = f"{place.unit} {place.number}, " if place.unit else ""
+        details: dict[str, object] = {"file": printable(self.name), "offset": place.offset}
+        if place.unit in ("line", "row"):
+            details[place.unit] = place.number
+        return kind(f"{self.name!r}, {unit}offset {place.offset}: {cause}", **details)
+
+    def damage(self, place: Place, cause: str) -> BatchfeedError:
+        return self.error(DataLoss, place, cause)
+
+    def refusal(self, cause: str) -> InvalidArgument:
+        """An error about the whole file, which skipping does not get past."""
+        return InvalidArgument(f"{self.name!r}: {cause}", file=printable(self.name))
+
+    def oversized(self, place: Place, what: str = "a record") -> BatchfeedError:
+        return self.error(TooLarge, place, f"{what} is larger than --max-record-bytes {self.options.max_record_bytes}")
+
+    def check_inflation(self, size: int) -> None:
+        """Refuse to copy a bomb to disk."""
+        stored = self.stream.stored_size or self.stream.stored_position
+        if size > max(self.options.max_record_bytes, _MAX_ARCHIVE_RATIO * stored):
+            raise self.oversized(Place(size), f"it must be unpacked, grows over {_MAX_ARCHIVE_RATIO} times, and")
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """The uncompressed bytes, for a format that must jump. A pipe or a gzip file is copied to disk for it."""
+        if self.stream.compression == "NONE" and self.stream.stored_size is not None:
+            self.stored.seek(0)
+            yield self.stored
+            return
+        with tempfile.TemporaryFile() as copy:
+            while block := self.stream.read(BLOCK_BYTES):
+                self.check_inflation(copy.tell())
+                copy.write(block)
+            copy.seek(0)
+            yield copy

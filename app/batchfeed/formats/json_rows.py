@@ -1,0 +1,60 @@
+"""JSON values as rows. Nested objects give columns with dotted names."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+from batchfeed.formats.data_file import Place
+from batchfeed.formats.tables import Table
+from batchfeed.formats.value_cells import ValueCells
+from batchfeed.schema.component import MAX_RANK
+
+_MAX_SPARSENESS = 16
+
+
+def json_table(rows: Sequence[Any], place: Callable[[int], Place], nbytes: int) -> Table:
+    if not any(isinstance(row, dict) for row in rows):
+        return Table(len(rows), ["value"], lambda _: ValueCells(rows), place, nbytes, named=False)
+    records = [row if isinstance(row, dict) else {} for row in rows]
+    if any(map(_is_nested, chain.from_iterable(map(dict.values, records)))):
+        records = [_flat(record) for record in records]
+
+    def cells(name: str) -> ValueCells:
+        return ValueCells([record[name] if name in record else _absent(record, name) for record in records])
+
+    return Table(len(rows), list(dict.fromkeys(chain.from_iterable(records))), cells, place, nbytes, sparse=True)
+
+
+def _is_nested(value: Any) -> bool:
+    """Bytes and tensors are spelled as objects too."""
+    if type(value) is list and value:
+        value = value[0]
+    return type(value) is dict and "b64" not in value and not ("shape" in value and "values" in value)
+
+
+def _flat(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    """{"a": {"b": 1}} has the column a.b, and so has {"a": [{"b": 1}, {"b": 2}]}, with the value [1, 2]."""
+    flat = {}
+    for key, value in record.items():
+        if depth == MAX_RANK or not _is_nested(value):
+            flat[key] = value
+        elif isinstance(value, dict):
+            flat |= {f"{key}.{name}": inner for name, inner in _flat(value, depth + 1).items()}
+        else:
+            items = [_flat(item, depth + 1) if isinstance(item, dict) else {} for item in value]
+            names = dict.fromkeys(chain.from_iterable(items))
+            # Items that share hardly any names make no table, and would take names times items of memory.
+            if len(names) * len(items) > _MAX_SPARSENESS * sum(map(len, items)):
+                flat[key] = value
+            else:
+                flat |= {f"{key}.{name}": [item.get(name) for item in items] for name in names}
+    return flat
+
+
+def _absent(record: dict[str, Any], name: str) -> list[Any] | None:
+    """An empty list of objects has an empty list in each of their columns."""
+    while "." in name:
+        name = name.rpartition(".")[0]
+        if record.get(name) == []:
+            return []
+    return None

@@ -1,0 +1,135 @@
+"""Tables as a queue's records: which column is which component, and what becomes of cells that do not fit."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.formats.data_file import DataFile, Fault
+from batchfeed.formats.tables import Misfits, Rule, Table
+from batchfeed.records.records import Column, Records
+from batchfeed.records.tensors import to_tensor
+from batchfeed.schema.base import brief
+from batchfeed.schema.component import Form
+from batchfeed.schema.source import FileOptions
+
+
+def loosely(name: str) -> str:
+    """A name without the differences that people do not mean: case, and spaces against underscores."""
+    return re.sub(r"[\s_:-]+", "_", name.strip().lower())
+
+
+def find_name(wanted: str, names: Sequence[str]) -> str | None:
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if loosely(name) == loosely(wanted)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def setting_for(component: str, settings: dict[str, Any]) -> Any:
+    key = find_name(component, list(settings))
+    return None if key is None else settings[key]
+
+
+def check_settings(options: FileOptions, components: Sequence[str]) -> None:
+    """A setting for no component is most likely a typo."""
+    for flag, settings in (("--column", options.columns or {}), ("--dtype", options.dtypes), ("--fill", options.fill)):
+        for name in settings:
+            if find_name(name, components) is None:
+                raise InvalidArgument(f"{flag} {brief(name)} names no component; they are {brief(list(components))}")
+
+
+def match_columns(file: DataFile, names: Sequence[str], named: bool = True, sparse: bool = False) -> dict[str, str]:
+    """Each component's column. While the components are being inferred, they are the columns that are wanted."""
+    chosen = file.options.columns or {}
+    if file.components is None and not chosen:
+        return {name: name for name in names}
+    components = list(chosen) if file.components is None else file.components
+    found = {component: find_name(setting_for(component, chosen) or component, names) for component in components}
+    if not named and not chosen and len(names) == len(components) and None in found.values():
+        return dict(zip(components, names, strict=True))
+    for component, column in found.items():
+        if column is None and not sparse:
+            raise file.refusal(
+                f"it has no column {brief(setting_for(component, chosen) or component)}, only {_listing(names)}; "
+                f"pass --column {component}=COLUMN to say which is meant"
+            )
+    taken = {column for column in found.values() if column}
+    unused = [name for name in names if name not in taken and not any(c.startswith(f"{name}.") for c in components)]
+    if unused and not chosen:
+        file.note(f"the queue has no component for {_listing(unused)}, so that is left out")
+    return {component: column or setting_for(component, chosen) or component for component, column in found.items()}
+
+
+def _listing(names: Sequence[str]) -> str:
+    return ", ".join(map(brief, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+def rules_for(forms: Sequence[Form], options: FileOptions) -> list[Rule]:
+    check_settings(options, [form.name for form in forms])
+    rules = []
+    for form in forms:
+        dtype, fill = setting_for(form.name, options.dtypes), setting_for(form.name, options.fill)
+        if dtype not in (None, form.dtype_name):
+            raise InvalidArgument(
+                f"--dtype {form.name}={dtype}, but the queue exists and that component is {form.dtype_name}; "
+                "delete the queue, or load into another"
+            )
+        rules.append(Rule(form, None if fill is None else _read_fill(form, fill), dtype is not None))
+    return rules
+
+
+def _read_fill(form: Form, fill: Any) -> Any:
+    """A command line can only give text, so anything else is spelled as JSON."""
+    if isinstance(fill, str) and (not form.is_string or (form.shape and fill.startswith("["))):
+        with suppress(ValueError, RecursionError):
+            fill = json.loads(fill)
+    try:
+        to_tensor(form, fill if isinstance(fill, list | dict) else np.full(_smallest(form), fill, object).tolist())
+    except InvalidArgument as error:
+        raise InvalidArgument(f"--fill {form.name}: {error}") from None
+    return fill
+
+
+def _smallest(form: Form) -> tuple[int, ...]:
+    return tuple(abs(size) for size in form.shape or ())
+
+
+def records_of(file: DataFile, table: Table, rules: Sequence[Rule]) -> Iterator[Records | Fault]:
+    """The records before the first row that does not fit, one fault for all such rows, and the other records."""
+    if not table.rows:
+        return
+    sources = match_columns(file, table.names, table.named, table.sparse)
+    good = np.ones(table.rows, bool)
+    first: tuple[int, str] | None = None
+    converted: list[Column] = []
+    kept = []
+    for rule in rules:
+        name = sources[rule.form.name]
+        cells, rows = table.cells(name), np.arange(table.rows)
+        while True:
+            try:
+                converted.append(cells.convert(rule))
+                kept.append(rows)
+                break
+            except Misfits as misfits:
+                if first is None or rows[misfits.rows[0]] < first[0]:
+                    first = int(rows[misfits.rows[0]]), f"column {brief(name)}: {misfits.cause}"
+                good[rows[misfits.rows]] = False
+                rest = np.delete(np.arange(len(rows)), misfits.rows)
+                cells, rows = cells.take(rest), rows[rest]
+    if first is None:
+        yield Records(converted)
+        return
+    columns = [
+        Records([column]).take(np.flatnonzero(good[rows])).columns[0]
+        for column, rows in zip(converted, kept, strict=True)
+    ]
+    records, (row, cause) = Records(columns), first
+    yield records.slice(0, row)
+    yield Fault(file.error(InvalidArgument, table.place(row), cause), table.rows - len(records))
+    yield records.slice(row, len(records))

@@ -1,0 +1,112 @@
+"""Runs of rows, which is what every format but TFRecord is parsed into."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from batchfeed.formats.data_file import Fault, Place
+from batchfeed.records.records import Column
+from batchfeed.records.rows import Ints
+from batchfeed.schema.component import Form
+
+# What a survey finds besides dtypes.
+DIGITS = "digits"  # Looks like a number, but would not survive as one: 007, or 30 digits.
+NON_FINITE = "non-finite"  # A word such as "nan", which is a float only among numbers.
+NOTHING = "nothing"  # An empty list.
+
+LARGEST_EXACT_FLOAT = 2**53
+
+
+class Finding(NamedTuple):
+    """Some cells of one kind, and the first of them."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    cells: int
+    row: int
+    value: object
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a column becomes a component. `declared` says that the user named its type, and accepts what that does."""
+
+    form: Form
+    fill: Any = None
+    declared: bool = False
+
+    def empty(self, shown: str, whole: bool = True) -> str:
+        example = "[]" if whole and self.form.shape else "nan" if self.form.dtype.kind == "f" else "VALUE"
+        return (
+            f"{shown}; pass --fill {self.form.name}={example} to give such cells a value, "
+            "or --on-error skip to leave their rows out"
+        )
+
+    def inexact(self, shown: str) -> str:
+        name = self.form.name
+        return f"{shown} would be rounded; pass --dtype {name}=text to keep it, or --dtype {name}=float64 to allow that"
+
+    def unfit(self, cause: object) -> str:
+        return f"{cause}; pass --dtype {self.form.name}=TYPE for a new queue, or --on-error skip to leave such rows out"
+
+    @property
+    def forbids_rounding(self) -> bool:
+        """float64 may be only what inference chose, before it had seen the integers that do not fit."""
+        return self.form.dtype_name == "float64" and not self.declared
+
+
+class Misfits(Exception):
+    """Cells that cannot become their component. The cause is the first one's."""
+
+    def __init__(self, rows: Sequence[int] | Ints, cause: str) -> None:
+        self.rows, self.cause = np.asarray(rows, np.int64), cause
+
+
+class Cells(Protocol):
+    """One column of a run of rows."""
+
+    def survey(self) -> list[Finding]:
+        """What the cells hold. Empty ones are not told of."""
+
+    def convert(self, rule: Rule) -> Column:
+        """Raises `Misfits`."""
+
+    def take(self, rows: Ints) -> "Cells": ...
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: int
+    names: Sequence[str]
+    cells: Callable[[str], Cells]
+    place: Callable[[int], Place]
+    nbytes: int  # About how much of the file it took.
+    named: bool = True  # False if the names are made up, so that columns go to components by position.
+    sparse: bool = False  # True if other rows may have columns that these lack.
+
+    def take(self, rows: Ints) -> "Table":
+        return replace(
+            self,
+            rows=len(rows),
+            cells=lambda name: self.cells(name).take(rows),
+            place=lambda row: self.place(int(rows[row])),
+            nbytes=self.nbytes * len(rows) // max(self.rows, 1),
+        )
+
+    def around(self, row: int, fault: Fault | None) -> Iterator["Table | Fault"]:
+        """The rows before `row`, the fault, and the rest."""
+        if fault is None:
+            yield self
+        else:
+            yield from (self.take(np.arange(row)), fault, self.take(np.arange(row, self.rows)))
+
+
+Tables = Iterator[Table | Fault]
+
+
+def integer_dtype(low: int, high: int) -> str:
+    if low >= -(2**63) and high < 2**63:
+        return "int64"
+    return "uint64" if low >= 0 and high < 2**64 else DIGITS

@@ -1,0 +1,61 @@
+"""The spec of the queue that some files would get."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from batchfeed.errors import DataLoss, InvalidArgument, TooLarge
+from batchfeed.formats.data_file import Fault
+from batchfeed.formats.files import open_file, records_in
+from batchfeed.formats.inference import Sample
+from batchfeed.ingest.file_sets import FileSet
+from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.source import FileOptions
+
+SAMPLE_BYTES = 8 * 2**20
+SAMPLE_FILES = 8
+# Enough to keep trainers fed, where nothing else would stop endless epochs from filling the server.
+ENDLESS_CAPACITY = 10_000
+
+_DECLARING = ("components", "component_types", "features", "sequence_features")
+
+
+def _sampled(files: FileSet) -> Iterator[tuple[str, int]]:
+    """Files from all over the set, and how much to take of each."""
+    stamps = [stamp for stamp in files.stamps if stamp.size != 0] or files.stamps
+    chosen = stamps[:: -(-len(stamps) // SAMPLE_FILES)]
+    for stamp in chosen:
+        yield stamp.name, SAMPLE_BYTES // len(chosen)
+
+
+def infer_queue(
+    files: FileSet, options: FileOptions, fields: Mapping[str, Any], on_note: Callable[[str], None]
+) -> QueueSpec:
+    """`fields` are the parts of the spec that the caller has settled."""
+    fields = dict(fields)
+    if options.num_epochs is None and isinstance(floor := fields.get("min_after_dequeue", 0), int):
+        fields.setdefault("capacity", floor + ENDLESS_CAPACITY)
+    if any(fields.get(key) for key in _DECLARING):
+        return QueueSpec.parse(fields)
+    sample = Sample(options)
+    for name, nbytes in _sampled(files):
+        with open_file(files.opener, name, options, None, on_note) as file:
+            sample.add(file, nbytes)
+    return QueueSpec.parse(fields | sample.fields())
+
+
+def rehearse(files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
+    """Raise what an option would settle, before a queue is made or half filled. Damage is left for loading."""
+    for name, nbytes in _sampled(files):
+        with (
+            open_file(files.opener, name, options, queue, lambda _: None) as file,
+            closing(records_in(file, queue)) as items,
+            suppress(DataLoss, TooLarge),
+        ):
+            for item in items:
+                if isinstance(item, Fault) and options.on_error == "fail":
+                    if isinstance(item.error, InvalidArgument):
+                        raise item.error
+                    break
+                if options.on_error == "skip" or (item is None and file.parsed_bytes >= nbytes):
+                    break

@@ -1,0 +1,161 @@
+"""How files are read, the spec of a source, and what a source tells of itself."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.schema.base import MAX_RECORDS, Count, Document, Flag, Name, Positive, Spec, brief
+from batchfeed.schema.dtypes import DType, dtype_name
+from batchfeed.schema.feature import Features, FeatureSpec
+from batchfeed.schema.queue import Seed
+from batchfeed.schema.reader import Compression, ReaderSpec
+
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "npy", "npz", "text", "tfrecord"]
+SourceState = Literal["running", "finished", "stopped", "failed"]
+
+MAX_PARALLEL = 64
+
+_Text = Annotated[str, Field(strict=True, max_length=4096)]
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _by_own_name(columns: object) -> object:
+    names = _listed(columns)
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return dict(zip(names, names, strict=True)) if is_list else columns  # type: ignore[call-overload]
+
+
+def _by_kind(reader: object) -> object:
+    return {"kind": reader} if isinstance(reader, str) else reader
+
+
+class FileOptions(Spec):
+    """What is in the files, and in which order they are read."""
+
+    format: Format | None = Field(None, description="Detected if absent.")
+    reader: Annotated[ReaderSpec | None, BeforeValidator(_by_kind, json_schema_input_type=ReaderSpec | str | None)] = (
+        Field(None, description="In place of a format: a reader's spec or kind, whose records are `key` and `value`.")
+    )
+    features: Features | None = Field(None, description="For Examples. By default the queue's, or inferred.")
+    sequence_features: Features | None = Field(None, description="For SequenceExamples.")
+    compression: Compression | None = Field(None, description="Detected if absent.")
+    columns: Annotated[
+        dict[_Text, _Text] | None,
+        BeforeValidator(_by_own_name, json_schema_input_type=dict[str, str] | list[str] | None),
+    ] = Field(None, description="The columns to take: their names, or {component: column}.")
+    dtypes: dict[_Text, Annotated[DType, BeforeValidator(dtype_name)]] = Field(
+        {}, description="By component: the type that its column has, in place of an inferred one."
+    )
+    fill: dict[_Text, Any] = Field({}, description="By component: the value of an empty cell or a null.")
+    encoding: _Text | None = Field(None, description="Of text. By default UTF-8, UTF-16 or Windows-1252.")
+    delimiter: _Text | None = Field(None, description="CSV: one character. Detected if absent.")
+    decimal: Literal[".", ","] | None = Field(None, description="CSV: the decimal mark; the other groups thousands.")
+    header_line: Count | None = Field(None, description="CSV: the line that names the columns; 0 if none does.")
+    quotes: Flag = Field(True, description="CSV: false if a quotation mark is a character like any other.")
+    max_record_bytes: Annotated[Positive, Field(le=MAX_RECORDS)] = Field(
+        64 * 2**20, description="A larger record is refused before it is parsed."
+    )
+    on_error: Literal["fail", "skip"] = Field("fail", description="What a damaged or unfitting record does.")
+    num_epochs: Positive | None = Field(1, description="How often the files are read; null is for ever.")
+    shuffle: Flag = Field(False, description="Read the files in a new order in each epoch.")
+    seed: Seed = Field(0, description="Of the shuffle.")
+    parallel: Annotated[Positive, Field(le=MAX_PARALLEL)] = Field(1, description="Files that are read at once.")
+    block_length: Positive = Field(64, description="Records that each of those files gives in its turn.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            # Codecs such as zlib and unicode_escape are no character sets.
+            if encoding is None or (b"\\n\0\0".decode(encoding, "replace") != "\n\0\0"):
+                return encoding and codecs.lookup(encoding).name
+        except (LookupError, ValueError):
+            pass
+        raise InvalidArgument(f"{brief(encoding)} is not a known encoding; try utf-8, cp1252 or shift_jis")
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, delimiter: str | None) -> str | None:
+        delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+        if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
+            raise InvalidArgument(f"{brief(delimiter)} is not one ASCII character, or 'tab'")
+        return delimiter
+
+    @field_validator("fill")
+    @classmethod
+    def _spell_as_json(cls, fill: dict[str, Any]) -> dict[str, Any]:
+        """JSON has no NaN, and would turn it into null."""
+        return {name: str(value) if isinstance(value, float) and value * 0 else value for name, value in fill.items()}
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.format and self.reader:
+            raise InvalidArgument("give either format or reader, not both")
+        if self.has_features:
+            FeatureSpec(features=self.features, sequence_features=self.sequence_features)
+            if self.format not in (None, "tfrecord"):
+                raise InvalidArgument(f"features are for Examples, which a {self.format} file does not hold")
+        return self
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.features or self.sequence_features)
+
+
+class SourceSpec(FileOptions):
+    """Files below the server's data root, and the queue that they feed."""
+
+    files: Annotated[tuple[_Text, ...], BeforeValidator(_listed, json_schema_input_type=list[str] | str)] = Field(
+        min_length=1, description="Names or patterns, with `*`, `?`, `[...]` and `**`."
+    )
+    queue: Name = Field(description="In the source's container.")
+    queue_spec: Mapping[str, Any] | None = Field(
+        None, description="The queue's spec, should it not exist. Absent components are inferred."
+    )
+    close: Flag | None = Field(None, description="Close the queue at the end. By default, unless it counts producers.")
+
+
+class Progress(Document):
+    """How far the reading of some files has got. The counts run over all epochs."""
+
+    records: int = Field(default=0, description="Records that are in the queue, or have been.")
+    epoch: int = Field(default=0, description="Epochs completed.")
+    files_read: int = Field(default=0, description="Files read to their end.")
+    bytes_read: int = Field(default=0, description="Of the files as they are stored.")
+    current_files: list[str] = Field(default=[], description="The files that are being read.")
+    skipped: int = Field(default=0, description="Records left out by `on_error: skip`.")
+    skipped_files: int = Field(default=0, description="Files whose rest it left out, after a cut or damage.")
+    first_skipped: str | None = Field(default=None, description="The cause of the first skip.")
+    notes: list[str] = Field(default=[], description="What was detected or left out, such as a title or a column.")
+
+
+class SourceFailure(Document):
+    """Why a source failed."""
+
+    code: str
+    detail: str
+    file: str | None = None
+    offset: int | None = Field(default=None, description="In the uncompressed file.")
+
+
+class SourceInfo(Progress):
+    """A source as it stood at most a second ago."""
+
+    name: str
+    container: str
+    spec: SourceSpec
+    state: SourceState
+    producer: str = Field(description="Its name among the queue's producers.")
+    files: int = Field(description="How many the patterns matched.")
+    bytes_total: int | None = Field(description="What `bytes_read` will reach; null if it reads for ever.")
+    error: SourceFailure | None
+
+
+class SourceList(Document):
+    sources: list[SourceInfo]
