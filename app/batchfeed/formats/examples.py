@@ -110,10 +110,8 @@ def _sparse(lists: Lists) -> SparseTensor:
     counts, steps = lists.counts, lists.steps
     rows = np.arange(len(lists.cells))
     leading = [rows] if steps is None else [np.repeat(rows, steps), positions_in(steps)]
-    indices = np.empty((len(lists.values), len(leading) + 1), np.int64)
-    for axis, places in enumerate(leading):
-        indices[:, axis] = np.repeat(places, counts)
-    indices[:, -1] = positions_in(counts)
+    indices = np.repeat(np.stack([*leading, counts - np.cumsum(counts)], axis=1), counts, axis=0)
+    indices[:, -1] += np.arange(len(indices), dtype=np.min_scalar_type(-len(indices)))
     longest = [sizes.max(initial=0) for sizes in (steps, counts) if sizes is not None]
     return SparseTensor(indices, lists.values, np.array([len(rows), *longest], np.int64))
 

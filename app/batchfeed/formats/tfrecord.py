@@ -1,8 +1,11 @@
 """Reading and writing TFRecord files."""
 
+import io
 import os
 import zlib
 from collections.abc import Generator, Iterator
+from contextlib import suppress
+from itertools import chain, repeat
 from typing import IO, Self
 
 import numpy as np
@@ -20,12 +23,13 @@ from batchfeed.formats.frames import (
     masked,
 )
 from batchfeed.formats.streams import WINDOW_BITS, Source, Stream, cannot_open, damage, open_stream, oversized
-from batchfeed.records.rows import Ints, offsets_of
+from batchfeed.records.rows import offsets_of
 from batchfeed.schema.base import brief
 from batchfeed.schema.reader import MAX_RECORD_BYTES, ReaderSpec
 
 __all__ = ["TFRecordWriter", "looks_like_tfrecord", "read_tfrecords", "tfrecord_chunks"]
 
+_MAX_KNOWN_HEADERS = 2**16
 _SUFFIXES = {".gz": "GZIP", ".gzip": "GZIP", ".z": "ZLIB", ".zz": "ZLIB", ".zlib": "ZLIB"}
 
 
@@ -48,11 +52,12 @@ def tfrecord_chunks(
 ) -> Generator[Chunk, None, None]:
     """With `skip_damaged`, a bad payload is passed over. After a bad length there is no telling where to go on."""
     offset, index = start
-    data = b""
+    data, lengths = b"", _Lengths(max_record_bytes)
     while data := _with_whole_frame(stream, data, offset, max_record_bytes):
-        payloads, bounds = _split(data, max_record_bytes)
+        payloads, damaged = _split(data, lengths)
+        bounds = offsets_of(np.fromiter(map(len, payloads), np.int64, len(payloads)) + FRAME_BYTES)
         offsets, done = (bounds + offset).tolist(), 0
-        for bad in [*_damaged(data, payloads, bounds), len(payloads)]:
+        for bad in [*damaged, len(payloads)]:
             if bad > done:
                 yield Chunk(payloads[done:bad], offsets[done : bad + 1], index + done)
             if bad < len(payloads):
@@ -92,32 +97,38 @@ def _extended(stream: Stream, data: bytes, size: int, offset: int) -> bytes:
         raise damage(stream.name, offset, str(error).partition(f"offset {error.details['offset']}: ")[2]) from None
 
 
-def _split(data: bytes, limit: int) -> tuple[list[bytes], Ints]:
-    """The payloads and bounds of the whole frames with sound headers at the start of `data`."""
-    payloads: list[bytes] = []
-    lengths: dict[bytes, int] = {}  # Few headers differ, so each is checked once.
-    start, last = HEADER_BYTES, len(data) - CHECKSUM_BYTES
-    while True:
-        header = data[start - HEADER_BYTES : start]
-        length = lengths.get(header)
-        if length is None:
-            length = int.from_bytes(header[:8], "little")
-            if length > limit or not looks_like_tfrecord(header):
-                break
-            lengths[header] = length
-        stop = start + length
-        if stop > last:
-            break
-        payloads.append(data[start:stop])
-        start = stop + FRAME_BYTES
-    return payloads, offsets_of(np.fromiter(map(len, payloads), np.int64, len(payloads)) + FRAME_BYTES)
+class _Lengths(dict[bytes, int]):
+    """The payload length that each header states. Few headers differ, so each is checked once."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def __missing__(self, header: bytes) -> int:
+        length = int.from_bytes(header[:8], "little")
+        if length > self._limit or not looks_like_tfrecord(header):
+            raise KeyError(header)
+        if len(self) < _MAX_KNOWN_HEADERS:
+            self[header] = length
+        return length
 
 
-def _damaged(data: bytes, payloads: list[bytes], bounds: Ints) -> list[int]:
-    word_at = np.ndarray(len(data) - CHECKSUM_BYTES + 1, "<u4", data, strides=(1,))
+def _split(data: bytes, lengths: _Lengths) -> tuple[list[bytes], list[int]]:
+    """The payloads of the whole frames with sound headers that `data` starts with, and which fail their checksum."""
+    read = io.BytesIO(data).read
+    # Each round reads a header, the payload that it states, and a checksum. The loop runs in C.
+    frames = zip(
+        map(read, map(lengths.__getitem__, map(read, repeat(HEADER_BYTES)))),
+        map(read, repeat(CHECKSUM_BYTES)),
+        strict=False,
+    )
+    pieces: list[bytes] = []
+    with suppress(KeyError):
+        pieces.extend(chain.from_iterable(frames))
+    if len(pieces[-1]) < CHECKSUM_BYTES:
+        del pieces[-2:]
+    payloads, stated = pieces[::2], np.frombuffer(b"".join(pieces[1::2]), "<u4")
     computed = masked(np.fromiter(map(crc32c, payloads), np.int64, len(payloads)))
-    indices: list[int] = np.flatnonzero(computed != word_at[bounds[1:] - CHECKSUM_BYTES]).tolist()
-    return indices
+    return payloads, np.flatnonzero(computed != stated).tolist()
 
 
 class TFRecordWriter:

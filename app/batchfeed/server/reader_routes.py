@@ -13,6 +13,7 @@ from batchfeed.server import exchange
 from batchfeed.server.exchange import json_response
 from batchfeed.server.queries import Query, QueueQuery, RecordCount, WaitingQuery
 from batchfeed.server.routing import Routes, service_of
+from batchfeed.server.tokens import ROLES
 
 READER = "/v1/readers/{name}"
 
@@ -51,7 +52,7 @@ def _check_allowed(request: Request, spec: ReaderSpec) -> None:
         raise PermissionDenied(f"a {spec.kind} reader opens files, so the server needs --data-root FOLDER")
 
 
-@routes.add("PUT", READER, {200: [ReaderInfo], 201: [ReaderInfo]}, SharedReaderSpec)
+@routes.add("PUT", READER, {200: [ReaderInfo], 201: [ReaderInfo]}, SharedReaderSpec, role="consume")
 async def put_reader(request: Request, query: Query) -> Response:
     """Create a reader, or attach to one with an equal spec"""
     spec = SharedReaderSpec.parse(await exchange.read_document(request))
@@ -60,13 +61,13 @@ async def put_reader(request: Request, query: Query) -> Response:
     return json_response(await reader.info(), 201 if created else 200)
 
 
-@routes.add("GET", "/v1/readers", {200: [ReaderList]}, role="observe")
+@routes.add("GET", "/v1/readers", {200: [ReaderList]}, role=ROLES)
 async def list_readers(request: Request, query: Query) -> Response:
     """List the readers of a container"""
     return json_response(ReaderList(readers=await _readers(request).list(query.container)))
 
 
-@routes.add("GET", READER, {200: [ReaderInfo]}, role="observe")
+@routes.add("GET", READER, {200: [ReaderInfo]}, role=ROLES)
 async def get_reader(request: Request, query: ReaderQuery) -> Response:
     """Show a reader's counters and current work item"""
     return json_response(await (await _reader(request, query)).info())
