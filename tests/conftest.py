@@ -8,6 +8,7 @@ import batchfeed as bf
 from tests.support.http import Http
 from tests.support.server import ServerProcess
 from tests.support.staging import NUMBER
+from tests.support.valkey import ValkeyProcess
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -37,11 +38,43 @@ def pytest_make_collect_report():
     return fail_if_skipped((yield))
 
 
+def pytest_generate_tests(metafunc):
+    """Tests marked `every_store` run on Valkey too; with EVERY_STORE set, all that use the shared server do."""
+    on_valkey = metafunc.definition.get_closest_marker("every_store") or os.environ.get("EVERY_STORE")
+    if "make" in metafunc.fixturenames:
+        metafunc.parametrize("where", ["in_process", "http", *(["valkey"] if on_valkey else [])])
+    elif "server" in metafunc.fixturenames and on_valkey:
+        metafunc.parametrize("where", ["http", "valkey"])
+
+
+@pytest.fixture
+def where():
+    return "http"
+
+
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def memory_server(tmp_path_factory):
     server = ServerProcess(tmp_path_factory.mktemp("data"))
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def valkey(tmp_path_factory):
+    with ValkeyProcess(tmp_path_factory.mktemp("valkey")) as valkey:
+        yield valkey
+
+
+@pytest.fixture(scope="session")
+def valkey_server(valkey):
+    server = ServerProcess(None, "--store", valkey.url)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def server(request, where):
+    return request.getfixturevalue("valkey_server" if where == "valkey" else "memory_server")
 
 
 @pytest.fixture
@@ -83,10 +116,10 @@ def create(client, container):
     )
 
 
-@pytest.fixture(params=["in_process", "http"])
-async def make(request, container):
+@pytest.fixture
+async def make(request, where, container):
     """Creates an awaited queue, once in this process and once on the server."""
-    if request.param == "in_process":
+    if where == "in_process":
 
         async def make(components=NUMBER, kind="fifo", **spec):
             return LOCAL_KINDS[kind](spec.pop("component_types", components), **spec)

@@ -122,7 +122,8 @@ def test_a_full_queues_producers_neither_hold_up_other_queues_nor_lose_their_tur
         full.enqueue([0])
         # A body of unknown length reserves a whole share, so all but the first wait unread.
         uploads = [http.begin("POST", "full/enqueue", iter([b'{"records": [[1]]}'])) for _ in range(6)]
-        until(lambda: full.info().waiters)
+        # Connections are accepted in order, so an answer on a new one shows that the uploads have arrived.
+        until(lambda: http("GET", "full").json["waiters"])
         other.enqueue([1], timeout=0)
         full.close()
         assert sum(batch.count for batch in full.batches(1)) == 7

@@ -27,6 +27,14 @@ def serve(
         Path | None,
         typer.Option(envvar="BATCHFEED_DATA_DIR", help="Where durable queues live. Default: your state folder."),
     ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            envvar="BATCHFEED_STORE",
+            metavar="URL",
+            help="Keep all state in Valkey or Valkey Cluster, as in valkey://HOST:6379, to share it between servers.",
+        ),
+    ] = None,
     max_memory: Annotated[
         int | None,
         typer.Option(
@@ -115,6 +123,7 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
         data_root=data_root,
+        store=store,
         limits=Limits.from_settings(limit or ()),
     )
     Server(settings).run()

@@ -1,5 +1,6 @@
 """A consumer: the steps it has dealt, and how far each rank has acknowledged them."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchfeed.errors import ConsumerExpired, InvalidArgument
+from batchfeed.errors import ConsumerExpired, InvalidArgument, SpecMismatch
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import ConsumerSpec, SavedState
+from batchfeed.schema.status import ConsumerInfo
 
 NO_SLOTS: Ints = np.empty(0, np.int64)
 
@@ -28,7 +30,9 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Consumer:
+class Progress(ABC):
+    """A consumer without its records."""
+
     name: str
     spec: ConsumerSpec
     generation: int
@@ -39,18 +43,87 @@ class Consumer:
     fork_step: int = 0
     first_step: int = 0
     ended: bool = False
-    steps: deque[Step] = field(default_factory=deque)
-    # Records drawn for the next plan. The first `carried` were left over by the last.
-    pool: Ints = field(default_factory=lambda: NO_SLOTS)
-    carried: int = 0
+    carried: int = 0  # How many of the gathered records, the first ones, were left over by the last plan.
     skipped: int = 0
     # Of the steps alone.
     held: int = 0
     held_bytes: int = 0
 
     @property
+    @abstractmethod
+    def next_step(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def gathered(self) -> int:
+        """How many records are drawn for the next plan."""
+
+    def describe(self, incarnation: str, gathered_bytes: int, drained: bool) -> ConsumerInfo:
+        return ConsumerInfo(
+            id=self.name,
+            spec=self.spec,
+            incarnation=incarnation,
+            generation=self.generation,
+            step=self.first_step,
+            next_step=self.next_step,
+            acked=self.acked,
+            ended=self.ended,
+            held=self.held + self.gathered,
+            held_bytes=self.held_bytes + gathered_bytes,
+            gathered=self.gathered,
+            skipped=self.skipped,
+            drained=drained,
+        )
+
+    def check_attachable(self, spec: ConsumerSpec) -> None:
+        if differences := self.spec.differences(spec):
+            raise SpecMismatch(
+                f"consumer {self.name!r} exists with another spec: {'; '.join(differences.values())}. "
+                "To change it, resume from a saved state, or delete the consumer",
+                fields=list(differences),
+            )
+
+    def check_dealt_before(self, step: int) -> None:
+        if step > self.next_step:
+            raise InvalidArgument(
+                f"step {step} is ahead of consumer {self.name!r}, whose next step to deal is {self.next_step}"
+            )
+
+    def check_fetchable(self, step: int) -> None:
+        self.check_dealt_before(step)
+        if step < self.first_step:
+            raise ConsumerExpired(
+                f"step {step} of consumer {self.name!r} was acknowledged and is gone; it is now at step "
+                f"{self.first_step}. Is another trainer using the same name and rank?"
+            )
+
+    def check_resumable(self, state: SavedState) -> None:
+        if state.step < self.first_step and state.consumer == self.name:
+            raise InvalidArgument(
+                f"the state is at step {state.step}, but consumer {self.name!r} has acknowledged the steps before "
+                f"{self.first_step} and their records are gone; load the latest checkpoint, and use ack='manual'"
+            )
+        at_fork = self.fork_generation <= state.generation <= self.generation and state.step == self.fork_step
+        in_history = state.generation == self.generation or at_fork
+        if state.consumer != self.name or not in_history or state.step > self.next_step:
+            raise InvalidArgument(
+                f"the state (consumer {state.consumer!r}, generation {state.generation}, step {state.step}) is from "
+                f"another history: consumer {self.name!r} is in generation {self.generation}, at step {self.first_step}"
+            )
+
+
+@dataclass
+class Consumer(Progress):
+    steps: deque[Step] = field(default_factory=deque)
+    pool: Ints = field(default_factory=lambda: NO_SLOTS)  # The gathered records.
+
+    @property
     def next_step(self) -> int:
         return self.first_step + len(self.steps)
+
+    @property
+    def gathered(self) -> int:
+        return len(self.pool)
 
     def dealt(self, step: int, count: int) -> list[Step]:
         start = step - self.first_step
@@ -84,31 +157,3 @@ class Consumer:
             self.fork_step, self.fork_generation = self.first_step, self.generation
         self.spec, self.generation, self.ended = spec, generation, False
         self.acked = [self.first_step] * spec.world_size
-
-    def check_dealt_before(self, step: int) -> None:
-        if step > self.next_step:
-            raise InvalidArgument(
-                f"step {step} is ahead of consumer {self.name!r}, whose next step to deal is {self.next_step}"
-            )
-
-    def check_fetchable(self, step: int) -> None:
-        self.check_dealt_before(step)
-        if step < self.first_step:
-            raise ConsumerExpired(
-                f"step {step} of consumer {self.name!r} was acknowledged and is gone; it is now at step "
-                f"{self.first_step}. Is another trainer using the same name and rank?"
-            )
-
-    def check_resumable(self, state: SavedState) -> None:
-        if state.step < self.first_step and state.consumer == self.name:
-            raise InvalidArgument(
-                f"the state is at step {state.step}, but consumer {self.name!r} has acknowledged the steps before "
-                f"{self.first_step} and their records are gone; load the latest checkpoint, and use ack='manual'"
-            )
-        at_fork = self.fork_generation <= state.generation <= self.generation and state.step == self.fork_step
-        in_history = state.generation == self.generation or at_fork
-        if state.consumer != self.name or not in_history or state.step > self.next_step:
-            raise InvalidArgument(
-                f"the state (consumer {state.consumer!r}, generation {state.generation}, step {state.step}) is from "
-                f"another history: consumer {self.name!r} is in generation {self.generation}, at step {self.first_step}"
-            )

@@ -15,7 +15,9 @@ MAX_REPORTS = 4
 class Producers:
     """Named producers are kept for good. Of the automatic ones, only those that enqueued most recently are."""
 
-    def __init__(self) -> None:
+    def __init__(self, unlisted: int = 0) -> None:
+        """`unlisted` counts further named producers, which a store has and does not show here."""
+        self._unlisted = unlisted
         self.named: dict[str, int] = {}
         self._automatic: OrderedDict[str, int] = OrderedDict()
         self._writers: dict[str, str] = {}
@@ -50,7 +52,8 @@ class Producers:
         self.check_room_for(producer)
 
     def check_room_for(self, producer: str) -> None:
-        if self._offsets(producer) is self.named and producer not in self.named and len(self.named) >= MAX_NAMED:
+        is_new = self._offsets(producer) is self.named and producer not in self.named
+        if is_new and len(self.named) + self._unlisted >= MAX_NAMED:
             raise ResourceExhausted(
                 f"the queue already has {MAX_NAMED} named producers; reuse a name, or start the id with "
                 f"{AUTOMATIC_PREFIX!r} so that it may be forgotten"

@@ -52,6 +52,10 @@ class QueueCore:
         self.generations = 0
 
     @property
+    def ready(self) -> int:
+        return len(self.order)
+
+    @property
     def held(self) -> int:
         return self.enqueued - self.acknowledged - len(self.order)
 

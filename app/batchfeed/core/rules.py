@@ -1,31 +1,54 @@
 """The decisions: what a queue in a given state allows. They change nothing."""
 
-from batchfeed.core.consumers import Consumer
+from typing import Protocol, TypeVar
+
+from batchfeed.core.consumers import Consumer, Progress
+from batchfeed.core.producers import Producers
 from batchfeed.core.queue import QueueCore
-from batchfeed.errors import ConsumerExpired, InvalidArgument, OutOfRange, ProducerFailed, QueueClosed
-from batchfeed.protocol import Seat
-from batchfeed.schema.batch import check_rank
-from batchfeed.schema.queue import record_limit
+from batchfeed.errors import ConsumerExpired, InvalidArgument, NotFound, OutOfRange, ProducerFailed, QueueClosed
+from batchfeed.protocol import Fetch, Identity, Seat
+from batchfeed.schema.batch import SavedState, check_rank
+from batchfeed.schema.queue import QueueSpec, record_limit
+
+AnyConsumer = TypeVar("AnyConsumer", bound=Progress)
 
 
-def room(core: QueueCore) -> int:
+class Facts(Protocol):
+    """As much of a queue as most rules need, which a store that keeps it elsewhere can also tell."""
+
+    @property
+    def spec(self) -> QueueSpec: ...
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def error(self) -> str | None: ...
+
+    @property
+    def ready(self) -> int: ...
+
+
+def room(core: Facts) -> int:
     """Held records take no room, so the ready ones can exceed capacity after some return."""
-    return max(0, record_limit(core.spec) - len(core.order))
+    return max(0, record_limit(core.spec) - core.ready)
 
 
-def check_takes_records(core: QueueCore, producer: str | None, came_before_close: bool) -> None:
-    if producer in core.producers.finished:
+def check_takes_records(core: Facts, producers: Producers, producer: str | None, came_before_close: bool) -> None:
+    if producer in producers.finished:
         raise QueueClosed(f"producer {producer!r} has finished, so its new records are refused")
     if core.closed and not came_before_close:
         raise QueueClosed("the queue is closed" + (f" with the error {core.error!r}" if core.error else ""))
+    if producer is not None:
+        producers.check_room_for(producer)
 
 
-def is_sealed(core: QueueCore, enqueues_waiting: bool) -> bool:
+def is_sealed(core: Facts, enqueues_waiting: bool) -> bool:
     """No new record can come, so the floor is lifted."""
     return core.closed and not enqueues_waiting
 
 
-def check_can_fill(core: QueueCore, count: int, enqueues_waiting: bool) -> None:
+def check_can_fill(core: Facts, count: int, enqueues_waiting: bool) -> None:
     capacity, floor = record_limit(core.spec), core.spec.min_after_dequeue
     if count + floor > capacity and not is_sealed(core, enqueues_waiting):
         raise InvalidArgument(
@@ -34,8 +57,8 @@ def check_can_fill(core: QueueCore, count: int, enqueues_waiting: bool) -> None:
         )
 
 
-def above_floor(core: QueueCore, enqueues_waiting: bool) -> int:
-    return max(0, len(core.order) - (0 if is_sealed(core, enqueues_waiting) else core.spec.min_after_dequeue))
+def above_floor(core: Facts, enqueues_waiting: bool) -> int:
+    return max(0, core.ready - (0 if is_sealed(core, enqueues_waiting) else core.spec.min_after_dequeue))
 
 
 def _others_leased(core: QueueCore, asker: str | None) -> list[Consumer]:
@@ -66,16 +89,15 @@ def drawable(core: QueueCore, count: int, *, or_fewer: bool, enqueues_waiting: b
     raise the_end(core)
 
 
-def the_end(core: QueueCore) -> OutOfRange | ProducerFailed:
-    remaining = len(core.order)
+def the_end(core: Facts, **details: int) -> OutOfRange | ProducerFailed:
+    remaining = core.ready
     if core.error is not None:
-        return ProducerFailed(f"the queue was closed with the error {core.error!r}", error=core.error)
-    return OutOfRange(f"the queue is closed, and has {remaining} records left", remaining=remaining)
+        return ProducerFailed(f"the queue was closed with the error {core.error!r}", error=core.error, **details)
+    return OutOfRange(f"the queue is closed, and has {remaining} records left", remaining=remaining, **details)
 
 
-def seated(core: QueueCore, seat: Seat) -> Consumer:
+def seated(consumer: AnyConsumer | None, seat: Seat) -> AnyConsumer:
     """The consumer that a seat belongs to, if it still does."""
-    consumer = core.consumers.get(seat.consumer)
     if consumer is None:
         raise ConsumerExpired(f"consumer {seat.consumer!r} is gone: its lease ran out, or it was deleted")
     if consumer.generation != seat.generation:
@@ -85,3 +107,19 @@ def seated(core: QueueCore, seat: Seat) -> Consumer:
         )
     check_rank(consumer.spec, seat.rank)
     return consumer
+
+
+def found(consumer: AnyConsumer | None, name: str, identity: Identity) -> AnyConsumer:
+    if consumer is None:
+        raise NotFound(f"queue {identity.name!r} has no consumer {name!r}")
+    return consumer
+
+
+def check_acknowledges_only_seen(fetch: Fetch) -> None:
+    if fetch.ack_before is not None and fetch.ack_before > fetch.step:
+        raise InvalidArgument(f"ack_before={fetch.ack_before} would acknowledge step {fetch.step} unseen")
+
+
+def check_same_queue(state: SavedState, identity: Identity) -> None:
+    if state.incarnation != identity.incarnation:
+        raise InvalidArgument("the state is from another history: another queue, or this one before it was remade")

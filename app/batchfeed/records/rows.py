@@ -85,9 +85,9 @@ class Rows:
 
     def copies(self) -> list[bytes]:
         """One `bytes` for each row, so that a row that is kept does not keep its neighbours' memory."""
-        return list(map(bytes, self._read()))
+        return list(map(bytes, self.read()))
 
-    def _read(self) -> Iterable[Buffer]:
+    def read(self) -> Iterable[Buffer]:
         """Each row in turn. For small rows, a copy is cheaper to make than a view."""
         if isinstance(self._data, list) or self.are_large:
             return self.pieces()
@@ -97,7 +97,7 @@ class Rows:
         """Copy each row into `target`, from its start on. The loop runs in C."""
         places = map(slice, starts.tolist(), (starts + self.sizes).tolist())
         view: Buffer = target.data
-        deque(map(view.__setitem__, places, self._read()), maxlen=0)
+        deque(map(view.__setitem__, places, self.read()), maxlen=0)
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""

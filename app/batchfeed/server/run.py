@@ -16,6 +16,7 @@ import platformdirs
 import uvicorn
 
 from batchfeed.errors import InvalidArgument
+from batchfeed.extras import need
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.schema.limits import Limits
 from batchfeed.server.access import Gate
@@ -27,6 +28,7 @@ from batchfeed.server.origins import OriginGuard
 from batchfeed.server.tokens import Tokens
 from batchfeed.server.workers import Workers
 from batchfeed.service.registry import Service
+from batchfeed.stores.base import Stores
 from batchfeed.stores.budget import MemoryBudget, available_memory
 from batchfeed.stores.folder import FolderStores
 
@@ -53,6 +55,7 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     data_root: Path | None = None
+    store: str | None = field(default=None, repr=False)
     limits: Limits = field(default_factory=Limits)
 
 
@@ -66,8 +69,7 @@ class Server(uvicorn.Server):
         gate = Gate(self._tokens, OriginGuard(settings.host, settings.allow_hosts))
         limits = _within_file_limit(settings.limits)
         max_memory = settings.max_memory or available_memory() // 2
-        folder = settings.data_dir or platformdirs.user_state_path("batchfeed")
-        self.service = Service(FolderStores(folder, MemoryBudget(max_memory), settings.data_dir is not None), limits)
+        self.service = Service(_stores(settings, max_memory), limits)
         self.allowance = BodyAllowance(max(SMALLEST_ALLOWANCE, max_memory // 4))
         self.workers = Workers()
         super().__init__(
@@ -142,6 +144,17 @@ class Server(uvicorn.Server):
     def _cut_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _stores(settings: Settings, max_memory: int) -> Stores:
+    if settings.store:
+        need("valkey", "valkey", "--store")
+        need("libvalkey", "valkey", "--store")
+        from batchfeed.stores.valkey.stores import ValkeyStores
+
+        return ValkeyStores(settings.store)
+    folder = settings.data_dir or platformdirs.user_state_path("batchfeed")
+    return FolderStores(folder, MemoryBudget(max_memory), settings.data_dir is not None)
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

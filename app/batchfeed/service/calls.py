@@ -14,6 +14,7 @@ from batchfeed.schema.queue import forms_of
 from batchfeed.schema.status import WaiterInfo
 from batchfeed.service import reasons
 from batchfeed.service.leases import LeaseTimer
+from batchfeed.service.meters import Meters
 from batchfeed.service.reasons import Demand, Offer
 from batchfeed.service.waiting import Line, Place, WaitingRoom
 from batchfeed.stores.base import Listeners, Status, Store, Undone
@@ -30,6 +31,7 @@ class QueueCalls:
         self._offers: Line[Offer] = Line()
         self._demands: Line[Demand] = Line()
         self._room = WaitingRoom(self._offers, self._demands)
+        self.meters = Meters(self.forms, self._demands.waits, self._offers.waits)
         self.leases = LeaseTimer(store, self._waiting_consumers)
         self._refusal: Callable[[], BatchfeedError] | None = None
         store.listeners = Listeners(

@@ -95,6 +95,7 @@ class Dequeues(Inputs):
             answer, delivered = order.build(hold.records), True
         finally:
             await self._store.settle(hold, delivered)
+        self.meters.dequeued(hold.records, order.recipe.spec)
         return answer
 
     async def _build_elsewhere(self, order: Order[Answer], hold: Hold, wait: Wait) -> Answer:
@@ -117,6 +118,7 @@ class Dequeues(Inputs):
                     future.exception()  # Seen, so that asyncio does not log it.
             if self._holds_lost is lost_before:
                 await self._store.settle(hold, delivered)
+        self.meters.dequeued(hold.records, order.recipe.spec)
         return answer
 
     def _check_shapes_declared(self) -> None:

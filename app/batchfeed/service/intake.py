@@ -10,6 +10,7 @@ from batchfeed.errors import (
     PartlyAccepted,
     QueueClosed,
     ResourceExhausted,
+    Unavailable,
 )
 from batchfeed.protocol import Origin, Wait, fresh_id
 from batchfeed.records.records import Records
@@ -44,7 +45,7 @@ class Intake(QueueCalls):
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         offer = Offer(len(records), origin.producer if origin else None)
-        waiter, next_offset = wait.waiter or fresh_id(), None
+        waiter = wait.waiter or fresh_id()
         try:
             async with self._call(settle=False), self._present(waiter) as in_time:
                 check_records(records)
@@ -54,18 +55,22 @@ class Intake(QueueCalls):
                         await self._append_in_turn(offer, records, origin, wait, waiter)
                     else:
                         await self._append(offer, records, origin, None)
-                finally:
-                    if origin is not None and self._refusal is None:
-                        next_offset = (await self._store.producer(origin.producer)).next_offset
+                except BatchfeedError as error:
+                    offer.next_offset = None
+                    if origin is not None and self._refusal is None and not isinstance(error, Unavailable):
+                        offer.next_offset = (await self._store.producer(origin.producer)).next_offset
+                    raise
         except Undone as error:
             offsets = {"next_offset": origin.offset + sum(offer.safe)} if origin else {}
             raise ResourceExhausted(str(error), accepted=offer.safe[0], **offsets) from None
         except BatchfeedError as error:
-            error.details["accepted"] = offer.accepted
-            if next_offset is not None:
-                error.details |= {"skipped": offer.skipped, "next_offset": next_offset}
+            error.details.setdefault("accepted", offer.accepted)  # A store that is in doubt has said so.
+            if offer.next_offset is not None:
+                error.details |= {"skipped": offer.skipped, "next_offset": offer.next_offset}
             raise
-        return Enqueued(accepted=offer.accepted, skipped=offer.skipped if origin else None, next_offset=next_offset)
+        return Enqueued(
+            accepted=offer.accepted, skipped=offer.skipped if origin else None, next_offset=offer.next_offset
+        )
 
     async def _needs_a_turn(self, offer: Offer, origin: Origin | None) -> bool:
         """An enqueue that adds nothing does not stand in line for it."""
@@ -101,6 +106,8 @@ class Intake(QueueCalls):
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, waiter: str | None) -> None:
         rest = replace(origin, offset=origin.offset + offer.done) if origin else None
         appended = await self._store.append(records.slice(offer.done, offer.count), rest, waiter)
+        self.meters.enqueued(records, offer.done + appended.skipped, appended.accepted, offer.producer)
+        offer.next_offset = appended.next_offset
         offer.accepted += appended.accepted
         offer.skipped += appended.skipped
 

@@ -10,6 +10,7 @@ from batchfeed.schema.status import ConsumerInfo, QueueInfo
 from batchfeed.service.calls import MAX_ERROR_LENGTH
 from batchfeed.service.dequeues import Dequeues
 from batchfeed.service.intake import Intake
+from batchfeed.service.observed import Observed
 from batchfeed.service.offload import off_loop
 from batchfeed.service.reasons import Demand
 from batchfeed.service.steps import transform_steps
@@ -20,7 +21,7 @@ from batchfeed.transforms.checks import check_runnable
 LINGER_SECONDS = 0.1
 
 
-class QueueService(Intake, Dequeues):
+class QueueService(Intake, Dequeues, Observed):
     async def info(self) -> QueueInfo:
         async with self._call():
             status, identity = await self._store.status(bool(self._offers)), self.identity
@@ -104,6 +105,7 @@ class QueueService(Intake, Dequeues):
                 await self._deal_in_turn(spec, Demand(spec.step_size, seat, fetch.prefetch, fit), fetch, wait)
             if fit is not None:
                 await self._fitter.load()  # Another server may have fitted, and dealt this step, meanwhile.
+            self.meters.fetched(seat, spec, fetch, steps)
             return steps, spec
 
     async def _deal_in_turn(self, spec: ConsumerSpec, demand: Demand, fetch: Fetch, wait: Wait) -> None:

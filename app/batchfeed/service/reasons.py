@@ -20,6 +20,7 @@ class Offer:
     producer: str | None
     accepted: int = 0
     skipped: int = 0
+    next_offset: int | None = None
     safe: tuple[int, int] = (0, 0)  # Those two, as of the last sync.
 
     @property

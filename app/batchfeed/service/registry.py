@@ -92,7 +92,7 @@ class Service:
 
     async def places(self) -> list[tuple[str, str]]:
         """The container and name of every queue."""
-        return sorted(await self._stores.places())
+        return await self._stores.places()
 
     async def containers(self) -> list[str]:
         """Those that have a queue."""

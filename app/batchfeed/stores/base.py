@@ -22,6 +22,7 @@ class Undone(Unavailable):
 class Appended(NamedTuple):
     accepted: int
     skipped: int
+    next_offset: int | None  # The producer's, afterwards.
 
 
 class Circumstances(NamedTuple):

@@ -1,74 +1,90 @@
-"""Decides a consumer's next steps, as the commands that deal them."""
+"""Decides how a consumer's window is gathered and planned. It is the same for every store."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 
-from batchfeed.batching.plan import Window, needs_planning, plan
+from batchfeed.batching.plan import Window, plan
 from batchfeed.batching.recipe import Recipe
 from batchfeed.core import commands, rules
-from batchfeed.core.consumers import Consumer
-from batchfeed.core.queue import QueueCore
-from batchfeed.errors import OutOfRange, ProducerFailed
-from batchfeed.schema.batch import MAX_WINDOW
+from batchfeed.core.consumers import Progress
+from batchfeed.protocol import Fetch
+from batchfeed.records.rows import Ints
+from batchfeed.schema.batch import MAX_WINDOW, ConsumerSpec
 from batchfeed.stores.base import Circumstances
-from batchfeed.stores.slab import Slab
+
+# A fetch gets later steps only up to about this size.
+MAX_FETCH_BYTES = 8 * 2**20
 
 
-def deal(core: QueueCore, slab: Slab, consumer: Consumer, steps: int, now: Circumstances) -> Iterator[commands.Command]:
-    """Each command must be applied before the next is asked for. `steps` is how many the caller would like."""
-    recipe = Recipe(consumer.spec, slab.forms)
-    try:
-        if needs_planning(recipe, consumer.spec):
-            yield from _deal_planned(core, slab, consumer, recipe, steps, now)
-        else:
-            yield from _deal_as_drawn(core, consumer, steps, now)
-    except (OutOfRange, ProducerFailed):
-        yield commands.End(consumer.name)
+class Dealer(Protocol):
+    """A store's side of one consumer's deal. `queue` and `consumer` follow each change."""
+
+    @property
+    def queue(self) -> rules.Facts: ...
+
+    @property
+    def consumer(self) -> Progress: ...
+
+    async def gather(self, count: int) -> None: ...
+
+    async def pool_lengths(self) -> Mapping[str, Ints]: ...
+
+    async def deal(self, plan: commands.Plan) -> None: ...
+
+    async def end_if_drained(self) -> None:
+        """Deal the end, unless records may yet come back."""
 
 
-def _drawable(core: QueueCore, consumer: Consumer, count: int, or_fewer: bool, now: Circumstances) -> int:
-    return rules.drawable(core, count, or_fewer=or_fewer, enqueues_waiting=now.enqueues_waiting, asker=consumer.name)
+def records_to_send(count: int, nbytes: int) -> int:
+    """About how many records of a queue with these totals make a full answer."""
+    return MAX_FETCH_BYTES // (1 + nbytes // max(1, count))
 
 
-def _deal_as_drawn(core: QueueCore, consumer: Consumer, steps: int, now: Circumstances) -> Iterator[commands.Command]:
-    size = consumer.spec.step_size
-    if count := _drawable(core, consumer, size, consumer.spec.ending != "leave", now):
-        yield commands.Deal(consumer.name, max(1, min(steps, count // size // (1 + now.rivals))), min(size, count))
+def steps_to_deal(spec: ConsumerSpec, fetch: Fetch, count: int, nbytes: int) -> int:
+    return max(1, min(fetch.max_steps, records_to_send(count, nbytes) // (spec.batch_size or 1)))
 
 
-def _deal_planned(
-    core: QueueCore, slab: Slab, consumer: Consumer, recipe: Recipe, steps: int, now: Circumstances
-) -> Iterator[commands.Command]:
-    spec = consumer.spec
+async def deal_planned(dealer: Dealer, recipe: Recipe, steps: int, now: Circumstances) -> None:
+    """`steps` is how many the caller would like."""
+    spec = dealer.consumer.spec
     size = max(spec.window, spec.step_size) if spec.is_length_aware else spec.step_size * steps
-    ready = rules.above_floor(core, now.enqueues_waiting)
+    ready = rules.above_floor(dealer.queue, now.enqueues_waiting)
     # Others who are waiting get their share. If this is too little for a step, the next turn takes more.
-    if (count := min(size - len(consumer.pool), -(-ready // (1 + now.rivals)))) > 0:
-        yield commands.Gather(consumer.name, count)
-    is_last = rules.is_sealed(core, now.enqueues_waiting) and not len(core.order)
-    is_full = len(consumer.pool) >= size
-    is_due = is_last or is_full or now.hurry or now.out_of_bytes or count < ready or not spec.is_length_aware
-    if len(consumer.pool) and is_due:
-        flush = spec.ending != "leave" if is_last else len(consumer.pool) >= max(size, MAX_WINDOW)
-        command = _plan(core, slab, consumer, recipe, flush)
-        # A token budget is only an upper bound, so a short step is better than a wait that no commit could end.
-        if command is None and recipe.budgets and now.out_of_bytes and not consumer.steps and count == ready:
-            command = _plan(core, slab, consumer, recipe, flush=len(consumer.pool) >= spec.world_size and not is_last)
-        if command is not None:
-            yield command
+    if (count := min(size - dealer.consumer.gathered, -(-ready // (1 + now.rivals)))) > 0:
+        await dealer.gather(count)
+    is_last = rules.is_sealed(dealer.queue, now.enqueues_waiting) and not dealer.queue.ready
+    gathered = dealer.consumer.gathered
+    is_due = is_last or gathered >= size or now.hurry or now.out_of_bytes or count < ready or not spec.is_length_aware
+    if gathered and is_due:
+        flush = spec.ending != "leave" if is_last else gathered >= max(size, MAX_WINDOW)
+        is_stuck = now.out_of_bytes and count == ready and not is_last
+        if await _deal_window(dealer, recipe, flush, is_stuck):
             return  # If it only skipped records, the change brings another turn.
-    if is_full and (more := min(rules.above_floor(core, now.enqueues_waiting), max(size, len(consumer.pool) // 4))):
-        yield commands.Gather(consumer.name, more)  # The window is too small for one step, and must grow.
+    more = min(rules.above_floor(dealer.queue, now.enqueues_waiting), max(size, gathered // 4))
+    if gathered >= size and more:
+        await dealer.gather(more)  # The window is too small for one step, and must grow.
     if is_last:
-        _drawable(core, consumer, 1, True, now)  # Raises the end, unless records may yet come back.
+        await dealer.end_if_drained()
 
 
-def _plan(core: QueueCore, slab: Slab, consumer: Consumer, recipe: Recipe, flush: bool) -> commands.Plan | None:
-    window = Window(len(consumer.pool), slab.lengths(consumer.pool), consumer.carried, flush)
-    random = np.random.default_rng([core.spec.seed % 2**64, core.spec.seed2 % 2**64, consumer.next_step])
-    planned = plan(recipe, consumer.spec, window, random)
+async def _deal_window(dealer: Dealer, recipe: Recipe, flush: bool, is_stuck: bool) -> bool:
+    lengths, consumer = await dealer.pool_lengths(), dealer.consumer
+    command = _plan(dealer, recipe, lengths, flush)
+    # A token budget is only an upper bound, so a short step is better than a wait that no commit could end.
+    if command is None and recipe.budgets and is_stuck and consumer.first_step == consumer.next_step:
+        command = _plan(dealer, recipe, lengths, flush=consumer.gathered >= consumer.spec.world_size)
+    if command is not None:
+        await dealer.deal(command)
+    return command is not None
+
+
+def _plan(dealer: Dealer, recipe: Recipe, lengths: Mapping[str, Ints], flush: bool) -> commands.Plan | None:
+    consumer, spec = dealer.consumer, dealer.queue.spec
+    random = np.random.default_rng([spec.seed % 2**64, spec.seed2 % 2**64, consumer.next_step])
+    planned = plan(recipe, consumer.spec, Window(consumer.gathered, lengths, consumer.carried, flush), random)
     if not planned.steps and not len(planned.too_long):
         return None
     records = np.concatenate([planned.too_long, *chain.from_iterable(planned.steps)])

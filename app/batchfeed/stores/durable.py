@@ -42,6 +42,12 @@ class DurableStore(MemoryStore):
         self._committer = Committer(disk, journal, self._live_bytes, self._snapshot, self._go_back)
         self._refuse_until = 0.0
         self._outage: str | None = None
+        self._return_holds()
+
+    def _return_holds(self) -> None:
+        """Nobody will settle a hold that was read from the disk, and its records were never sent."""
+        for hold in list(self._core.holds):
+            self._apply(commands.Settle(hold, delivered=False))
 
     @property
     def _core(self) -> QueueCore:
@@ -117,4 +123,5 @@ class DurableStore(MemoryStore):
             except DataLoss as error:
                 _log.error("%s", error)
                 await asyncio.sleep(REFUSE_SECONDS)
+        self._return_holds()
         self.listeners.changed()

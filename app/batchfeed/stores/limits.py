@@ -9,7 +9,7 @@ from batchfeed.records.records import Records, too_large
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.stores.base import Full
 from batchfeed.stores.budget import MemoryBudget, Share
-from batchfeed.stores.slab import Slab, bookkeeping_bytes
+from batchfeed.stores.slab import bookkeeping_bytes
 
 
 class _Limit(NamedTuple):
@@ -50,9 +50,9 @@ class ByteLimits:
                 return Full(limit.setting, elsewhere // ((self._mean_size or size) + limit.per_record))
         return None
 
-    def account_for(self, slab: Slab) -> None:
-        self._data, self._mean_size = slab.nbytes, slab.nbytes // max(1, len(slab))
-        self._budget.resize(self._share, slab.nbytes + len(slab) * self._bookkeeping, self._clock())
+    def account_for(self, count: int, nbytes: int) -> None:
+        self._data, self._mean_size = nbytes, nbytes // max(1, count)
+        self._budget.resize(self._share, nbytes + count * self._bookkeeping, self._clock())
 
     def pressure(self, count: int, nbytes: int) -> float:
         """The largest part that held records take of what a limit leaves above the floor."""

@@ -6,11 +6,13 @@ from itertools import count as counting
 
 import numpy as np
 
+from batchfeed.batching.plan import needs_planning
+from batchfeed.batching.recipe import Recipe
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.leases import Leases
 from batchfeed.core.queue import QueueCore
-from batchfeed.errors import InvalidArgument, NotFound, ResourceExhausted, SpecMismatch
+from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
@@ -20,11 +22,8 @@ from batchfeed.stores.base import Appended, Circumstances, Hold, LastEnqueue, Li
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.catalog import MemoryCatalog
 from batchfeed.stores.limits import ByteLimits
+from batchfeed.stores.memory_dealer import MemoryDealer
 from batchfeed.stores.state import QueueState
-
-MAX_CONSUMERS = 10_000
-# A fetch gets later steps only up to about this size.
-MAX_FETCH_BYTES = 8 * 2**20
 
 
 class MemoryStore:
@@ -41,7 +40,7 @@ class MemoryStore:
 
     def _adopt(self, state: QueueState) -> None:
         self._state = state
-        self._limits.account_for(state.slab)
+        self._limits.account_for(len(state.slab), state.slab.nbytes)
         self._leases = Leases()
         self._asked: dict[str, dict[int, int]] = {}
         for consumer in state.core.consumers.values():
@@ -53,7 +52,7 @@ class MemoryStore:
 
     def _apply(self, command: commands.Command, records: Records | None = None) -> None:
         self._state.apply(command, records)
-        self._limits.account_for(self._state.slab)
+        self._limits.account_for(len(self._state.slab), self._state.slab.nbytes)
         self.listeners.changed()
 
     async def status(self, enqueues_waiting: bool) -> Status:
@@ -98,16 +97,14 @@ class MemoryStore:
         core, producer = self._core, origin.producer if origin else None
         skipped = core.producers.already_stored(origin, len(records)) if origin else 0
         if skipped == len(records):
-            return Appended(0, skipped)
-        rules.check_takes_records(core, producer, came_before_close=waiter is not None)
-        if producer:
-            core.producers.check_room_for(producer)
+            return Appended(0, skipped, core.producers.offset(producer) if producer else None)
+        rules.check_takes_records(core, core.producers, producer, came_before_close=waiter is not None)
         fresh = records.slice(skipped, min(len(records), skipped + rules.room(core)))
         fresh = fresh.slice(0, self._limits.admit(fresh))
         if len(fresh):
             self._apply(commands.Append(len(fresh), producer), fresh)
             self._last_enqueue = self._clock(), producer
-        return Appended(len(fresh), skipped)
+        return Appended(len(fresh), skipped, core.producers.offset(producer) if producer else None)
 
     async def check_can_fill(self, count: int, enqueues_waiting: bool) -> None:
         rules.check_can_fill(self._core, count, enqueues_waiting)
@@ -170,46 +167,41 @@ class MemoryStore:
         check_rank(spec, rank)
         existing = self._core.consumers.get(consumer)
         if existing is None:
-            if len(self._core.consumers) >= MAX_CONSUMERS:
-                raise ResourceExhausted(f"the queue already has {MAX_CONSUMERS} consumers; delete those no longer used")
             self._apply(commands.Open(consumer, spec.model_dump()))
-        elif differences := existing.spec.differences(spec):
-            raise SpecMismatch(
-                f"consumer {consumer!r} exists with another spec: {'; '.join(differences.values())}. "
-                "To change it, resume from a saved state, or delete the consumer",
-                fields=list(differences),
-            )
-        elif rank is not None:
-            self._apply(commands.Ack(consumer, rank, existing.first_step))
+        else:
+            existing.check_attachable(spec)
+            if rank is not None:
+                self._apply(commands.Ack(consumer, rank, existing.first_step))
         self._renew(self._core.consumers[consumer])
         return existing is None
 
     async def ack(self, seat: Seat, before: int | None) -> None:
-        consumer = rules.seated(self._core, seat)
+        consumer = self._seated(seat)
         self._renew(consumer)
         if before is not None and before > consumer.acked[seat.rank]:
             consumer.check_dealt_before(before)
             self._apply(commands.Ack(seat.consumer, seat.rank, before))
 
     async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
-        consumer = rules.seated(self._core, seat)
+        consumer = self._seated(seat)
         consumer.check_fetchable(fetch.step)
-        if fetch.ack_before is not None and fetch.ack_before > fetch.step:
-            raise InvalidArgument(f"ack_before={fetch.ack_before} would acknowledge step {fetch.step} unseen")
+        rules.check_acknowledges_only_seen(fetch)
         await self.ack(seat, fetch.ack_before)
         self._asked.setdefault(seat.consumer, {})[seat.rank] = fetch.step
         return consumer.spec
 
     async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
-        consumer = rules.seated(self._core, seat)
+        consumer = self._seated(seat)
         if not consumer.ended and fetch.step == consumer.next_step:
             self._reclaim_pools(now.enqueues_waiting, seat.consumer)
-            now = now._replace(out_of_bytes=await self.is_full(now.enqueues_waiting))
-            for command in dealing.deal(
-                self._core, self._state.slab, consumer, self._steps_to_send(consumer, fetch), now
-            ):
-                self._apply(command)
-            consumer = rules.seated(self._core, seat)
+            slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, seat.consumer, now)
+            steps = dealing.steps_to_deal(consumer.spec, fetch, len(slab), slab.nbytes)
+            if needs_planning(recipe := Recipe(consumer.spec, slab.forms), consumer.spec):
+                now = now._replace(out_of_bytes=await self.is_full(now.enqueues_waiting))
+                await dealing.deal_planned(dealer, recipe, steps, now)
+            else:
+                dealer.deal_as_drawn(steps)
+            consumer = self._seated(seat)
         return consumer.ended or fetch.step < consumer.next_step
 
     def _reclaim_pools(self, enqueues_waiting: bool, asker: str | None) -> None:
@@ -218,33 +210,25 @@ class MemoryStore:
                 self._apply(commands.Unpool(consumer))
 
     async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
-        consumer = rules.seated(self._core, seat)
+        consumer = self._seated(seat)
         consumer.check_fetchable(fetch.step)
         self._renew(consumer)
         if fetch.step == consumer.next_step:
             if consumer.ended:
-                end = rules.the_end(self._core)
-                end.details["skipped"] = consumer.skipped
-                raise end
+                raise rules.the_end(self._core, skipped=consumer.skipped)
             return None
         shares = [step.share_of(seat.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
-        counts = list(map(len, shares))
-        count = max(1, int(np.searchsorted(np.cumsum(counts), self._records_to_send(), "right")))
-        records = self._state.slab.get(np.concatenate(shares[:count]))
+        counts, slab = list(map(len, shares)), self._state.slab
+        count = max(
+            1, int(np.searchsorted(np.cumsum(counts), dealing.records_to_send(len(slab), slab.nbytes), "right"))
+        )
+        records = slab.get(np.concatenate(shares[:count]))
         pressure = self._limits.pressure(consumer.held, consumer.held_bytes)
         return Steps(fetch.step, counts[:count], records, pressure, consumer.skipped)
 
-    def _records_to_send(self) -> int:
-        slab = self._state.slab
-        return MAX_FETCH_BYTES // (1 + slab.nbytes // max(1, len(slab)))
-
-    def _steps_to_send(self, consumer: Consumer, fetch: Fetch) -> int:
-        return max(1, min(fetch.max_steps, self._records_to_send() // (consumer.spec.batch_size or 1)))
-
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None:
         check_rank(spec, rank)
-        if state.incarnation != self.identity.incarnation:
-            raise InvalidArgument("the state is from another history: another queue, or this one before it was remade")
+        rules.check_same_queue(state, self.identity)
         existing = self._find(consumer)
         existing.check_resumable(state)
         self._asked.pop(consumer, None)
@@ -272,27 +256,15 @@ class MemoryStore:
     def _renew(self, consumer: Consumer) -> None:
         self._leases.renew(consumer.name, consumer.spec.lease, self._clock())
 
+    def _seated(self, seat: Seat) -> Consumer:
+        return rules.seated(self._core.consumers.get(seat.consumer), seat)
+
     def _find(self, consumer: str) -> Consumer:
-        if consumer not in self._core.consumers:
-            raise NotFound(f"queue {self.identity.name!r} has no consumer {consumer!r}")
-        return self._core.consumers[consumer]
+        return rules.found(self._core.consumers.get(consumer), consumer, self.identity)
 
     def _describe(self, consumer: Consumer) -> ConsumerInfo:
-        return ConsumerInfo(
-            id=consumer.name,
-            spec=consumer.spec,
-            incarnation=self.identity.incarnation,
-            generation=consumer.generation,
-            step=consumer.first_step,
-            next_step=consumer.next_step,
-            acked=consumer.acked,
-            ended=consumer.ended,
-            held=consumer.held + len(consumer.pool),
-            held_bytes=consumer.held_bytes + self._state.slab.weigh(consumer.pool),
-            gathered=len(consumer.pool),
-            skipped=consumer.skipped,
-            drained=self._core.closed and not len(self._state.slab),
-        )
+        slab = self._state.slab
+        return consumer.describe(self.identity.incarnation, slab.weigh(consumer.pool), self._core.closed and not slab)
 
 
 class MemoryStores:

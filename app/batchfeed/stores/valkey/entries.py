@@ -1,0 +1,90 @@
+"""How a record is kept: as an entry, which the script orders, and a payload, which it never sees.
+
+Both are part of the stored layout.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchfeed.records.records import Column, Records
+from batchfeed.records.rows import Ints, Rows, as_bytes
+from batchfeed.schema.component import Form
+from batchfeed.schema.queue import QueueSpec, forms_of
+
+Entries = NDArray[np.void]
+
+CHUNK_ID_BYTES = 10
+_HEADER = np.dtype("<i4")
+
+
+class Layout:
+    def __init__(self, spec: QueueSpec) -> None:
+        self.forms: Sequence[Form] = forms_of(spec)
+        self._has_priority = spec.kind == "priority"
+        self._variable = [form.name for form in self.forms if form.variable_axes]
+        # Big-endian, so that entries sort as bytes; the id is a double because Lua's numbers are.
+        self.entry = np.dtype(
+            [
+                ("priority", ">u8"),
+                ("id", ">f8"),
+                ("chunk", f"V{CHUNK_ID_BYTES}"),
+                ("field", "V2"),
+                ("size", ">u4"),
+                ("lengths", ">i4", (len(self._variable),)),
+            ]
+        )
+        self._axes = np.cumsum([0, *(len(form.variable_axes) for form in self.forms)]).tolist()
+        self._header_bytes = _HEADER.itemsize * (self._axes[-1] + sum(1 + form.is_string for form in self.forms))
+
+    def read(self, blob: bytes) -> Entries:
+        return np.frombuffer(blob, self.entry)
+
+    def entries(self, records: Records, chunk: bytes) -> Entries:
+        """Those of one chunk's records, still without ids."""
+        entries = np.zeros(len(records), self.entry)
+        if self._has_priority:
+            entries["priority"] = records.columns[0].elements().view(np.uint64) ^ np.uint64(2**63)
+        entries["chunk"], entries["size"] = chunk, records.sizes()
+        entries["field"] = np.arange(len(records), dtype=">u2").view("V2")
+        for index, column in enumerate(column for column in records.columns if column.form.variable_axes):
+            entries["lengths"][:, index] = column.lengths[:, 0]
+        return entries
+
+    def lengths(self, entries: Entries) -> dict[str, Ints]:
+        return {name: entries["lengths"][:, index].astype(np.int64) for index, name in enumerate(self._variable)}
+
+    def payloads(self, records: Records) -> list[bytes]:
+        """For each record: the lengths of its variable axes, the sizes of its parts, and the parts."""
+        parts = [part for column in records.columns for part in column.parts]
+        table = np.column_stack([*(column.lengths for column in records.columns), *(part.sizes for part in parts)])
+        headers = Rows(np.full(len(records), self._header_bytes), as_bytes(table.astype(_HEADER)))
+        return list(map(b"".join, zip(headers.read(), *(part.read() for part in parts), strict=True)))
+
+    def records(self, entries: Entries, payloads: Sequence[Any]) -> Records:
+        width = self._header_bytes
+        headers = np.frombuffer(b"".join([payload[:width] for payload in payloads]), _HEADER)
+        table = headers.reshape(-1, width // _HEADER.itemsize).astype(np.int64)
+        sizes = np.ascontiguousarray(table[:, self._axes[-1] :].T)
+        views = list(map(memoryview, payloads))
+        stops = (width + np.cumsum(sizes, axis=0)).tolist()
+        parts = (
+            Rows(own, [view[start:stop] for view, start, stop in zip(views, starts, ends, strict=True)])
+            for own, (starts, ends) in zip(sizes, pairwise([[width] * len(views), *stops]), strict=True)
+        )
+        columns = [
+            Column(form, table[:, start:stop], *[next(parts) for _ in range(1 + form.is_string)])
+            for form, (start, stop) in zip(self.forms, pairwise(self._axes), strict=True)
+        ]
+        return Records(columns, ids_of(entries))
+
+
+def ids_of(entries: Entries) -> Ints:
+    return entries["id"].astype(np.int64)
+
+
+def chunks_in(blob: bytes) -> list[bytes]:
+    return [blob[start : start + CHUNK_ID_BYTES] for start in range(0, len(blob), CHUNK_ID_BYTES)]

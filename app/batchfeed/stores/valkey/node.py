@@ -1,0 +1,112 @@
+"""One Valkey server: its connections, and what it can promise of a write."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import libvalkey
+from valkey.asyncio.connection import Connection, SSLConnection
+from valkey.exceptions import ResponseError
+
+from batchfeed.stores.valkey.address import Host, StoreAddress
+
+Arguments = tuple[Any, ...]
+
+_CONNECT_SECONDS = 2.0
+# A store that says nothing for this long, and for as long again as its bytes should take, is taken for dead.
+_ANSWER_SECONDS = 5.0
+_SLOWEST_BYTES_PER_SECOND = 2 * 2**20
+_SAFE_MILLISECONDS = 3000
+_FACTS_SECONDS = 1.0
+_MAX_CONNECTIONS = 64
+_READ_BYTES = 2**20
+
+
+class NotSafe(ConnectionError):
+    """A write was made, but has not reached the disk or the replicas."""
+
+
+class Node:
+    def __init__(self, address: StoreAddress, host: Host) -> None:
+        self.host = host
+        self._address = address
+        self._idle: list[Connection] = []
+        self._turns = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._waits: list[Arguments] | None = None
+        self._waits_until = 0.0
+
+    def connection(self) -> Connection:
+        return (SSLConnection if self._address.tls else Connection)(
+            host=self.host.name,
+            port=self.host.port,
+            socket_timeout=None,
+            socket_connect_timeout=_CONNECT_SECONDS,
+            socket_read_size=_READ_BYTES,
+            **self._address.options,
+        )
+
+    async def ask(self, *arguments: Any) -> Any:
+        [reply] = await self.send([arguments])
+        if isinstance(reply, ResponseError):
+            raise reply
+        return reply
+
+    async def info(self) -> dict[str, str]:
+        lines = (await self.ask("INFO")).decode(errors="replace").splitlines()
+        return dict(line.partition(":")[::2] for line in lines)
+
+    async def send(self, commands: Sequence[Arguments], *, safe: bool = False, reply_bytes: int = 0) -> list[Any]:
+        """One pipeline. The error of a command stands in place of its reply."""
+        waits = await self.waits() if safe else []
+        if waits is None:
+            raise NotSafe(f"{self.host} has neither an append-only file nor a replica, which a durable queue needs")
+        packed = [libvalkey.pack_command(command) for command in (*commands, *waits)]
+        seconds = _ANSWER_SECONDS + (sum(map(len, packed)) + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
+        async with self._turns:
+            connection = self._idle.pop() if self._idle else self.connection()
+            try:
+                async with asyncio.timeout(seconds):
+                    await connection.send_packed_command(packed, check_health=False)
+                    replies = [await _read(connection) for _ in packed]
+            except BaseException as error:
+                await connection.disconnect(nowait=True)
+                if isinstance(error, Exception):
+                    await self.disconnect()  # The idle ones have most likely met the same fate.
+                raise
+            self._idle.append(connection)
+        for (_, wanted, *_), reply in zip(waits, replies[len(commands) :], strict=True):
+            if isinstance(reply, ResponseError) or (reply[0] if isinstance(reply, list) else reply) < wanted:
+                self._waits_until = 0.0
+                raise NotSafe(f"a write to {self.host} did not reach its disk or replicas in time")
+        return replies[: len(commands)]
+
+    async def waits(self) -> list[Arguments] | None:
+        """The commands that return once a write is on the disk and on every replica. None if there is neither."""
+        if time.monotonic() > self._waits_until:
+            info, waits = await self.info(), list[Arguments]()
+            on_disk = info.get("aof_enabled") == "1"
+            if on_disk and version_of(info) >= (7, 2):
+                waits.append(("WAITAOF", 1, 0, _SAFE_MILLISECONDS))
+            elif on_disk:
+                on_disk = (await self.send([("CONFIG", "GET", "appendfsync")]))[0] == [b"appendfsync", b"always"]
+            if replicas := sum(key.startswith("slave") and "state=online" in value for key, value in info.items()):
+                waits.append(("WAIT", replicas, _SAFE_MILLISECONDS))
+            self._waits, self._waits_until = waits if on_disk or replicas else None, time.monotonic() + _FACTS_SECONDS
+        return self._waits
+
+    async def disconnect(self) -> None:
+        self._waits_until = 0.0
+        while self._idle:
+            await self._idle.pop().disconnect(nowait=True)
+
+
+def version_of(info: dict[str, str]) -> tuple[int, ...]:
+    return tuple(int(part) for part in info["redis_version"].split(".")[:2])
+
+
+async def _read(connection: Connection) -> Any:
+    try:
+        return await connection.read_response()
+    except ResponseError as error:
+        return error

@@ -1,0 +1,61 @@
+"""One queue's payloads. They lie in chunks: hashes with a field for each record, spread over the shards."""
+
+from collections.abc import Collection, Iterator
+from itertools import chain, pairwise, takewhile
+
+import numpy as np
+
+from batchfeed.records.records import Records
+from batchfeed.stores.valkey import keys
+from batchfeed.stores.valkey.entries import Entries, Layout
+from batchfeed.stores.valkey.shards import Command, Shards
+
+_CHUNK_BYTES = 2**20
+
+
+class Payloads:
+    def __init__(self, shards: Shards, incarnation: str, layout: Layout) -> None:
+        self._shards = shards
+        self._incarnation = incarnation
+        self._layout = layout
+
+    def _command(self, name: str, chunk: bytes, *arguments: bytes) -> Command:
+        key = keys.of_chunk(self._incarnation, chunk)
+        return Command(key, (name, key, *arguments))
+
+    async def write(self, records: Records, request: str, safe: bool) -> tuple[Entries, int]:
+        """The records' entries, and how many from the first on were written: all, unless a shard is full."""
+        commands, written = [], []
+        for number, part in enumerate(records.split(_CHUNK_BYTES)):
+            chunk = bytes.fromhex(request) + number.to_bytes(2)
+            entries = self._layout.entries(part, chunk)
+            pairs = zip(entries["field"].tolist(), self._layout.payloads(part), strict=True)
+            commands.append(self._command("HSET", chunk, *chain.from_iterable(pairs)))
+            written.append(entries)
+        replies = await self._shards.run(commands, safe=safe)
+        chunks = len(list(takewhile(lambda reply: not isinstance(reply, Exception), replies)))
+        return np.concatenate(written, dtype=self._layout.entry), sum(map(len, written[:chunks]))
+
+    async def read(self, entries: Entries) -> list[bytes | None]:
+        """None stands for a payload that is not there."""
+        if not len(entries):
+            return []
+        order = np.argsort(entries["chunk"], kind="stable")
+        commands = [self._command("HMGET", chunk, *fields) for chunk, fields in _by_chunk(entries[order])]
+        replies = await self._shards.run(commands, reply_bytes=int(entries["size"].sum()))
+        found = list(chain.from_iterable(replies))
+        return [found[place] for place in np.argsort(order).tolist()]
+
+    async def delete(self, entries: Entries, whole_chunks: Collection[bytes]) -> None:
+        commands = [self._command("UNLINK", chunk) for chunk in whole_chunks]
+        for chunk, fields in _by_chunk(entries[np.argsort(entries["chunk"], kind="stable")]):
+            if chunk not in whole_chunks:
+                commands.append(self._command("HDEL", chunk, *fields))
+        await self._shards.run(commands)
+
+
+def _by_chunk(entries: Entries) -> Iterator[tuple[bytes, list[bytes]]]:
+    chunks, fields = entries["chunk"], entries["field"].tolist()
+    starts = [0, *(np.flatnonzero(chunks[1:] != chunks[:-1]) + 1).tolist(), len(fields)] if fields else []
+    for start, stop in pairwise(starts):
+        yield chunks[start].tobytes(), fields[start:stop]

@@ -1,0 +1,128 @@
+"""One queue in Valkey."""
+
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from dataclasses import asdict
+
+import numpy as np
+import orjson
+
+from batchfeed.core import rules
+from batchfeed.errors import NotFound, Unavailable
+from batchfeed.protocol import Identity
+from batchfeed.records.records import Records
+from batchfeed.schema.base import MAX_RECORDS
+from batchfeed.schema.queue import QueueSpec, record_limit
+from batchfeed.schema.status import Counters
+from batchfeed.stores.base import Full, LastEnqueue, Status
+from batchfeed.stores.valkey.consuming import Consuming
+from batchfeed.stores.valkey.entries import Entries
+
+# How often waiters look again with no hint, and the store is told that they are still there.
+RECHECK_SECONDS = 1.0
+
+_COUNTED = (
+    "enqueued", "acknowledged", "returned", "skipped", "generations", "ready", "bytes", "holds", "offers", "pooled",
+    "named", "finished", "samples_used", "samples_from",
+)  # fmt: skip
+# Nobody can say that a full store will stay full: it is shared, and frees memory in its own time.
+_STORE_FULL = Full("the store's maxmemory", room_elsewhere=MAX_RECORDS)
+
+
+def write_identity(identity: Identity) -> bytes:
+    return orjson.dumps(asdict(identity) | {"spec": identity.spec.model_dump()})
+
+
+def read_identity(saved: bytes) -> Identity:
+    fields = orjson.loads(saved)
+    return Identity(**fields | {"spec": QueueSpec.parse(fields["spec"])})
+
+
+class ValkeyStore(Consuming):
+    on_destroy: Callable[[], Awaitable[object]]
+
+    async def create(self) -> None:
+        spec = self.identity.spec
+        settings = {
+            "incarnation": self.identity.incarnation,
+            "shuffled": spec.kind == "random_shuffle",
+            "capacity": record_limit(spec),
+            "floor": spec.min_after_dequeue,
+            "width": self._layout.entry.itemsize,
+            **{name: value for name in ("max_bytes", "producers") if (value := getattr(spec, name)) is not None},
+        }
+        state = settings | dict.fromkeys(_COUNTED, 0) | {"closed": False, "reports": []}
+        await self._run("create", write_identity(self.identity), state=state)
+
+    async def destroy(self) -> None:
+        with suppress(NotFound):
+            await self._run("destroy")
+        self.mark_gone()
+        await self.on_destroy()
+        await self.finish_deletions()
+
+    async def status(self, enqueues_waiting: bool) -> Status:
+        reply = await self._run("status")
+        state, consumers, last = reply.state, reply.consumers, reply.state.get("last_enqueue_at")
+        limits = {"max_bytes": Full(f"max_bytes={self.identity.spec.max_bytes}", 0), "store": _STORE_FULL}
+        return Status(
+            ready=reply.ready,
+            held=reply.count - reply.ready,
+            nbytes=reply.nbytes,
+            closed=reply.closed,
+            sealed=rules.is_sealed(reply, reply.enqueues_waiting),
+            error=reply.error,
+            counters=Counters(**{name: state[name] for name in Counters.model_fields}),
+            consumers=[self._describe(consumer, reply) for consumer in consumers],
+            finished_producers=state["finished"],
+            reports=dict(state["reports"]),
+            asked={
+                consumer.name: {rank: step for rank, step in enumerate(consumer.saved["asked"]) if step >= 0}
+                for consumer in consumers
+            },
+            full=limits.get(reply["full"]),
+            last_enqueue=last and LastEnqueue(max(0, reply["now"] - last) / 1000, state.get("last_producer")),
+        )
+
+    async def is_closed(self) -> bool:
+        return (await self._run("peek", count=0)).closed
+
+    async def is_full(self, enqueues_waiting: bool) -> bool:
+        """As of the draw or deal that came just before."""
+        return bool(self._latest["full"])
+
+    async def sync(self) -> None:
+        """Each operation of a durable queue has waited for itself."""
+
+    async def peek(self, count: int) -> Records:
+        return await self._those_present(self._layout.read((await self._run("peek", count=count)).blob))
+
+    async def earliest(self, count: int) -> Records:
+        reply = await self._run("peek", count=count if self.identity.spec.kind == "fifo" else MAX_RECORDS)
+        entries = self._layout.read(reply.blob)
+        return await self._those_present(entries[np.argsort(entries["id"])[:count]])
+
+    async def _those_present(self, entries: Entries) -> Records:
+        payloads = await self._payloads.read(entries)
+        present = [index for index, payload in enumerate(payloads) if payload is not None]
+        return self._layout.records(entries[present], [payloads[index] for index in present])
+
+    async def note(self, key: str) -> bytes | None:
+        reply = await self._run("note", key=f"note:{key}")
+        return reply.blob if reply["found"] else None
+
+    async def set_note(self, key: str, value: bytes) -> bytes:
+        return (await self._run("note", value, key=f"note:{key}", set=True)).blob
+
+    async def expire_leases(self, waiting: Collection[str]) -> float | None:
+        """Any script expires what is overdue, so this only vouches for who waits here, and has them look again."""
+        self._awaited = {name: seen for name, seen in self._awaited.items() if name in waiting}
+        if waiting or self._waiters or self._holds:
+            with suppress(Unavailable, NotFound):  # Those who wait meet it themselves.
+                here = {"consumers": list(waiting), "waiters": list(self._waiters), "holds": list(self._holds.values())}
+                stamps = {each.name: each.stamp for each in (await self._run("tick", **here)).consumers}
+                for name in waiting:
+                    if name not in self._awaited or self._awaited[name].stamp != stamps.get(name):
+                        self.listeners.consumer_moved(name)
+        self.listeners.changed()
+        return RECHECK_SECONDS
