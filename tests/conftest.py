@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc):
     on_valkey = metafunc.definition.get_closest_marker("every_store") or os.environ.get("EVERY_STORE")
     if "make" in metafunc.fixturenames:
         metafunc.parametrize("where", ["in_process", "http", *(["valkey"] if on_valkey else [])])
-    elif "server" in metafunc.fixturenames and on_valkey:
+    elif "where" in metafunc.fixturenames and on_valkey:
         metafunc.parametrize("where", ["http", "valkey"])
 
 

@@ -20,6 +20,8 @@ class Entry(NamedTuple):
 class Catalog(Protocol):
     """Any call may raise `Unavailable`, and a change may then have been made or not."""
 
+    shared: bool  # Other servers may use it too.
+
     async def get(self, key: Key) -> Entry | None: ...
 
     async def swap(self, key: Key, expected: Entry | None, value: bytes, *, durable: bool = False) -> Entry | None:
@@ -41,6 +43,8 @@ def matching(entries: dict[Key, Entry], kind: str | None, container: str | None)
 
 
 class MemoryCatalog:
+    shared = False
+
     def __init__(self) -> None:
         self._entries: dict[Key, Entry] = {}
 

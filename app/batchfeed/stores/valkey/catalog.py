@@ -28,6 +28,8 @@ def _entry(saved: bytes) -> Entry:
 
 
 class ValkeyCatalog:
+    shared = True
+
     def __init__(self, shards: Shards, hash_key: bytes) -> None:
         self._shards = shards
         self._hash = hash_key
