@@ -1,4 +1,4 @@
-"""The cases in pad_sequences.json were recorded from TFLearn; `corrected` stands where TFLearn has a defect."""
+"""TFLearn's recorded `pad_sequences` cases, as options of a batch; `corrected` stands where TFLearn has a defect."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,8 @@ import batchfeed as bf
 from batchfeed.errors import InvalidArgument
 from tests.conformance.drivers import to_tensor
 
-CASES = json.loads((Path(__file__).parent / "pad_sequences.json").read_text())["cases"]
+RECORDED = json.loads((Path(__file__).parent / "formats" / "transforms.json").read_text())["cases"]
+CASES = [case for case in RECORDED if case["kind"] == "pad_sequences"]
 SIDES = {"pre": "left", "post": "right"}
 # TFLearn cuts 1.9 down to 1. batchfeed never changes a value silently.
 REFUSED = {"pad_floats_to_int"}
