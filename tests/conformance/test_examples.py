@@ -14,9 +14,9 @@ from batchfeed.formats.example_inference import infer_features
 from batchfeed.formats.example_records import ExampleDecoder
 from batchfeed.formats.tfrecord import read_tfrecords
 from batchfeed.records.batch import SparseTensor
-from batchfeed.schema.dtypes import json_value
 from batchfeed.schema.feature import components_of
 from tests.support.public_data import BANKING77_TRAIN
+from tests.support.tensors import describe
 
 CASES = json.loads((Path(__file__).parent / "formats/examples.json").read_text())["cases"]
 PUBLIC = BANKING77_TRAIN.parent
@@ -39,24 +39,9 @@ def parse(op, payloads, case):
     return dict(zip(("features", "sequence_features", "lengths"), results, strict=False))
 
 
-def spelled(tensor):
-    def flat(array):
-        values = array.ravel().tolist()
-        return [base64.b64encode(v).decode() if isinstance(v, bytes) else json_value(v) for v in values]
-
-    if isinstance(tensor, SparseTensor):
-        indices, values, dense_shape = tensor
-        return {"indices": indices.tolist(), "values": flat(values), "dense_shape": dense_shape.tolist()}
-    return {"shape": list(tensor.shape), "values": flat(tensor)}
-
-
-def describe(groups, spell):
-    return {group: {name: spell(t) for name, t in tensors.items()} for group, tensors in groups.items() if tensors}
-
-
-def outcome(case, copies=1):
+def outcome(case):
     try:
-        return describe(parse(case["op"], [base64.b64decode(p) for p in case["serialized"]] * copies, case), spelled)
+        return describe(parse(case["op"], [base64.b64decode(p) for p in case["serialized"]], case))
     except InvalidArgument:
         return "refused"
 
