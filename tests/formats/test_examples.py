@@ -49,7 +49,9 @@ def test_examples_come_back(records, copies):
 def test_feature_lists_come_back(dtype, data, copies):
     records = data.draw(st.lists(st.lists(LISTS[dtype], max_size=3), max_size=3)) * copies
     serialized = [bf.make_sequence_example({"n": n}, {"s": steps}) for n, steps in enumerate(records)]
-    context, lists, _ = bf.parse_sequence_example(serialized, {"n": bf.FixedLenFeature([], "int64")}, {"s": VARIABLE[dtype]})
+    context, lists, _ = bf.parse_sequence_example(
+        serialized, {"n": bf.FixedLenFeature([], "int64")}, {"s": VARIABLE[dtype]}
+    )
     assert context["n"].tolist() == list(range(len(records)))
     assert list(zip(lists["s"].indices.tolist(), lists["s"].values.tolist(), strict=True)) == [
         ([row, step, place], value)

@@ -30,7 +30,7 @@ def check(spec, opened, data, expected):
 
 @given(st.text("ab\r\n\0", max_size=20), st.integers(0, 3), OPENERS)
 def test_lines_resume_from_every_record(text, skipped, opened):
-    lines = [line.removesuffix(b"\n").removesuffix(b"\r") for line in io.BytesIO(text.encode())]
+    lines = [line.removesuffix(b"\n").removesuffix(b"\r") for line in io.BytesIO(text.encode()) if line != b"\r"]
     check(ReaderSpec(kind="text_line", skip_header_lines=skipped), opened, text.encode(), lines[skipped:])
 
 
@@ -38,7 +38,9 @@ def test_lines_resume_from_every_record(text, skipped, opened):
 def test_fixed_lengths_resume_from_every_record(body, size, header, footer, hop, opened):
     spec = ReaderSpec(kind="fixed_length", record_bytes=size, header_bytes=header, footer_bytes=footer, hop_bytes=hop)
     data = bytes(range(header + body))
-    check(spec, opened, data, [data[at : at + size] for at in range(header, len(data) - footer - size + 1, hop or size)])
+    check(
+        spec, opened, data, [data[at : at + size] for at in range(header, len(data) - footer - size + 1, hop or size)]
+    )
 
 
 @given(st.lists(st.binary(max_size=9), max_size=5), OPENERS)

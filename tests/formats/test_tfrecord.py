@@ -44,7 +44,9 @@ def test_the_writer_gives_the_bytes_that_tensorflow_wrote():
     assert written(bf.read_tfrecords(RECORDED / "plain.tfrecord")) == (RECORDED / "plain.tfrecord").read_bytes()
 
 
-@given(st.lists(st.binary(max_size=300), max_size=8), st.sampled_from(COMPRESSIONS), st.sampled_from([io.BytesIO, Pipe]))
+@given(
+    st.lists(st.binary(max_size=300), max_size=8), st.sampled_from(COMPRESSIONS), st.sampled_from([io.BytesIO, Pipe])
+)
 def test_payloads_come_back_with_the_compression_detected(payloads, compression, opened):
     assert list(bf.read_tfrecords(opened(written(payloads, compression)))) == payloads
 
@@ -96,9 +98,10 @@ def test_every_cut_is_noticed_after_the_records_before_it(compression, opened):
             assert (type(error), error.details) == (DataLoss, {"file": "stream", "offset": starts[len(good)]})
 
 
-def test_a_bad_gzip_checksum_comes_after_all_the_records():
-    data = bytearray(written([b"a", b"b"], "GZIP"))
-    data[-6] ^= 1
+@pytest.mark.parametrize(("compression", "checksum"), [("GZIP", -6), ("ZLIB", -2)])
+def test_a_bad_checksum_of_the_stream_comes_after_all_the_records(compression, checksum):
+    data = bytearray(written([b"a", b"b"], compression))
+    data[checksum] ^= 1
     good, error = until_fault(io.BytesIO(data))
     assert good == [b"a", b"b"]
     assert "incorrect data check" in str(error)

@@ -155,20 +155,20 @@ async def test_deleting_a_reader_ends_its_waits():
 
 
 @pytest.mark.parametrize(
-    ("make", "data"),
+    ("new_reader", "data"),
     [
         (lambda: bf.TextLineReader(1), gzip.compress(b"head\na\nb\nc")),
         (lambda: bf.FixedLengthRecordReader(1, 1, 1, 2), b"-a-b-c-"),
         (bf.TFRecordReader, b"".join(map(frame, [b"a", b"b", b"c"]))),
     ],
 )
-async def test_a_fresh_reader_goes_on_from_every_saved_state(folder, make, data):
+async def test_a_fresh_reader_goes_on_from_every_saved_state(folder, new_reader, data):
     name = b"not \xff UTF-8"
     (folder / os.fsdecode(name)).write_bytes(data)
-    queue, reader = await work(name, closed=True), make()
+    queue, reader = await work(name, closed=True), new_reader()
     for rest in ([b"b", b"c"], [b"c"], []):
         assert (await reader.read(queue))[0].startswith(name + b":")
-        fresh = make()
+        fresh = new_reader()
         await fresh.restore_state(json.loads(json.dumps(await reader.save_state())))
         assert await drain(lambda fresh=fresh: fresh.read_up_to(queue, 1)) == rest
         assert await fresh.num_records_produced() == 3

@@ -85,3 +85,29 @@ def test_workers_share_a_durable_reader_across_a_crash_and_stay_below_the_root(o
             list(pool.map(worker, (7, 11, 13, 50)))
         assert sorted(values, key=int) == lines
         assert (reader.num_records_produced(), reader.num_work_units_completed()) == (600, 2)
+
+
+def test_two_servers_over_valkey_share_a_reader(own_server, valkey, container, tmp_path):
+    lines = [b"%d" % n for n in range(900)]
+    for part in range(6):
+        (tmp_path / str(part)).write_bytes(b"\n".join(lines[part::6]))
+    servers = [own_server("--store", valkey.url, "--data-root", str(tmp_path), data_dir=None) for _ in range(2)]
+
+    def worker(server, n):
+        values = []
+        with bf.Client(server.url) as client, pytest.raises(OutOfRange):
+            queue = client.queue("work", container=container)
+            reader = client.create_reader("r", "text_line", container=container)
+            while True:
+                values += reader.read_up_to(queue, n).values
+        return values
+
+    with bf.Client(servers[0].url) as client:
+        queue = client.create_queue("work", container=container, components=WORK)
+        queue.enqueue_many({"name": list("012345")})
+        queue.close()
+        with ThreadPoolExecutor(4) as pool:
+            shares = list(pool.map(worker, servers * 2, (7, 11, 13, 17)))
+        assert sorted((value for share in shares for value in share), key=int) == lines
+        [info] = client.list_readers(container=container)
+        assert (info.num_records_produced, info.num_work_units_completed) == (900, 6)

@@ -26,14 +26,14 @@ def decode_tensors(
 ) -> list[Array]:
     if isinstance(how, DecodeImage):
         need("PIL.Image", "images", "decoding images")
-    tensors, elements = [], 0
+    tensors, nbytes = [], 0
     for record, data in enumerate(strings):
         try:
             tensor = _raw(how, data) if isinstance(how, DecodeRaw) else _image(how, data)
         except InvalidArgument as error:
             raise fault(record, name, str(error)) from None
-        elements += tensor.size
-        check_room(name, elements, tensor.dtype, max_bytes)
+        nbytes += tensor.nbytes
+        check_room(name, nbytes, max_bytes)
         tensors.append(tensor)
     return tensors
 

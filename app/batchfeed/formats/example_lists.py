@@ -43,10 +43,14 @@ def fault(record: int, name: str, cause: str) -> InvalidArgument:
     return InvalidArgument(f"record {record}, feature {brief(name)}: {cause}", record=record, feature=name)
 
 
-def check_room(name: str, elements: float, dtype: np.dtype[Any], max_bytes: int | None) -> None:
+def check_room(name: str, nbytes: int, max_bytes: int | None) -> None:
     """Defaults and padding can make a few bytes of input into any amount of output."""
-    if max_bytes is not None and elements * dtype.itemsize > max_bytes:
+    if max_bytes is not None and nbytes > max_bytes:
         raise TooLarge(f"feature {brief(name)} would take over {max_bytes} bytes; send fewer or smaller records")
+
+
+def stored_bytes(elements: Array) -> int:
+    return elements.nbytes + (sum(map(len, elements.flat)) if elements.dtype == object else 0)
 
 
 def read_lists(
@@ -156,9 +160,11 @@ def with_defaults(name: str, feature: FixedLenFeature, lists: Lists, max_bytes: 
     size, given = math.prod(feature.shape), lists.counts > 0
     if given.all():
         return lists
-    check_room(name, len(given) * size, lists.values.dtype, max_bytes)
+    default = default_of(feature)
+    assert default is not None
+    check_room(name, int((~given).sum()) * stored_bytes(default), max_bytes)
     values = np.empty((len(given), size), lists.values.dtype)
-    values[given], values[~given] = lists.values.reshape(-1, size), default_of(feature)
+    values[given], values[~given] = lists.values.reshape(-1, size), default
     return replace(lists, values=values.ravel(), counts=np.full(len(given), size))
 
 

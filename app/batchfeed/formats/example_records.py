@@ -8,7 +8,15 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.decoding import decode_tensors
-from batchfeed.formats.example_lists import Lists, check_room, fault, positions_in, read_lists, with_defaults
+from batchfeed.formats.example_lists import (
+    Lists,
+    check_room,
+    fault,
+    positions_in,
+    read_lists,
+    stored_bytes,
+    with_defaults,
+)
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records, blaming, check_lengths, refusal, split_elements
 from batchfeed.records.rows import Ints, Rows, offsets_of
@@ -57,9 +65,7 @@ class ExampleDecoder:
 
     @classmethod
     def of(cls, spec: QueueSpec, max_bytes: int = MAX_EXPANSION_BYTES) -> Self:
-        return cls(
-            spec.components, getattr(spec, "features", None), getattr(spec, "sequence_features", None), max_bytes
-        )
+        return cls(spec.components, spec.features, spec.sequence_features, max_bytes)
 
     def decode(self, payloads: Sequence[bytes]) -> Records:
         """A refusal names the first bad record, and has its index in `details["record"]`."""
@@ -130,7 +136,7 @@ class ExampleDecoder:
         for record in np.flatnonzero(steps * widths > MAX_ELEMENTS)[:1].tolist():
             raise fault(record, name, f"padding its steps would make over {MAX_ELEMENTS} elements")
         starts = offsets_of(widths[record_of_step])
-        check_room(name, int(starts[-1]), lists.values.dtype, self._max_bytes)
+        check_room(name, int(starts[-1]) * stored_bytes(form.fill), self._max_bytes)
         padded = np.empty(starts[-1], lists.values.dtype)
         fill = form.fill.item()
         padded.fill(fill.encode() if isinstance(fill, str) else fill)

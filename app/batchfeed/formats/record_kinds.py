@@ -76,7 +76,7 @@ def _lines(stream: Stream, spec: ReaderSpec, start: Position) -> Chunks:
         *lines, rest = block.split(b"\n")
         if stream.tell() - len(block) + len(lines[0] if lines else rest) - offset > limit:
             raise oversized(stream.name, offset, f"line {index + 1}", limit)
-        if not block and any(unended):
+        if not block and b"".join(unended) not in (b"", b"\r"):
             lines = [b""]
         if lines:
             lines[0] = b"".join([*unended, lines[0]])

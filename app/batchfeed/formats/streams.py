@@ -20,6 +20,7 @@ _INPUT_BYTES = 2**17
 _TRIAL_BYTES = 2**12
 _LARGEST_DEFLATE_RATIO = 1032
 _GZIP_MAGIC = b"\x1f\x8b\x08"
+_ZLIB_MARKS_THAT_ARE_NO_TEXT = (b"x\x01", b"x\x9c", b"x\xda")
 
 
 def damage(name: str, offset: int, cause: str) -> DataLoss:
@@ -200,13 +201,13 @@ def _salvage(inflater: Any, data: bytes, size: int) -> bytes:
 
 def _inflates(start: bytes) -> bool:
     """ZLIB's two-byte mark also starts plain text, such as "x^2", so only a trial can tell."""
-    inflater = zlib.decompressobj()
-    is_text = start[:2].isascii() and start[:2] != b"x\x01"
+    inflater, is_usual = zlib.decompressobj(), start[:2] in _ZLIB_MARKS_THAT_ARE_NO_TEXT
     try:
-        output = inflater.decompress(start, BLOCK_BYTES)
+        inflater.decompress(start, BLOCK_BYTES)
     except zlib.error:
-        return looks_like_tfrecord(_salvage(zlib.decompressobj(), start, HEADER_BYTES))
-    return inflater.eof or not is_text or len(start) == _TRIAL_BYTES or looks_like_tfrecord(output)
+        # A damaged stream must not pass for plain bytes.
+        return is_usual and len(_salvage(zlib.decompressobj(), start, HEADER_BYTES)) == HEADER_BYTES
+    return is_usual or inflater.eof or len(start) == _TRIAL_BYTES
 
 
 def _bytes_left(file: IO[bytes]) -> int | None:

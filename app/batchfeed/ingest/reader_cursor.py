@@ -47,8 +47,10 @@ class Cursor:
         if not self._lock.acquire(blocking=False):
             return None
         try:
-            held = self._chunks is not None and self._first.index <= start.index <= self._reached.index - count
-            return self._cut(start, count, max_bytes) if held else None
+            if self._chunks is None or not self._held:
+                return None
+            enough = self._held[0].first <= start.index <= self._reached.index - count
+            return self._cut(start, count, max_bytes) if enough else None
         finally:
             self._lock.release()
 
