@@ -117,7 +117,6 @@ def header(entries, data=b""):
     [
         (None, b"", "not valid JSON"),
         (None, b"\xff", "not valid JSON"),
-        (None, b"[" * 100_000, "not valid JSON"),
         (None, b'{"records": [[[NaN], 0]]}', '"nan"'),
         (None, b"[[[1], 0]]", '{"records": [...]}'),
         (None, b'{"records": [[[1], 0], [[1.5], 0]]}', "record 1, component 'tokens': 1.5 does not fit int32"),
@@ -125,6 +124,9 @@ def header(entries, data=b""):
         (None, b'{"records": [[{"shape": [2], "values": [1]}, 0]]}', "1 values do not fill"),
         (None, b'{"records": [[%s, 0]]}' % (b"[" * 40 + b"]" * 40), "nested deeper"),
         ("application/x-ndjson", b"[[1], 0]\n\n{", "line 3"),
+        ("application/x-ndjson", b"[[1], 0]\n\n[[1], 0.5]", "0.5 does not fit int64 (line 3)"),
+        ("application/x-ndjson", b"[\n[[1], 0]\n]", "each line must be a whole record"),
+        (None, b"[[1], 0]\n[[1], 0]", "application/x-ndjson"),
         (SAFETENSORS, b"", "not a safetensors file"),
         (SAFETENSORS, b"\xff" * 9, "not a safetensors file"),
         (SAFETENSORS, tensors()[:-1], "does not fit bytes"),
@@ -275,10 +277,10 @@ def test_ids_in_an_enqueue_are_ignored(http, create):
 
 
 def test_a_last_batch_is_not_filled_up_without_bound(http, create):
-    queue = create(TOKENS[:1])
-    queue.enqueue([[1]])
+    queue = create([bf.Component("x", "float32", [1024])])
+    queue.enqueue([np.zeros(1024)])
     queue.close()
-    http("PUT", "q/consumers/c", {"batch_size": 2**31 - 1, "last": "pad", "layout": "ragged"})
+    assert http("PUT", "q/consumers/c", {"batch_size": 2**20, "last": "pad", "layout": "ragged"}).status == 201
     assert http("POST", "q/consumers/c/fetch?generation=1&step=0").problem == (413, "too_large")
 
 

@@ -15,6 +15,8 @@ from batchfeed.schema.base import brief, plain_number
 _log = logging.getLogger("batchfeed")
 
 POLL_SECONDS = 10.0
+# A long wait may go on in polls this many times as long, which is still under the minute that proxies tend to allow.
+_LAZY_POLLS = 5.5
 RETRY_SECONDS = 60.0
 # A server that has never answered is more likely a wrong address than one that is restarting.
 FIRST_CONTACT_SECONDS = 5.0
@@ -90,8 +92,10 @@ class LongWait:
         self._waiter = fresh_id()
         self._polls = 0
 
-    def poll(self, seconds_left: float) -> Wait:
-        return Wait(min(seconds_left, POLL_SECONDS), self._waiter, keep_place=seconds_left > POLL_SECONDS)
+    def poll(self, seconds_left: float, lazy: bool = False) -> Wait:
+        """Lazy polls spare the server when a crowd waits. They are for callers whose silent death holds nothing up."""
+        seconds = POLL_SECONDS * (_LAZY_POLLS if lazy and self._polls else 1)
+        return Wait(min(seconds_left, seconds), self._waiter, keep_place=seconds_left > seconds)
 
     def log(self, timeout: BatchfeedError) -> None:
         self._polls += 1

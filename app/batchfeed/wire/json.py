@@ -28,7 +28,7 @@ _OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
 
 def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Any:
     text = _as_utf8(body)
-    document = _parse(text, "the body", limits)
+    document = _parse(text, limits)
     _check_depth(text, limits)
     return document
 
@@ -45,11 +45,15 @@ def read_records(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_
 
 def read_lines(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
     text = _as_utf8(body)
-    records = [
-        _parse(line, f"line {number}", limits) for number, line in enumerate(text.splitlines(), 1) if line.strip()
-    ]
+    lines = {number: _parse(line, limits, number) for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     _check_depth(text, limits)
-    return from_records(forms, records)
+    try:
+        return from_records(forms, lines.values())
+    except InvalidArgument as error:
+        if "record" not in error.details:
+            raise
+        line = list(lines)[error.details["record"]]
+        raise InvalidArgument(f"{error} (line {line})", **error.details, line=line) from None
 
 
 def _check_depth(valid: bytes, limits: Limits) -> None:
@@ -74,14 +78,22 @@ def _as_utf8(body: Buffer) -> bytes:
         raise InvalidArgument(f"the body starts as UTF-16, but is not: {error}") from None
 
 
-def _parse(text: bytes, what: str, limits: Limits) -> Any:
+def _parse(text: bytes, limits: Limits, line: int | None = None) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
         if error.msg.startswith("depth limit"):
-            raise limits.too_large("json_depth", f"{what} is nested more than 1000 deep") from None
-        hint = '; write non-finite floats as "nan", "inf" and "-inf"' if b"NaN" in text or b"Infinity" in text else ""
-        raise InvalidArgument(f"{what} is not valid JSON: {error}{hint}") from None
+            raise limits.too_large("json_depth", "the JSON's nesting is more than 1000") from None
+        where = f"line {line or error.lineno} column {error.colno}"
+        raise InvalidArgument(f"the body is not valid JSON: {error.msg}: {where}{_hint(text, error, line)}") from None
+
+
+def _hint(text: bytes, error: orjson.JSONDecodeError, line: int | None) -> str:
+    if error.msg.startswith("unexpected content after"):
+        return f"; send one record a line as {LINES_MEDIA_TYPE}, and with curl's --data-binary, since -d drops newlines"
+    if line is not None and error.msg.startswith("unexpected end"):
+        return f'; each line must be a whole record, or else send {{"records": [...]}} as {MEDIA_TYPE}'
+    return '; write non-finite floats as "nan", "inf" and "-inf"' if b"NaN" in text or b"Infinity" in text else ""
 
 
 def batch_document(batch: Batch) -> dict[str, Any]:
