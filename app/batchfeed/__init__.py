@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from batchfeed.client.clients import AsyncClient, Client
     from batchfeed.client.queues import AsyncQueue, Queue
     from batchfeed.client.readers import AsyncReader, Reader
+    from batchfeed.client.sources import AsyncSource, Source
     from batchfeed.client.streams import AsyncBatchStream, BatchStream
     from batchfeed.client.writers import AsyncWriter, Writer
     from batchfeed.formats.example_writing import make_example, make_sequence_example
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from batchfeed.schema.feature import DecodeImage, DecodeRaw, FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
     from batchfeed.schema.queue import QueueSpec
     from batchfeed.schema.reader import ReaderInfo
+    from batchfeed.schema.source import SourceInfo
     from batchfeed.schema.status import QueueInfo
     from batchfeed.transforms.builders import (
         DataAugmentation,
@@ -52,6 +54,7 @@ __all__ = [
     "AsyncClient",
     "AsyncQueue",
     "AsyncReader",
+    "AsyncSource",
     "AsyncWriter",
     "Batch",
     "BatchStream",
@@ -80,6 +83,8 @@ __all__ = [
     "Record",
     "SequenceAugmentation",
     "SequencePreprocessing",
+    "Source",
+    "SourceInfo",
     "SparseTensor",
     "TFRecordReader",
     "TFRecordWriter",
@@ -105,6 +110,7 @@ _MODULES = {
     "AsyncClient": "client.clients",
     "AsyncQueue": "client.queues",
     "AsyncReader": "client.readers",
+    "AsyncSource": "client.sources",
     "AsyncWriter": "client.writers",
     "Batch": "records.batch",
     "BatchStream": "client.streams",
@@ -133,6 +139,8 @@ _MODULES = {
     "Record": "records.batch",
     "SequenceAugmentation": "transforms.builders",
     "SequencePreprocessing": "transforms.builders",
+    "Source": "client.sources",
+    "SourceInfo": "schema.source",
     "SparseTensor": "records.batch",
     "TFRecordReader": "local_readers",
     "TFRecordWriter": "formats.tfrecord",

@@ -18,7 +18,7 @@ def run(*arguments, **environment):
 
 
 def test_the_demo_delivers_every_record_once():
-    demo = run("demo", "--records", "30001")
+    demo = run("demo", "--records", "30001", BATCHFEED_TOKEN_FILE="absent")
     assert demo.returncode == 0, demo.stderr
     assert "30,001 records in" in demo.stdout
     assert "Every record arrived exactly once." in demo.stdout

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import batchfeed
-from batchfeed.cli import looking, managing, transfer
+from batchfeed.cli import files, looking, managing, transfer
 from batchfeed.cli.serve import serve
 from batchfeed.cli.terminal import safe
 from batchfeed.errors import BatchfeedError
@@ -33,6 +33,8 @@ for _command in (
     looking.ls,
     looking.show,
     looking.peek,
+    files.load,
+    files.inspect,
     transfer.put,
     transfer.get,
     managing.close,

@@ -1,6 +1,7 @@
 """`batchfeed demo`: a server, two producers and two trainers, each in a process of its own."""
 
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -91,7 +92,9 @@ def _server() -> Iterator[str]:
             "--data-dir",
             folder,
         ]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        # The user's own settings, such as a token file or a store, are not for this server.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("BATCHFEED_")}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
             try:
                 assert server.stderr is not None
                 line = ""

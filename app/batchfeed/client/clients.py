@@ -13,6 +13,7 @@ from batchfeed.client.patience import Retries
 from batchfeed.client.queues import AsyncQueue, Queue
 from batchfeed.client.readers import AsyncReader, Reader
 from batchfeed.client.runtime import Runtime, Tasks, Threads, run_blocking
+from batchfeed.client.sources import AsyncSource, Files, RemoteSources, Source, SourceFields
 from batchfeed.client.transport import Address, Transport
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import AUTOMATIC_PREFIX, DEFAULT_PORT, fresh_id
@@ -20,6 +21,7 @@ from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.component import Component
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.reader import ReaderInfo
+from batchfeed.schema.source import SourceInfo
 from batchfeed.schema.status import QueueInfo
 
 
@@ -69,6 +71,7 @@ class _Client:
         self._heartbeats = HttpBackend(BlockingTransport(address), token, HEARTBEAT_ANSWER_SECONDS)
         self._retries = Retries(self._runtime, retry_for)
         self._cleanups = Cleanups()
+        self._sources = RemoteSources(self._server, self._runtime, self._retries)
 
     @staticmethod
     def _io(address: Address) -> tuple[Transport, Runtime]:
@@ -141,6 +144,19 @@ class Client(_Client):
     def list_readers(self, *, container: str | None = None) -> list[ReaderInfo]:
         return run_blocking(list_readers(self._server, self._retries, container))
 
+    def create_source(
+        self, name: str, *, files: Files, queue: str, container: str | None = None, **spec: Unpack[SourceFields]
+    ) -> Source:
+        """Have the server read files below its data root into a queue, or attach to a source with an equal spec."""
+        return Source(run_blocking(self._sources.create(name, container, files, queue, spec)))
+
+    def source(self, name: str, *, container: str | None = None) -> Source:
+        """Attach to a source that exists."""
+        return Source(run_blocking(self._sources.attach(name, container)))
+
+    def list_sources(self, *, container: str | None = None) -> list[SourceInfo]:
+        return run_blocking(self._sources.infos(container))
+
     def delete_container(self, container: str) -> None:
         """Drop every queue, reader and source of a container."""
         run_blocking(self._delete_container(container))
@@ -186,6 +202,17 @@ class AsyncClient(_Client):
 
     async def list_readers(self, *, container: str | None = None) -> list[ReaderInfo]:
         return await list_readers(self._server, self._retries, container)
+
+    async def create_source(
+        self, name: str, *, files: Files, queue: str, container: str | None = None, **spec: Unpack[SourceFields]
+    ) -> AsyncSource:
+        return await self._sources.create(name, container, files, queue, spec)
+
+    async def source(self, name: str, *, container: str | None = None) -> AsyncSource:
+        return await self._sources.attach(name, container)
+
+    async def list_sources(self, *, container: str | None = None) -> list[SourceInfo]:
+        return await self._sources.infos(container)
 
     async def delete_container(self, container: str) -> None:
         await self._delete_container(container)

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, Unavailable
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.reader_registry import Readers
+from batchfeed.ingest.sources import Sources
 from batchfeed.schema.base import brief
 from batchfeed.server import (
     delivery_routes,
@@ -23,6 +24,7 @@ from batchfeed.server import (
     page_routes,
     queue_routes,
     reader_routes,
+    source_routes,
     status_routes,
 )
 from batchfeed.server.access import Gate
@@ -73,6 +75,7 @@ ROUTES = [
     *delivery_routes.routes,
     *input_routes.routes,
     *reader_routes.routes,
+    *source_routes.routes,
     *status_routes.routes,
     *metrics.routes,
     *page_routes.routes,
@@ -102,7 +105,7 @@ async def _unexpected(request: Request, error: Exception) -> Response:
 
 
 def create_app(
-    service: Service, allowance: BodyAllowance, gate: Gate, workers: Workers, data_root: DataRoot
+    service: Service, allowance: BodyAllowance, gate: Gate, workers: Workers, data_root: DataRoot, sources: Sources
 ) -> FastAPI:
     app = FastAPI(
         title="batchfeed",
@@ -115,6 +118,7 @@ def create_app(
     app.state.gate, app.state.workers, app.state.data_root = gate, workers, data_root
     app.state.limits, app.state.waiting = service.limits, Counter()
     app.state.readers = Readers(service.catalog, data_root.open, service.limits)
+    app.state.sources = sources
     for route in ROUTES:
         app.add_route(route.path, route.endpoint, methods=[route.method])
     app.add_middleware(metrics.Timing)

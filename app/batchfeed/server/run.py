@@ -18,6 +18,7 @@ import uvicorn
 from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.ingest.data_root import DataRoot
+from batchfeed.ingest.sources import Sources
 from batchfeed.schema.limits import Limits
 from batchfeed.server.access import Gate
 from batchfeed.server.allowance import SMALLEST_ALLOWANCE, BodyAllowance
@@ -72,9 +73,11 @@ class Server(uvicorn.Server):
         self.service = Service(_stores(settings, max_memory), limits)
         self.allowance = BodyAllowance(max(SMALLEST_ALLOWANCE, max_memory // 4))
         self.workers = Workers()
+        data_root = DataRoot(settings.data_root)
+        self.sources = Sources(self.service, data_root)
         super().__init__(
             uvicorn.Config(
-                create_app(self.service, self.allowance, gate, self.workers, DataRoot(settings.data_root)),
+                create_app(self.service, self.allowance, gate, self.workers, data_root, self.sources),
                 loop="uvloop" if find_spec("uvloop") else "asyncio",
                 http=partial(GuardedConnection, limits),  # type: ignore[arg-type]
                 ws="none",
@@ -112,6 +115,7 @@ class Server(uvicorn.Server):
             raise
         self.config.ssl = self._tls
         await super().startup([listener])
+        self.sources.start()
         if (self._settings.token_file or self._tls) and hasattr(signal, "SIGHUP"):
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
         gc.freeze()  # Every full collection would otherwise walk all that was imported, and stall all callers.
@@ -132,6 +136,7 @@ class Server(uvicorn.Server):
                 _log.info("read the certificate again")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.sources.aclose()
         # uvicorn waits for open requests before anything else, so the parked ones must be woken first.
         self.service.stop()
         self.allowance.stop()
