@@ -2,6 +2,8 @@
 
 A trainer's "model" is a file of the (id, number) pairs that it has trained on. A checkpointing trainer saves that
 file's length with its stream's state, and cuts the file back to it when it starts again.
+
+With --cluster, two servers share a Valkey Cluster of three shards, and the proxy takes turns between them.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ import numpy as np
 import batchfeed as bf
 from tests.support.proxy import Proxy
 from tests.support.server import ServerProcess
+from tests.support.valkey import Cluster
 
 PRODUCERS = TRAINERS = 4
 BATCH_SIZE = 64
@@ -102,45 +106,48 @@ class Worker:
         return self.process.is_alive()
 
 
-def run(folder: Path, records: int, kills: int, checkpoints: bool, seed: int) -> dict[str, int]:
+def run(folder: Path, records: int, kills: int, checkpoints: bool, seed: int, cluster: bool = False) -> dict[str, int]:
     chance, cutter = random.Random(seed), random.Random(seed)
-    server, workers, killed = ServerProcess(folder / "data"), [], Counter()
+    workers, killed = [], Counter()
 
     def keep(direction: str, data: bytes) -> int:
         return cutter.randrange(len(data)) if cutter.random() < CHANCE_OF_CUT else len(data)
 
-    try:
-        with bf.Client(server.url) as client, Proxy(server.port, keep) as proxy:
-            queue = client.create_queue(
-                "faults",
-                kind="random_shuffle",
-                capacity=max(1000, records // 100),
-                min_after_dequeue=records // 500,
-                seed=seed + 1,
-                producers=PRODUCERS,
-                durable=True,
-                components=[bf.Component("tokens", "int32", [-1]), bf.Component("number", "int64")],
-            )
-            train = train_with_checkpoints if checkpoints else train_leased
-            workers += [Worker("producer", produce, proxy.url, index, records) for index in range(PRODUCERS)]
-            workers += [Worker("trainer", train, proxy.url, folder / f"t{index}.rows") for index in range(TRAINERS)]
-            # Kills are placed by progress, so that they all fall while there is work left.
-            marks = sorted((chance.uniform(0.01, 0.8) * records for _ in range(kills)), reverse=True)
-            while running := [worker for worker in workers if worker.is_running()]:
-                if not marks or queue.info().counters.acknowledged < marks[-1]:
-                    time.sleep(0.005)
-                    continue
-                role = ("trainer", "server", "trainer", "producer")[len(marks) % 4]
-                victims = [server] if role == "server" else [worker for worker in running if worker.role == role]
-                marks.pop()
-                if victims:
-                    chance.choice(victims).kill_and_restart()
-                    killed[role] += 1
-            info = queue.info()
-    finally:
-        for worker in workers:
-            worker.process.kill()
-        server.stop()
+    with ExitStack() as stack:
+        if cluster:
+            store = stack.enter_context(Cluster(folder))
+            servers = [stack.enter_context(ServerProcess(None, "--store", store.url)) for _ in range(2)]
+        else:
+            servers = [stack.enter_context(ServerProcess(folder / "data"))]
+        client = stack.enter_context(bf.Client(servers[0].url))
+        proxy = stack.enter_context(Proxy([server.port for server in servers], keep))
+        stack.callback(lambda: [worker.process.kill() for worker in workers])
+        queue = client.create_queue(
+            "faults",
+            kind="random_shuffle",
+            capacity=max(1000, records // 100),
+            min_after_dequeue=records // 500,
+            seed=seed + 1,
+            producers=PRODUCERS,
+            durable=not cluster,
+            components=[bf.Component("tokens", "int32", [-1]), bf.Component("number", "int64")],
+        )
+        train = train_with_checkpoints if checkpoints else train_leased
+        workers += [Worker("producer", produce, proxy.url, index, records) for index in range(PRODUCERS)]
+        workers += [Worker("trainer", train, proxy.url, folder / f"t{index}.rows") for index in range(TRAINERS)]
+        # Kills are placed by progress, so that they all fall while there is work left.
+        marks = sorted((chance.uniform(0.01, 0.8) * records for _ in range(kills)), reverse=True)
+        while running := [worker for worker in workers if worker.is_running()]:
+            if not marks or queue.info().counters.acknowledged < marks[-1]:
+                time.sleep(0.005)
+                continue
+            role = ("trainer", "server", "trainer", "producer")[len(marks) % 4]
+            victims = servers if role == "server" else [worker for worker in running if worker.role == role]
+            marks.pop()
+            if victims:
+                chance.choice(victims).kill_and_restart()
+                killed[role] += 1
+        info = queue.info()
 
     rows = np.concatenate([np.fromfile(path, np.int64) for path in folder.glob("*.rows")]).reshape(-1, 2)
     times = np.bincount(rows[:, 1], minlength=records)
@@ -159,10 +166,11 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--kills", type=int, default=80)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cluster", action="store_true")
     arguments = parser.parse_args()
     for checkpoints in (True, False):
         with tempfile.TemporaryDirectory() as folder:
-            outcome = run(Path(folder), arguments.records, arguments.kills, checkpoints, arguments.seed)
+            outcome = run(Path(folder), arguments.records, arguments.kills, checkpoints, arguments.seed, arguments.cluster)
         print("checkpointing" if checkpoints else "leased", json.dumps(outcome), flush=True)
         if outcome["lost"] or outcome["stored_twice"] or (checkpoints and outcome["trained_twice"]):
             raise SystemExit("a guarantee was broken")

@@ -13,6 +13,8 @@ from benchmarks import padding
 from tests.support.public_data import BANKING77_TRAIN, needs_banking77
 from tests.support.staging import parked
 
+pytestmark = pytest.mark.every_store
+
 PAIR = [bf.Component("a", "int32", [-1]), bf.Component("b", "int8", [-1]), bf.Component("id", "int64")]
 MODES = [
     {"batch_size": 3, "group_by": "a"},

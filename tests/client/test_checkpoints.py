@@ -8,6 +8,8 @@ import pytest
 from batchfeed.errors import ConsumerExpired, InvalidArgument, SpecMismatch
 from tests.support.staging import xs
 
+pytestmark = pytest.mark.every_store
+
 RECORDS = 22
 
 

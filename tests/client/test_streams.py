@@ -110,6 +110,8 @@ def test_a_killed_trainers_records_come_back(create, server, container):
     queue = filled(create, 6)
     code = f"""
 import batchfeed as bf, time
+
+pytestmark = pytest.mark.every_store
 for batch in bf.Client({server.url!r}).queue("q", container={container!r}).batches(2, lease=0.5):
     print("training", flush=True)
     time.sleep(600)"""

@@ -11,6 +11,8 @@ from batchfeed.client import outbox, shipment
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
 from tests.support.staging import NUMBER, parked, until, until_info, xs
 
+pytestmark = pytest.mark.every_store
+
 
 async def test_a_writer_flushes_by_age_and_by_size(make, monkeypatch):
     monkeypatch.setattr(outbox, "FLUSH_RECORDS", 3)

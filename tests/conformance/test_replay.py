@@ -12,6 +12,8 @@ import pytest
 from tests.conformance.departures import DEPARTURES
 from tests.conformance.drivers import JsonDriver, PythonDriver, outcome
 
+pytestmark = pytest.mark.every_store
+
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "queues.json").read_text(encoding="utf-8"))["scenarios"]
 each_scenario = pytest.mark.parametrize("scenario", RECORDED, ids=lambda scenario: scenario["name"])

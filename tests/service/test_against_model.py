@@ -4,12 +4,25 @@ import asyncio
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import batchfeed as bf
+from batchfeed.client.link import Cleanups, Link
+from batchfeed.client.patience import Retries
+from batchfeed.client.runtime import Tasks
 from batchfeed.errors import BatchfeedError
-from batchfeed.protocol import Fetch, Seat, Wait
+from batchfeed.protocol import Fetch, Seat, Wait, fresh_id
 from batchfeed.schema.batch import ConsumerSpec
+from batchfeed.service.registry import Service
+from batchfeed.stores.memory import MemoryStores
+from batchfeed.stores.valkey.stores import ValkeyStores
 from tests.conftest import LOCAL_KINDS
 from tests.support.model import Model
 
@@ -33,8 +46,9 @@ async def outcome(call):
 
 
 class QueueMachine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, stores):
         super().__init__()
+        self.stores, self.service = stores, None
         self.runner = asyncio.Runner()
         self.calls = []
         self.seat = None
@@ -44,8 +58,11 @@ class QueueMachine(RuleBasedStateMachine):
     )
     def create(self, kind, floor, room, seed):
         self.model = Model(kind, floor + room, floor, seed)
-        self.queue = LOCAL_KINDS[kind](COMPONENTS, capacity=floor + room, min_after_dequeue=floor, seed=seed)
-        self.backend = self.queue._link.backend
+        self.service = Service(self.stores)
+        self.runner.run(self.service.start())
+        spec = bf.QueueSpec(kind=kind, components=COMPONENTS, capacity=floor + room, min_after_dequeue=floor, seed=seed)
+        self.backend = self.runner.run(self.service.create_queue("model", fresh_id(), spec))
+        self.queue = bf.AsyncQueue(Link(self.backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
 
     def begin(self, call, expected):
         self.calls.append((self.runner.get_loop().create_task(outcome(call)), expected))
@@ -104,8 +121,16 @@ class QueueMachine(RuleBasedStateMachine):
         self.model.steps, self.seat = [], None
         self.model.advance()
 
+    async def until_all_are_parked(self):
+        lines = self.backend._offers, self.backend._demands
+        while self.backend._room._turn or sum(len(line.places) for line in lines) < sum(
+            not task.done() for task, _ in self.calls
+        ):
+            await asyncio.sleep(0)
+
     @invariant()
     def agrees(self):
+        self.runner.run(self.until_all_are_parked())
         info, model = self.runner.run(self.queue.info()), self.model
         held = [item for step in model.steps for item in step]
         assert (info.size, info.held, info.closed) == (len(model.ready), len(held), model.closed)
@@ -116,8 +141,18 @@ class QueueMachine(RuleBasedStateMachine):
         self.calls = [call for call in self.calls if not call[0].done()]
 
     def teardown(self):
+        if self.service:
+            self.runner.run(self.service.delete_container("model"))
+            self.runner.run(self.until_all_are_parked())
+            self.runner.run(self.service.aclose())
         self.runner.close()
 
 
-TestQueueMachine = QueueMachine.TestCase
-TestQueueMachine.settings = settings(max_examples=300, stateful_step_count=40)
+def test_in_memory():
+    options = settings(max_examples=300, stateful_step_count=40)
+    run_state_machine_as_test(lambda: QueueMachine(MemoryStores()), settings=options)
+
+
+def test_on_valkey(valkey):
+    options = settings(max_examples=80, stateful_step_count=40)
+    run_state_machine_as_test(lambda: QueueMachine(ValkeyStores(valkey.url)), settings=options)

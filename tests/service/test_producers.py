@@ -7,6 +7,8 @@ from batchfeed.protocol import Origin, Wait
 from batchfeed.records.convert import from_any
 from tests.support.staging import NUMBER, parked, xs
 
+pytestmark = pytest.mark.every_store
+
 
 async def send(queue, values, offset, producer="p"):
     backend = queue._link.backend

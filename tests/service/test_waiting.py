@@ -11,6 +11,8 @@ from batchfeed.protocol import Wait
 from batchfeed.service import waiting
 from tests.support.staging import NUMBER, parked, until_info, xs
 
+pytestmark = pytest.mark.every_store
+
 
 async def test_a_timeout_takes_nothing_and_says_what_was_missing(make):
     queue = await make(kind="random_shuffle", min_after_dequeue=10)

@@ -31,3 +31,8 @@ async def parked(queue, call):
 
 def xs(batch):
     return batch["x"].tolist()
+
+
+async def eventually(condition):
+    while not condition():
+        await asyncio.sleep(0.002)

@@ -21,8 +21,8 @@ _log = logging.getLogger("batchfeed")
 
 FAILURES = (exceptions.ValkeyError, OSError)
 _PAUSES = (0.0, 0.0, 0.02, 0.1, 0.3)
-_PASSING = (exceptions.ClusterDownError, exceptions.TryAgainError, exceptions.ReadOnlyError)
-_PASSING_WORDS = ("BUSY", "MISCONF", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
+# Errors that pass: a failover, a slot on the move, a slow script or a failing disk.
+_PASSING = ("CLUSTERDOWN", "TRYAGAIN", "MASTERDOWN", "UNBLOCKED", "NOREPLICAS", "BUSY", "MISCONF")
 
 
 class Script:
@@ -157,21 +157,18 @@ class Shards:
         first: list[Arguments] = []
         arguments = command.arguments
         for _ in _PAUSES:
-            if isinstance(reply, exceptions.AskError):
-                has_moved = isinstance(reply, exceptions.MovedError)
-                self._is_stale |= has_moved
-                node, first = (
-                    self._node(Host(reply.host or node.host.name, reply.port)),
-                    [] if has_moved else [("ASKING",)],
-                )
+            if isinstance(reply, exceptions.OutOfMemoryError) or not isinstance(reply, Exception):
+                return reply
+            code, *words = str(reply).split()
+            if code in ("ASK", "MOVED"):
+                name, _, port = words[1].rpartition(":")
+                node = self._node(Host(name or node.host.name, int(port)))
+                first = [("ASKING",)] if code == "ASK" else []
+                self._is_stale |= code == "MOVED"
             elif isinstance(reply, exceptions.NoScriptError) and command.script is not None:
                 arguments = ("EVAL", command.script.source, *arguments[2:])
-            elif isinstance(reply, _PASSING) or (
-                isinstance(reply, Exception) and str(reply).startswith(_PASSING_WORDS)
-            ):
+            elif code in _PASSING or isinstance(reply, exceptions.ReadOnlyError):
                 break
-            elif isinstance(reply, exceptions.OutOfMemoryError) or not isinstance(reply, Exception):
-                return reply
             else:
                 raise BatchfeedError(f"the store at {node.host} refused {arguments[0]}: {reply}")
             reply = (await node.send([*first, arguments], safe=safe, reply_bytes=reply_bytes))[-1]

@@ -1,0 +1,34 @@
+"""A trainer that speaks the consumer protocol itself."""
+
+from batchfeed.protocol import Fetch, Seat, Wait
+from batchfeed.schema.batch import ConsumerSpec, SavedState
+
+
+class Trainer:
+    def __init__(self, backend, name, **spec):
+        self.backend, self.name, self.spec = backend, name, ConsumerSpec(**{"batch_size": 2, **spec})
+
+    async def open(self):
+        self.generation = (await self.backend.open_consumer(self.name, self.spec, None)).generation
+        return self
+
+    async def fetch(self, step, rank=0, timeout=30, **options):
+        seat = Seat(self.name, self.generation, rank)
+        steps = await self.backend.fetch(seat, Fetch(step, **options), Wait(timeout))
+        return [records.ids.tolist() for _, records in steps]
+
+    async def ack(self, before, rank=0):
+        await self.backend.ack(Seat(self.name, self.generation, rank), before)
+
+    def state(self, step):
+        incarnation = self.backend.identity.incarnation
+        return SavedState(incarnation=incarnation, consumer=self.name, generation=self.generation, step=step)
+
+    async def resumed(self, state, rank=None, **spec):
+        new = Trainer(self.backend, self.name, **spec)
+        new.generation = (await self.backend.resume(self.name, state, new.spec, rank)).generation
+        return new
+
+
+def trainer(queue, name="c", **spec):
+    return Trainer(queue._link.backend, name, **spec).open()
