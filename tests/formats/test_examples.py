@@ -1,6 +1,8 @@
 import io
 import os
 import random
+from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,7 +126,15 @@ def test_a_value_that_no_list_can_hold_is_refused(value):
         bf.make_example({"x": value})
 
 
+def test_tensorflows_own_features_are_taken():
+    dtype = SimpleNamespace(name="int64", as_numpy_dtype=np.int64)
+    feature = namedtuple("FixedLenFeature", "shape dtype default_value")([2], dtype, [1, 2])
+    assert bf.parse_single_example(b"", {"x": feature})["x"].tolist() == [1, 2]
+
+
 def test_misuse_is_explained():
+    with pytest.raises(InvalidArgument, match="features.x: expected a feature whose kind is one of VarLenFeature"):
+        bf.parse_example([], {"x": {"dtype": "int64"}})
     with pytest.raises(InvalidArgument, match="parse_single"):
         bf.parse_example(b"\x0a\x00", VARIABLE)
     with pytest.raises(InvalidArgument, match="record 1: expected bytes"):

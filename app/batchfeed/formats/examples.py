@@ -102,7 +102,8 @@ def _tensor(name: str, feature: Feature, lists: Lists) -> Array | SparseTensor:
     shape = np.max([np.maximum(feature.decode.shape, 0), *(tensor.shape for tensor in tensors)], axis=0)
     batch = np.zeros((len(tensors), *shape), numpy_dtype(feature.decode.dtype))
     for row, tensor in enumerate(tensors):
-        batch[row, ...][(*(slice(size) for size in tensor.shape), ...)] = tensor
+        place: tuple[Any, ...] = (row, *map(slice, tensor.shape))
+        batch[place] = tensor
     return batch
 
 

@@ -33,7 +33,7 @@ def _given(**fields: Any) -> dict[str, Any]:
 
 
 def _type_name(dtype: object) -> object:
-    """TensorFlow's dtypes are taken too, so that an existing spec needs only its classes changed."""
+    """TensorFlow's dtypes are taken too."""
     return getattr(dtype, "name", dtype) if hasattr(dtype, "as_numpy_dtype") else dtype_name(dtype)
 
 
@@ -171,7 +171,23 @@ class FixedLenSequenceFeature(Spec):
 
 
 Feature = VarLenFeature | FixedLenFeature | FixedLenSequenceFeature
-Features = dict[Annotated[str, Field(strict=True)], Annotated[Feature, Field(discriminator="kind")]]
+_KINDS = ("VarLenFeature", "FixedLenFeature", "FixedLenSequenceFeature")
+
+
+def _with_kind(feature: Any) -> Any:
+    """TensorFlow's features, which are named tuples, are taken too."""
+    if isinstance(feature, Feature):
+        return feature
+    if isinstance(feature, tuple) and hasattr(feature, "_asdict"):
+        feature = {"kind": type(feature).__name__, **feature._asdict()}
+    if not isinstance(feature, Mapping) or feature.get("kind") not in _KINDS:
+        raise InvalidArgument(f"expected a feature whose kind is one of {', '.join(_KINDS)}; got {brief(feature)}")
+    return feature
+
+
+Features = dict[
+    Annotated[str, Field(strict=True)], Annotated[Feature, Field(discriminator="kind"), BeforeValidator(_with_kind)]
+]
 
 
 class FeatureSpec(Spec):
