@@ -110,7 +110,7 @@ class Recipe:
         for name in self._variable:
             pipeline = self._pipelines.get(name)
             if pipeline is None or pipeline.lengths_are_known(self.training):
-                maxlen = pipeline and pipeline.padding and pipeline.padding.maxlen
+                maxlen = pipeline.padding.maxlen if pipeline and pipeline.padding else None
                 lengths[name] = stored[name] if maxlen is None else np.minimum(stored[name], maxlen)
         return lengths
 

@@ -15,6 +15,7 @@ from batchfeed.schema.steps import Custom, RandomReverse, SequencePadding, Step,
 
 MAX_STEPS = 64
 MAX_WORKING_SIZE = 2**26
+_OUTCOMES_KEPT = 4096
 
 PreprocessingStep = Annotated[
     steps.Samplewise | steps.FeaturewiseZeroCenter | steps.FeaturewiseStdnorm | ZcaWhitening | steps.ImageNormalization
@@ -54,6 +55,7 @@ class Pipeline:
         self.augments = bool(augmentation)
         self._stages = list(_stages([*augmentation, *preprocessing]))
         self._first_preprocessing = len(augmentation)
+        self._outcomes: dict[tuple[bool, tuple[int, ...] | None], Outcome] = {}
         self.fitted = [stage for stage in self._stages if stage.statistic]
         self.padding = next((step for step in preprocessing if isinstance(step, SequencePadding)), None)
 
@@ -78,6 +80,15 @@ class Pipeline:
 
     def outcome(self, training: bool, shape: tuple[int, ...] | None = None, before: Stage | None = None) -> Outcome:
         """What becomes of a record of this shape, by default the declared one: in the end, or before a stage."""
+        if before is not None:
+            return self._follow(training, shape, before)
+        if (outcome := self._outcomes.get((training, shape))) is None:
+            outcome = self._follow(training, shape, None)
+            if len(self._outcomes) < _OUTCOMES_KEPT:
+                self._outcomes[training, shape] = outcome
+        return outcome
+
+    def _follow(self, training: bool, shape: tuple[int, ...] | None, before: Stage | None) -> Outcome:
         tensor, largest = self.stored if shape is None else Tensor(self.stored.dtype, shape), 0
         for stage in self.stages(training):
             if stage is before:

@@ -127,6 +127,7 @@ class QueueService(Intake, Dequeues, Observed):
     async def ack(self, seat: Seat, before: int | None) -> None:
         async with self._call(settle=False):
             await self._store.ack(seat, before)
+            self.meters.acked(seat, before)
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         async with self._call():

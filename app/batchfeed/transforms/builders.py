@@ -19,10 +19,12 @@ RecordShape = Sequence[int | None]
 End = Literal["pre", "post"]
 
 
-def _name_of(function: Any) -> str:
-    if not callable(function):
-        raise InvalidArgument(f"expected a function, got {brief(function)}")
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+def _custom(call: OnBatch | OnRecord, name: str = "", shape: RecordShape | None = None, dtype: Any = None) -> Custom:
+    if not callable(call.function):
+        raise InvalidArgument(f"expected a function, got {brief(call.function)}")
+    function = getattr(call.function, "func", call.function)  # A partial has no name of its own.
+    name = name or getattr(function, "__name__", type(function).__name__)
+    return Custom.parse({"name": name, "shape": shape, "dtype": dtype, "function": call})
 
 
 class _Builder:
@@ -50,7 +52,7 @@ class _Builder:
             if isinstance(method, Step):
                 yield method
             else:
-                yield Custom(name=_name_of(method), function=OnBatch(method, tuple(arguments or ())))
+                yield _custom(OnBatch(method, tuple(arguments or ())))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({[step.model_dump() for step in self]})"
@@ -65,7 +67,7 @@ class DataPreprocessing(_Builder):
         self, func: Callable[[Array], Any], *, shape: RecordShape | None = None, dtype: Any = None, name: str = ""
     ) -> Self:
         """`func(batch)` gets records of one shape along a first axis. Declare a `shape` or `dtype` that it changes."""
-        return self._add(Custom(name=name or _name_of(func), shape=shape, dtype=dtype, function=OnBatch(func)))
+        return self._add(_custom(OnBatch(func), name, shape, dtype))
 
     def add_samplewise_zero_center(self) -> Self:
         """Subtract the mean along the record's first axis."""
@@ -113,13 +115,13 @@ class ImagePreprocessing(DataPreprocessing):
 
     def add_crop_center(self, shape: Sequence[int]) -> Self:
         """Keep the middle (height, width)."""
-        return self._add(image_steps.CropCenter(shape=shape))
+        return self._add(image_steps.CropCenter.parse({"shape": shape}))
 
     def add_resize(
         self, shape: Sequence[int], interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     ) -> Self:
         """Stretch to (height, width)."""
-        return self._add(image_steps.Resize(shape=shape, interpolation=interpolation))
+        return self._add(image_steps.Resize.parse({"shape": shape, "interpolation": interpolation}))
 
     def add_blur(self, sigma: float = 1.0) -> Self:
         """A Gaussian blur over height and width."""
@@ -164,7 +166,7 @@ class DataAugmentation(_Builder):
         name: str = "",
     ) -> Self:
         """`func(record, random)` gets one record, and a generator that is seeded for it."""
-        return self._add(Custom(name=name or _name_of(func), shape=shape, dtype=dtype, function=OnRecord(func)))
+        return self._add(_custom(OnRecord(func), name, shape, dtype))
 
     def apply(self, records: Any, seed: int | None = None) -> Array:
         """A batch of the records, with no queue. Without a `seed`, every call makes other choices."""
@@ -176,7 +178,7 @@ class ImageAugmentation(DataAugmentation):
 
     def add_random_crop(self, crop_shape: Sequence[int], padding: int | None = None) -> Self:
         """Put `padding` zeros on every side, and crop (height, width) at a uniformly chosen place."""
-        return self._add(image_steps.RandomCrop(crop_shape=crop_shape, padding=0 if padding is None else padding))
+        return self._add(image_steps.RandomCrop.parse({"crop_shape": crop_shape, "padding": padding or 0}))
 
     def add_random_flip_leftright(self) -> Self:
         return self._add(image_steps.RandomFlip(method="random_flip_leftright"))
@@ -186,7 +188,7 @@ class ImageAugmentation(DataAugmentation):
 
     def add_random_90degrees_rotation(self, rotations: Sequence[int] = (0, 1, 2, 3)) -> Self:
         """Turn counter-clockwise by one of these numbers of quarters."""
-        return self._add(image_steps.RandomQuarterTurns(rotations=rotations))
+        return self._add(image_steps.RandomQuarterTurns.parse({"rotations": rotations}))
 
     def add_random_rotation(self, max_angle: float = 20.0) -> Self:
         """Rotate half the images, by up to `max_angle` degrees either way."""

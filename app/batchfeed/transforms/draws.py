@@ -1,6 +1,7 @@
 """Random choices as a function of the record's id, so that they are the same whoever makes them, in whatever batch."""
 
 import hashlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,24 +9,33 @@ import numpy as np
 from batchfeed.records.rows import Ints
 from batchfeed.schema import image_steps
 from batchfeed.schema.dtypes import Array
-from batchfeed.schema.steps import Custom, RandomReverse, Step
+from batchfeed.schema.steps import RandomReverse, Step
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = 0x9E3779B97F4A7C15
+_STRIDE = np.uint64(2 * _GOLDEN % 2**64)
+_ROUNDS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
+
+
+@lru_cache(maxsize=1024)
+def _start(key: str) -> Array:
+    digest = hashlib.blake2b(key.encode(errors="backslashreplace"), digest_size=8).digest()
+    start = int.from_bytes(digest, "little")
+    return np.array([[start], [(start + _GOLDEN) % 2**64]], np.uint64)
 
 
 def random_bits(key: str, ids: Ints) -> Array:
     """Two independent 64-bit words for each id: those at its place in the SplitMix64 stream that `key` starts."""
-    start = np.frombuffer(hashlib.blake2b(key.encode(), digest_size=8).digest(), "<u8")
-    places = 2 * ids.astype(np.uint64)[:, None] + np.arange(2, dtype=np.uint64)
-    bits = start + places * _GOLDEN
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits ^ (bits >> 31))
+    bits: Array = _start(key) + ids.astype(np.uint64) * _STRIDE
+    for shift, factor in _ROUNDS:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> 31
+    return bits.T
 
 
 def choose(step: Step, shape: tuple[int, ...], key: str, ids: Ints) -> Any:
     """Each record's choice for a step, given its shape. NaN leaves a record alone. None if the step has no choice."""
-    if not (isinstance(step, Custom) or step.method.startswith("random_")):
+    if not step.method.startswith(("random_", "custom")):
         return None
     bits = random_bits(key, ids)
     uniform = (bits >> 11) * 2.0**-53

@@ -28,19 +28,22 @@ def crop(images: Array, shape: tuple[int, int], padding: int, corners: Array) ->
     # With width and channels as one axis, each row of a crop is copied in one piece.
     depth = channels[0] if channels else 1
     windows = sliding_window_view(images.reshape(count, images.shape[1], -1), (shape[0], shape[1] * depth), (1, 2))
-    return windows[np.arange(count), corners[:, 0], corners[:, 1] * depth].reshape(count, *shape, *channels)
+    crops: Array = windows[np.arange(count), corners[:, 0], corners[:, 1] * depth]
+    return crops.reshape(count, *shape, *channels)
 
 
 def flip(batch: Array, axis: int, chosen: Array) -> Array:
     picked = batch[chosen]
     if axis == 2 and batch.ndim == 4 and batch.shape[3] <= 4:
-        # NumPy is slow over a short last axis, so each channel is mirrored as a plane.
-        mirrored = np.empty_like(picked)
+        # NumPy is slow over a short last axis, so each channel is mirrored as one long run of pixels. That also
+        # reverses the order of the rows and of the images, which the assignment puts right.
+        pixels = picked.reshape(-1, batch.shape[3])
+        mirrored = np.empty_like(pixels)
         for channel in range(batch.shape[3]):
-            mirrored[..., channel] = picked[:, :, ::-1, channel]
+            mirrored[:, channel] = pixels[::-1, channel]
+        batch[chosen] = mirrored.reshape(picked.shape)[::-1, ::-1]
     else:
-        mirrored = np.flip(picked, axis)
-    batch[chosen] = mirrored
+        batch[chosen] = np.flip(picked, axis)
     return batch
 
 

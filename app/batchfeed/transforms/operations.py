@@ -1,6 +1,5 @@
 """What each step does to records of one shape, which lie along a first axis and may be overwritten."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import converted
 from batchfeed.schema.steps import EPSILON, Step
 from batchfeed.transforms import images
+
+_LONG_ROW = 8192  # Shorter rows go through the buffer of a ufunc.
 
 
 def operate(step: Step, batch: Array, choices: Any, statistic: Any) -> Array:
@@ -46,7 +47,6 @@ def as_floats(batch: Array) -> Array:
 def _calculate(step: steps.Arithmetic, batch: Array, statistic: Any) -> Array:
     if not batch.size:
         return batch
-    flat = batch.reshape(len(batch), -1)
     match step:
         case steps.ImageNormalization():
             batch /= 255
@@ -57,21 +57,25 @@ def _calculate(step: steps.Arithmetic, batch: Array, statistic: Any) -> Array:
             else:
                 batch /= (batch.std(axes, np.float64, keepdims=True) + EPSILON).astype(batch.dtype)
         case steps.FeaturewiseZeroCenter():
-            flat -= _spread(np.asarray(statistic, batch.dtype), batch.shape[1:])
+            _broadcast(np.subtract, batch, np.asarray(statistic, batch.dtype))
         case steps.FeaturewiseStdnorm():
-            flat /= _spread(np.asarray(statistic, batch.dtype) + EPSILON, batch.shape[1:])
+            _broadcast(np.divide, batch, np.asarray(statistic, batch.dtype) + EPSILON)
         case steps.ZcaWhitening():
-            return np.asarray(flat @ np.asarray(statistic, batch.dtype)).reshape(batch.shape)
+            return np.asarray(batch.reshape(len(batch), -1) @ np.asarray(statistic, batch.dtype)).reshape(batch.shape)
     return batch
 
 
-def _spread(statistic: Array, shape: tuple[int, ...]) -> Array:
-    """A statistic over a whole flat record, since broadcasting along a few channels is several times slower."""
-    if statistic.size == 1:
-        return statistic.reshape(())
-    if statistic.shape == shape[-statistic.ndim :]:
-        return np.tile(statistic.ravel(), math.prod(shape[: -statistic.ndim]))
-    return np.broadcast_to(statistic, shape).ravel()
+def _broadcast(operation: np.ufunc, batch: Array, statistic: Array) -> None:
+    """In place. NumPy is several times faster if the statistic is first repeated into a long row."""
+    if statistic.size == 1 or statistic.shape != batch.shape[-statistic.ndim :]:
+        operation(batch, statistic, out=batch)
+        return
+    flat, row = batch.reshape(-1), statistic.ravel()
+    while len(row) < _LONG_ROW and 8 * len(row) <= len(flat):
+        row = np.concatenate([row] * 8)
+    rest = len(flat) % len(row)
+    for part, operand in ((flat[rest:].reshape(-1, len(row)), row), (flat[:rest], row[:rest])):
+        operation(part, operand, out=part)
 
 
 def _truncate(step: steps.SequencePadding, batch: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import Ints
+from batchfeed.records.rows import Ints, Rows, as_bytes
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array
@@ -67,9 +67,11 @@ def shapes_of(column: Column) -> tuple[list[tuple[int, ...]], Ints]:
 def transformed_bytes(column: Column, training: bool) -> int:
     """The size of a column after its pipeline, worked out from its shapes."""
     assert column.form.pipeline is not None
+    if not (delivered := column.form.delivered(training)).variable_axes:
+        return len(column.lengths) * delivered.fixed_elements * delivered.dtype.itemsize
     shapes, which = shapes_of(column)
     sizes = [abs(math.prod(column.form.pipeline.outcome(training, shape).tensor.shape)) for shape in shapes]
-    return int(np.array(sizes, np.int64)[which].sum()) * column.form.delivered(training).dtype.itemsize
+    return int(np.array(sizes, np.int64)[which].sum()) * delivered.dtype.itemsize
 
 
 def flow(
@@ -79,14 +81,14 @@ def flow(
     form, pipeline = column.form, column.form.pipeline
     assert pipeline is not None
     stages = [stage for stage in pipeline.stages(training) if until is None or stage.number < until.number]
+    unchecked = not pipeline.lengths_are_known(training)
     for groups in _runs(column, training):
-        dtype = form.dtype_name
         for stage in stages:
-            if not pipeline.lengths_are_known(training):
-                _check_shapes(stage, form, Tensor(dtype, ()), groups, ids)
-            parts = [_through(stage, form, Tensor(dtype, g.values.shape[1:]), g, ids, constants) for g in groups]
-            dtype = stage.step.output(Tensor(dtype, groups[0].values.shape[1:])).dtype
-            groups = _merged(part for group_parts in parts for part in group_parts)
+            if unchecked:
+                _check_shapes(stage, form, pipeline.outcome(training, before=stage).tensor, groups, ids)
+            groups = _merged(
+                part for group in groups for part in _through(stage, form, training, group, ids, constants)
+            )
         yield from groups
 
 
@@ -101,16 +103,17 @@ def _check_shapes(stage: Stage, form: Form, tensor: Tensor, groups: Sequence[Gro
             raise InvalidArgument(f"{where}: {error}", component=form.name, ids=own) from None
 
 
-def _through(stage: Stage, form: Form, tensor: Tensor, group: Group, ids: Ints, constants: Constants) -> list[Group]:
+def _through(stage: Stage, form: Form, training: bool, group: Group, ids: Ints, constants: Constants) -> list[Group]:
     step, own = stage.step, ids[group.rows]
-    choices = choose(step, tensor.shape, f"{constants.key}:{form.name}:{stage.number}", own)
+    shape = group.values.shape[1:]
+    choices = choose(step, shape, f"{constants.key}:{form.name}:{stage.number}", own)
     if isinstance(step, Custom):
+        assert form.pipeline is not None
+        tensor = form.pipeline.outcome(training, before=stage).tensor._replace(shape=shape)
         values = custom.call(step, form.name, group.values, step.output(tensor), choices, own)
         return [Group(group.rows[row : row + 1], value[None].copy()) for row, value in enumerate(values)]
-    if stage.statistic:
-        statistic = constants.statistics[form.name][stage.statistic]
-    else:
-        statistic = step.statistic and getattr(step, step.statistic)
+    given = getattr(step, step.statistic) if step.statistic else None
+    statistic = constants.statistics[form.name][stage.statistic] if stage.statistic else given
     with np.errstate(all="ignore"):  # NaN and infinity are data, and pass through.
         return [Group(group.rows, operate(step, group.values, choices, statistic))]
 
@@ -150,9 +153,12 @@ def _joined(groups: Sequence[Group]) -> Group:
 
 def _column_of(form: Form, groups: Sequence[Group], count: int) -> Column:
     if groups and not form.variable_axes:
-        return to_column(form, _merged(groups)[0].values)
-    values: list[Array | None] = [None] * count
+        values = _merged(groups)[0].values
+        if form.is_string:
+            return to_column(form, values)
+        return Column(form, np.empty((count, 0), np.int64), Rows(np.full(count, values[0].nbytes), as_bytes(values)))
+    arrays: list[Array | None] = [None] * count
     for group in groups:
         for place, row in enumerate(group.rows.tolist()):
-            values[row] = group.values[place, ...]
-    return to_column(form, values)
+            arrays[row] = group.values[place, ...]
+    return to_column(form, arrays)
