@@ -223,8 +223,10 @@ def test_large_json_is_parsed_by_a_child_that_ends_with_the_server(own_server):
     assert not worker.is_running()
 
 
-async def test_a_workers_death_costs_one_call():
-    workers = Workers()
+async def test_a_worker_that_runs_out_of_memory_or_dies_costs_one_call():
+    workers = Workers(2**27)
+    with pytest.raises(ResourceExhausted, match="out of memory"):
+        await workers.run(exec, "import signal; large = b'x' * 2**27; signal.pause()", {})
     with pytest.raises(ResourceExhausted, match="out of memory"):
         await workers.run(os._exit, 9)
     assert await workers.run(os.getppid) == os.getpid()

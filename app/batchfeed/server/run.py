@@ -41,6 +41,7 @@ _KEEP_ALIVE_SECONDS = 120
 _GRACE_SECONDS = 0.7
 # Connections may take this share of the open files. The rest is for journals, sources and the store.
 _CONNECTIONS_SHARE = 0.9
+_LEAST_WORKER_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Server(uvicorn.Server):
         max_memory = settings.max_memory or available_memory() // 2
         self.service = Service(_stores(settings, max_memory), limits)
         self.allowance = BodyAllowance(max(SMALLEST_ALLOWANCE, max_memory // 4))
-        self.workers = Workers()
+        self.workers = Workers(max(_LEAST_WORKER_BYTES, available_memory() // 4))
         data_root = DataRoot(settings.data_root)
         self.sources = Sources(self.service, data_root)
         super().__init__(

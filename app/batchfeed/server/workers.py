@@ -17,11 +17,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from batchfeed.errors import BatchfeedError, ResourceExhausted, Unavailable
 
 # At least two, so that one huge body does not hold up all the others.
 MAX_WORKERS = max(2, min(8, (os.cpu_count() or 1) // 2))
 IDLE_SECONDS = 60.0
+_WATCH_SECONDS = 0.1
 
 Result = TypeVar("Result")
 
@@ -43,6 +46,14 @@ class _Worker:
         self.process.stdin.flush()
         return pickle.load(self.process.stdout)
 
+    async def keep_within(self, memory: int) -> None:
+        """Not by a resource limit, since orjson hangs when an allocation fails."""
+        with suppress(psutil.Error):
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                if psutil.Process(self.process.pid).memory_info().rss > memory:
+                    self.process.kill()
+
     def end(self) -> None:
         self.process.kill()
         with suppress(OSError), self.process:
@@ -50,9 +61,10 @@ class _Worker:
 
 
 class Workers:
-    """Started when needed, and ended when idle."""
+    """Started when needed, and ended when idle or when one takes more than `memory` bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
         self._threads = ThreadPoolExecutor(MAX_WORKERS, "batchfeed-worker")
         self._seats = asyncio.Semaphore(MAX_WORKERS)
         self._idle: dict[_Worker, asyncio.TimerHandle] = {}
@@ -67,6 +79,7 @@ class Workers:
                 raise self._failure()
             worker = self._take()
             self._busy.add(worker)
+            watch = loop.create_task(worker.keep_within(self._memory))
             try:
                 outcome: Result | Exception = await loop.run_in_executor(
                     self._threads, worker.call, function, arguments
@@ -78,6 +91,7 @@ class Workers:
                     raise self._failure() from None
                 raise
             finally:
+                watch.cancel()
                 self._busy.remove(worker)
             self._idle[worker] = loop.call_later(IDLE_SECONDS, self._retire, worker)
         if isinstance(outcome, Exception):

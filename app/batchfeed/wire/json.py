@@ -90,7 +90,7 @@ def _parse(text: bytes, limits: Limits, line: int | None = None) -> Any:
 
 def _hint(text: bytes, error: orjson.JSONDecodeError, line: int | None) -> str:
     if error.msg.startswith("unexpected content after"):
-        return f"; send one record a line as {LINES_MEDIA_TYPE}, and with curl's --data-binary, since -d drops newlines"
+        return f"; to enqueue one record a line, use {LINES_MEDIA_TYPE} and curl's --data-binary (-d drops newlines)"
     if line is not None and error.msg.startswith("unexpected end"):
         return f'; each line must be a whole record, or else send {{"records": [...]}} as {MEDIA_TYPE}'
     return '; write non-finite floats as "nan", "inf" and "-inf"' if b"NaN" in text or b"Infinity" in text else ""
