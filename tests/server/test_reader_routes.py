@@ -24,6 +24,7 @@ def test_a_reader_over_plain_http(http, create, container):
     assert call("POST", "/read", query="queue=q&timeout=0").problem == (408, "deadline_exceeded")
     assert call("POST", "/read", query="queue=absent").problem == (404, "not_found")
     assert call("POST", "/reset").json["num_records_produced"] == 0
+    assert call("POST", "/restore", {"spec": [1]}).problem == (400, "invalid_argument")
     assert call("POST", "/restore", state).json["num_records_produced"] == 1
     assert [reader["name"] for reader in http("GET", f"/v1/readers?container={container}").json["readers"]] == ["r"]
     assert [call("DELETE").status for _ in range(2)] == [204, 404]

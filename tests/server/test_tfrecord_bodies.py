@@ -42,3 +42,8 @@ def test_a_bomb_of_sound_records_is_refused(http):
     http("PUT", "q", {"features": FEATURES})
     bomb = gzip.compress(body({"unused": bytes(2**22)})) * 200
     assert http("POST", "q/enqueue", bomb, **TFRECORD).problem == (413, "too_large")
+
+
+def test_empty_examples_cannot_fill_a_wide_queue_with_nothing(http):
+    http("PUT", "q", {"features": {f"f{n}": FEATURES["ids"] for n in range(500)}})
+    assert http("POST", "q/enqueue", frame(b"") * 50_000, **TFRECORD).problem == (413, "too_large")

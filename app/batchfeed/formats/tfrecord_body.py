@@ -9,7 +9,7 @@ from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.formats.example_records import ExampleDecoder, renumbered
 from batchfeed.formats.streams import open_stream
 from batchfeed.formats.tfrecord import tfrecord_chunks
-from batchfeed.records.records import Column, Records
+from batchfeed.records.records import SIZE_BYTES, Column, Records
 from batchfeed.records.rows import Bytes, Rows
 from batchfeed.schema.limits import Limits
 from batchfeed.schema.queue import QueueSpec
@@ -30,6 +30,8 @@ def read_tfrecord_body(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
         for chunk in tfrecord_chunks(stream, max_record_bytes=min(room, limits.record_bytes)):
             if chunk.end.index > limits.batch_records:
                 raise limits.too_large("batch_records", f"the body has {chunk.end.index} records or more")
+            # Even an empty value takes room for its size.
+            _check_growth(chunk.end.index * len(spec.components) * SIZE_BYTES, body, room)
             try:
                 parts.append(decoder.decode(chunk.values))
             except InvalidArgument as error:
@@ -37,10 +39,14 @@ def read_tfrecord_body(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
                     raise
                 error.details["offset"] = chunk.offsets[error.details["record"]]
                 raise renumbered(error, chunk.first + error.details["record"]) from None
-            nbytes += parts[-1].nbytes + sum(column.lengths.nbytes for column in parts[-1].columns)
-            if max(nbytes, chunk.end.offset) > room:
-                raise TooLarge(f"the body's {len(body)} bytes unpack to over {room}; send it in parts")
+            nbytes += parts[-1].nbytes
+            _check_growth(max(nbytes, chunk.end.offset), body, room)
     return _joined(parts or [decoder.decode([])])
+
+
+def _check_growth(nbytes: int, body: Bytes, room: int) -> None:
+    if nbytes > room:
+        raise TooLarge(f"the body's {len(body)} bytes unpack to over {room}; send it in parts")
 
 
 def _joined(parts: Sequence[Records]) -> Records:

@@ -1,5 +1,6 @@
 """A reader's spec, its saved state, and what it tells of itself."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -44,7 +45,9 @@ class ReaderSpec(Spec):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_tensorflow_spelling(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def _read_tensorflow_spelling(cls, fields: Any) -> Any:
+        if not isinstance(fields, Mapping):
+            return fields
         fields = dict(fields)
         if (encoding := fields.pop("encoding", None)) is not None:
             if fields.get("compression") is not None:
