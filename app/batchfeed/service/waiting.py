@@ -7,7 +7,7 @@ as far as it can before the other line moves; seeded orders depend on that.
 
 import asyncio
 import time
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class _Absence:
 class Line(Generic[Want]):
     places: list["Place[Want]"] = field(default_factory=list)
     absent: dict[str, _Absence] = field(default_factory=dict)
+    expired: set["Place[Want]"] = field(default_factory=set)
     # Something has changed since the head last tried.
     due: bool = False
     waits: WaitClock = field(default_factory=WaitClock)
@@ -59,7 +60,6 @@ class Place(Generic[Want]):
         self.since = since
         self.line = line
         self.lingering = False
-        self.expired = False
         self.timed_out = False
         self.will_return = False
         self.waiter = wait.waiter
@@ -74,7 +74,8 @@ class Place(Generic[Want]):
 
     @property
     def ahead(self) -> int:
-        return self.line.places.index(self)
+        places = self.line.places
+        return places.index(self, bisect_left(places, self.ticket, key=lambda place: place.ticket))
 
     async def turn(self) -> bool:
         """Wait for a turn; calling again says that the last one was of no use. False if timed out or dismissed."""
@@ -89,7 +90,7 @@ class Place(Generic[Want]):
                 self._tried = True
                 return True
             # While its line is moving, a caller is only waiting for those before it to run, which is no timeout.
-            if self.expired and not self._room.is_moving(self.line):
+            if self in self.line.expired and not self._room.is_moving(self.line):
                 self.timed_out = True
                 return False
             await self._sleep()
@@ -125,7 +126,7 @@ class Place(Generic[Want]):
         await self._wakeup
 
     def _expire(self) -> None:
-        self.expired = True
+        self.line.expired.add(self)
         self.wake()
 
     async def _watch(self, abandoned: Callable[[], Awaitable[None]]) -> None:
@@ -162,7 +163,8 @@ class WaitingRoom:
             yield place
         finally:
             place.disarm()
-            line.places.remove(place)
+            del line.places[place.ahead]
+            line.expired.discard(place)
             if (place.will_return or (place.timed_out and wait.keep_place)) and wait.waiter is not None:
                 self._keep(line, wait.waiter, absence)
             if self._turn is place:
@@ -217,10 +219,9 @@ class WaitingRoom:
 
     def give_up_turn(self, place: Place[Any]) -> None:
         self._turn = None
-        for other in place.line.places:
-            if other.expired:
-                other.timed_out = True
-                other.wake()
+        for other in sorted(place.line.expired, key=lambda other: other.ticket):
+            other.timed_out = True
+            other.wake()
         self._pass_turn()
 
     def _pass_turn(self) -> None:
