@@ -18,26 +18,30 @@ Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 
 class Limits(Spec):
-    body_bytes: Size = Field(ByteSize(512 * MIB), description="An enqueue's body")
-    chunked_body_bytes: Size = Field(ByteSize(16 * MIB), description="An enqueue's body without a Content-Length")
-    document_bytes: Size = Field(ByteSize(4 * MIB), description="Any other body")
-    record_bytes: Size = Field(ByteSize(500 * MIB), description="One record")
-    batch_bytes: Size = Field(ByteSize(2 * GIB), description="A batch after padding, packing or transforms")
-    batch_records: Many = Field(2**20, description="n, or a batch size")
-    header_bytes: Size = Field(ByteSize(64 * KIB), description="A request's URL and headers")
-    json_depth: int = Field(64, ge=1, le=_PARSER_DEPTH, description="Nesting of JSON arrays and objects")
-    components: int = Field(_FORMAT_COMPONENTS, ge=1, le=_FORMAT_COMPONENTS, description="Components of a queue")
-    rank: int = Field(_FORMAT_RANK, ge=1, le=_FORMAT_RANK, description="Axes of a record's tensor")
-    queues: Many = Field(10_000, description="Queues of the server")
-    readers: Many = Field(1_000, description="Readers of a container")
-    sources: Many = Field(1_000, description="Sources of a container")
-    consumers: Many = Field(10_000, description="Consumers of a queue")
-    waiters: Many = Field(10_000, description="Calls that wait on one route of a queue or reader")
-    connections: Many = Field(50_000, description="Open connections")
-    header_seconds: Seconds = Field(20, description="Time to send a request's URL and headers")
-    silence_seconds: Seconds = Field(20, description="Silence in the middle of a body")
-    upload_bytes_per_second: Size = Field(ByteSize(8 * KIB), description="The least mean speed of a body")
-    unread_seconds: Seconds = Field(600, description="Time for which a caller may leave its answer unread")
+    body_bytes: Size = Field(default=ByteSize(512 * MIB), description="An enqueue's body")
+    chunked_body_bytes: Size = Field(
+        default=ByteSize(16 * MIB), description="An enqueue's body without a Content-Length"
+    )
+    document_bytes: Size = Field(default=ByteSize(4 * MIB), description="Any other body")
+    record_bytes: Size = Field(default=ByteSize(500 * MIB), description="One record")
+    batch_bytes: Size = Field(default=ByteSize(2 * GIB), description="A batch after padding, packing or transforms")
+    batch_records: Many = Field(default=2**20, description="n, or a batch size")
+    header_bytes: Size = Field(default=ByteSize(64 * KIB), description="A request's URL and headers")
+    json_depth: int = Field(default=64, ge=1, le=_PARSER_DEPTH, description="Nesting of JSON arrays and objects")
+    components: int = Field(
+        default=_FORMAT_COMPONENTS, ge=1, le=_FORMAT_COMPONENTS, description="Components of a queue"
+    )
+    rank: int = Field(default=_FORMAT_RANK, ge=1, le=_FORMAT_RANK, description="Axes of a record's tensor")
+    queues: Many = Field(default=10_000, description="Queues of the server")
+    readers: Many = Field(default=1_000, description="Readers of a container")
+    sources: Many = Field(default=1_000, description="Sources of a container")
+    consumers: Many = Field(default=10_000, description="Consumers of a queue")
+    waiters: Many = Field(default=10_000, description="Calls that wait on one route of a queue or reader")
+    connections: Many = Field(default=50_000, description="Open connections")
+    header_seconds: Seconds = Field(default=20, description="Time to send a request's URL and headers")
+    silence_seconds: Seconds = Field(default=20, description="Silence in the middle of a body")
+    upload_bytes_per_second: Size = Field(default=ByteSize(8 * KIB), description="The least mean speed of a body")
+    unread_seconds: Seconds = Field(default=600, description="Time for which a caller may leave its answer unread")
 
     @classmethod
     def from_settings(cls, settings: Iterable[str]) -> Self:
