@@ -27,8 +27,6 @@ from batchfeed.records.rows import offsets_of
 from batchfeed.schema.base import brief
 from batchfeed.schema.reader import MAX_RECORD_BYTES, ReaderSpec
 
-__all__ = ["TFRecordWriter", "looks_like_tfrecord", "read_tfrecords", "tfrecord_chunks"]
-
 _MAX_KNOWN_HEADERS = 2**16
 _SUFFIXES = {".gz": "GZIP", ".gzip": "GZIP", ".z": "ZLIB", ".zz": "ZLIB", ".zlib": "ZLIB"}
 
