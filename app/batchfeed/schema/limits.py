@@ -56,7 +56,7 @@ class Limits(Spec):
                 )
             fields[name] = value
         try:
-            return cls(**fields)
+            return cls.parse(fields)
         except InvalidArgument as error:
             raise InvalidArgument(f"--limit {error}") from None
 
