@@ -20,6 +20,7 @@ class Cursor:
         self.skipped = 0
         self.failure: Exception | None = None
         self.asked_at: float | None = None  # Since when the trainer has been waiting.
+        self.parked_until = 0.0  # While a fetch waits on the server, that keeps the lease alive.
         self.auto_ack = auto_ack
         self._prefetch = prefetch
         self._ready: deque[tuple[int, Records]] = deque()

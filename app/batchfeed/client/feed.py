@@ -104,7 +104,11 @@ class Feed:
                 fetch = cursor.next_fetch()
                 waited = time.monotonic() - cursor.asked_at if cursor.is_starved and cursor.asked_at else 0.0
             left = max(0.0, self._timeout - waited)
-            wait = long_wait.poll(left)
+            idle = not fetch.prefetch and fetch.ack_before == fetch.step
+            wait = long_wait.poll(left, lazy=idle)
+            # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
+            if idle and isinstance(self._link.runtime, Threads):
+                cursor.parked_until = time.monotonic() + (wait.timeout or 0)
             try:
                 steps = await self._link.retries.run(
                     partial(self._finisher.fetch, cursor.seat, fetch, wait), Deadline(left)
@@ -118,6 +122,8 @@ class Feed:
                     cursor.failed(fetch, error)
             else:
                 self._received(fetch, steps)
+            finally:
+                cursor.parked_until = 0.0
             return
 
     def _received(self, fetch: Fetch, steps: Steps) -> None:
@@ -161,5 +167,6 @@ async def keep_alive(backend: QueueBackend, cursor: Cursor, lease: float) -> Non
     """Renew a lease for ever. It runs on a thread of its own."""
     while True:
         await Threads().sleep(lease / 4)
-        with suppress(BatchfeedError):
-            await backend.ack(cursor.seat, None)
+        if time.monotonic() >= cursor.parked_until:
+            with suppress(BatchfeedError):
+                await backend.ack(cursor.seat, None)

@@ -1,8 +1,8 @@
 """What all calls on one queue share: its store, its two lines of waiters, and the reasons why they wait."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Set
+from contextlib import asynccontextmanager, contextmanager
 
 from batchfeed.errors import (
     BatchfeedError,
@@ -20,6 +20,7 @@ from batchfeed.service.waiting import Line, Place, WaitingRoom
 from batchfeed.stores.base import Listeners, Status, Store, Undone
 
 MAX_ERROR_LENGTH = 2000
+_CROWD, _CROWD_SECONDS = 100, 5.0
 
 
 class QueueCalls:
@@ -33,6 +34,8 @@ class QueueCalls:
         self._room = WaitingRoom(self._offers, self._demands)
         self.meters = Meters(self.forms, self._demands.waits, self._offers.waits)
         self.leases = LeaseTimer(store, self._waiting_consumers)
+        self._fetches: dict[str, list[Place[Demand]]] = {}
+        self._roster: reasons.Roster | None = None
         self._refusal: Callable[[], BatchfeedError] | None = None
         store.listeners = Listeners(
             changed=self._room.changed,
@@ -73,16 +76,30 @@ class QueueCalls:
             raise
         await self._store.sync()
 
+    @contextmanager
+    def _as_fetch(self, consumer: str, place: Place[Demand]) -> Iterator[None]:
+        """Waiting fetches are also kept by consumer, so that none of them has to walk a long line."""
+        self._fetches.setdefault(consumer, []).append(place)
+        try:
+            yield
+        finally:
+            self._fetches[consumer].remove(place)
+            if not self._fetches[consumer]:
+                del self._fetches[consumer]
+
     def _send_back_fetches(self, consumer: str) -> None:
         """The consumer has changed, so its waiting ranks look again, wherever they are in line."""
-        for place in self._demands.places:
-            if place.want.seat is not None and place.want.seat.consumer == consumer:
-                place.dismiss()
+        for place in self._fetches.get(consumer, ()):
+            place.dismiss()
 
-    def _waiting_consumers(self) -> set[str]:
-        return {place.want.seat.consumer for place in self._demands.places if place.want.seat is not None}
+    def _waiting_consumers(self) -> Set[str]:
+        return self._fetches.keys()
 
     async def _reason(self, place: Place[Offer] | Place[Demand]) -> str:
+        """A status describes every consumer, so the timeouts of a crowd share one."""
+        roster = self._roster
+        if roster and len(self._fetches) >= _CROWD and time.monotonic() - roster.since < _CROWD_SECONDS:
+            return self._describe(roster.status, place, place.ahead).reason
         return self._describe(await self._store.status(bool(self._offers)), place, place.ahead).reason
 
     def _describe(self, status: Status, place: Place[Offer] | Place[Demand], ahead: int) -> WaiterInfo:
@@ -90,7 +107,9 @@ class QueueCalls:
         if isinstance(want, Offer):
             reason = reasons.why_offer_waits(spec, status, want, ahead)
             return WaiterInfo(operation="enqueue", id=want.producer, seconds=seconds, reason=reason)
-        reason = reasons.why_demand_waits(spec, status, want, ahead)
+        if self._roster is None or self._roster.status is not status:
+            self._roster = reasons.Roster(status)
+        reason = reasons.why_demand_waits(spec, self._roster, want, ahead)
         if want.seat is None:
             return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
         return WaiterInfo(operation="fetch", id=want.seat.consumer, seconds=seconds, reason=reason)

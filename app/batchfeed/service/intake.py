@@ -1,5 +1,6 @@
 """The producers' half of a queue."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
@@ -20,6 +21,8 @@ from batchfeed.service.reasons import Offer
 from batchfeed.service.waiting import KEEP_PLACE_SECONDS, CallerLeft, Place
 from batchfeed.stores.base import Undone
 from batchfeed.transforms.checks import check_records
+
+_PIECE_BYTES, _PIECE_RECORDS = 16 * 2**20, 2**14
 
 
 class Intake(QueueCalls):
@@ -83,7 +86,7 @@ class Intake(QueueCalls):
     ) -> None:
         with self._room.join(self._offers, offer, wait) as place:
             while await self._next_turn(place, wait):
-                await self._append(offer, records, origin, waiter)
+                await self._append_in_pieces(offer, records, origin, waiter)
                 if offer.done == offer.count:
                     place.will_return = wait.more
                     return
@@ -95,6 +98,19 @@ class Intake(QueueCalls):
             raise PartlyAccepted(f"timed out after {offer.accepted} of {offer.count} records went in: {reason}")
         raise DeadlineExceeded(f"timed out: {reason}")
 
+    async def _append_in_pieces(self, offer: Offer, records: Records, origin: Origin | None, waiter: str) -> None:
+        """Storing a large enqueue takes long, so other queues are served in between. This one's turn is kept."""
+        for piece in records.slice(offer.done, offer.count).split(_PIECE_BYTES, _PIECE_RECORDS):
+            end = offer.done + len(piece)
+            await self._append(offer, piece, origin, waiter)
+            if offer.done < end or end == offer.count:
+                return
+            await self._store.sync()
+            offer.safe = offer.accepted, offer.skipped
+            await asyncio.sleep(0)
+            if self._refusal is not None:
+                raise self._refusal()
+
     async def _next_turn(self, place: Place[Offer], wait: Wait) -> bool:
         try:
             return await place.turn()
@@ -104,9 +120,10 @@ class Intake(QueueCalls):
             raise
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, waiter: str | None) -> None:
+        """`records` go on from where the offer has got to."""
         rest = replace(origin, offset=origin.offset + offer.done) if origin else None
-        appended = await self._store.append(records.slice(offer.done, offer.count), rest, waiter)
-        self.meters.enqueued(records, offer.done + appended.skipped, appended.accepted, offer.producer)
+        appended = await self._store.append(records, rest, waiter)
+        self.meters.enqueued(records, appended.skipped, appended.accepted, offer.producer)
         offer.next_offset = appended.next_offset
         offer.accepted += appended.accepted
         offer.skipped += appended.skipped

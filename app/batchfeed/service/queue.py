@@ -111,7 +111,8 @@ class QueueService(Intake, Dequeues, Observed):
     async def _deal_in_turn(self, spec: ConsumerSpec, demand: Demand, fetch: Fetch, wait: Wait) -> None:
         seat = demand.seat
         assert seat is not None
-        with self._room.join(self._demands, demand, wait, LINGER_SECONDS if spec.is_length_aware else 0) as place:
+        linger = LINGER_SECONDS if spec.is_length_aware else 0
+        with self._room.join(self._demands, demand, wait, linger) as place, self._as_fetch(seat.consumer, place):
             self._room.changed(self._demands)  # With this trainer waiting too, the head may be stalled.
             while await place.turn():
                 now = Circumstances(bool(self._offers), len(self._waiting_consumers()) - 1, not place.lingering)

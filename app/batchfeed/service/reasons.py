@@ -1,5 +1,6 @@
 """Why a caller is waiting, in one sentence, and whether anything can end the wait."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -38,6 +39,17 @@ class Demand:
     fit: Fitter | None = None  # If it came before the queue had its statistics.
 
 
+class Roster:
+    """A status with its consumers looked through once, since a thousand waiters may each need a reason from it."""
+
+    def __init__(self, status: Status) -> None:
+        self.status = status
+        self.since = time.monotonic()
+        self.by_id = {each.id: each for each in status.consumers}
+        self.may_return = [each for each in status.consumers if each.held and each.spec.lease][:4]
+        self.largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
+
+
 def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -> str:
     parts = [f"wanted room for {offer.count - offer.done} records"]
     if status.ready >= record_limit(spec):
@@ -49,9 +61,10 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
     return "; ".join(parts + _ahead(ahead))
 
 
-def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int) -> str:
+def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int) -> str:
+    status, largest = roster.status, roster.largest
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
-    own = next((each for each in status.consumers if demand.seat and each.id == demand.seat.consumer), None)
+    own = roster.by_id.get(demand.seat.consumer) if demand.seat else None
     wanted = (own and _step_in_tokens(own.spec)) or demand.count
     what = f"wanted {wanted}{floor}"
     if (fit := demand.fit) is not None and not fit.is_fitted:
@@ -66,7 +79,7 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
         parts.append(f"{own.gathered} gathered")
     if status.closed:
         parts.append("the queue is closed")
-        for each in [each for each in status.consumers if each.held and each.spec.lease and each is not own][:3]:
+        for each in [each for each in roster.may_return if each is not own][:3]:
             parts.append(f"{each.held} records may yet come back from consumer {each.id!r}, whose stream is open")
     elif (last := status.last_enqueue) is None:
         parts.append("no enqueue since the server started" if status.counters.enqueued else "no enqueue yet")
@@ -78,8 +91,7 @@ def why_demand_waits(spec: QueueSpec, status: Status, demand: Demand, ahead: int
     if status.full:
         parts.append(f"{status.full.setting} is reached, with {status.held} records held")
     parts += _rank_behind(status, own) if own else []
-    largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
-    for consumer in status.consumers:
+    for consumer in filter(None, [own] if own is largest else [own, largest]):
         uneven = consumer is own and max(consumer.acked) > consumer.step
         if uneven or (consumer is largest and consumer.step < consumer.next_step):
             rank = consumer.acked.index(consumer.step)
