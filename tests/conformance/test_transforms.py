@@ -77,8 +77,11 @@ async def test_preprocessing_with_no_queue(case):
 
 @cases("augmentation")
 async def test_augmentation(case, monkeypatch):
-    def recorded(step, shape, key, ids):
+    def recorded(step, key, ids):
         draws = next((each["draws"] for each in case["steps"] if each["method"] == step.method), None)
+        if step.method == "random_crop":  # Its choice is a part of the places that there are.
+            places = np.array(case["input"]["shape"][1:3]) + 2 * step.padding - step.crop_shape + 1
+            return ((np.array(draws) + 0.5) / places)[ids]
         return draws and np.array([np.nan if draw is None else draw for draw in draws])[ids]
 
     async def deliver():

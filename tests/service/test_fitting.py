@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from batchfeed.protocol import Wait
 from batchfeed.service import fitter
 from batchfeed.service.queue import QueueService
 from tests.support.inputs import centred, cifar, drain, pixels
-from tests.support.staging import parked, until_info, xs
+from tests.support.staging import parked, until, until_info, xs
 
 
 async def test_the_first_dequeue_waits_for_fit_records_and_says_so(make):
@@ -34,6 +35,16 @@ async def test_a_stream_waits_too(make, side):
     await queue.enqueue(3)
     await queue.close()
     assert list(map(xs, await stream)) == [[-1], [1]]
+
+
+def test_a_stream_that_waits_to_fit_does_not_stop_its_heartbeats(create):
+    queue = create([centred()], fit_records=1)
+    with queue.batches(1) as stream, ThreadPoolExecutor() as pool:
+        batch = pool.submit(next, stream)
+        until(lambda: queue.info().waiters)
+        parked_until = stream._session._cursor.parked_until
+        queue.enqueue(3)
+        assert (xs(batch.result()), parked_until) == ([0], 0)
 
 
 async def test_a_shuffle_queue_fits_on_its_first_records_and_keeps_its_order(make):

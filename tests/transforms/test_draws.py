@@ -56,7 +56,7 @@ def test_reversal_is_even_and_independent_of_the_record_before():
 
 @pytest.mark.parametrize(("step", "low", "high"), [(RandomRotation(max_angle=30), -30, 30), (RandomBlur(), 0, 5)])
 def test_half_the_images_get_a_uniform_amount(step, low, high):
-    amounts = choose(step, (8, 8), "key", np.arange(COUNT))
+    amounts = choose(step, "key", np.arange(COUNT))
     chosen = amounts[~np.isnan(amounts)]
     assert stats.binomtest(len(chosen), COUNT).pvalue > LEAST_P
     assert low <= chosen.min() <= chosen.max() <= high

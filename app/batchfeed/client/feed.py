@@ -13,7 +13,7 @@ from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, LongWait
 from batchfeed.client.runtime import Threads
 from batchfeed.errors import BatchfeedError, DeadlineExceeded
-from batchfeed.protocol import Fetch, QueueBackend, Steps
+from batchfeed.protocol import Fetch, QueueBackend, Steps, Wait
 from batchfeed.records.batch import Batch
 
 _log = logging.getLogger("batchfeed")
@@ -106,13 +106,8 @@ class Feed:
             left = max(0.0, self._timeout - waited)
             idle = not fetch.prefetch and fetch.ack_before == fetch.step
             wait = long_wait.poll(left, lazy=idle)
-            # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
-            if idle and isinstance(self._link.runtime, Threads):
-                cursor.parked_until = time.monotonic() + (wait.timeout or 0)
             try:
-                steps = await self._link.retries.run(
-                    partial(self._finisher.fetch, cursor.seat, fetch, wait), Deadline(left)
-                )
+                steps = await self._link.retries.run(partial(self._fetch, fetch, wait, idle), Deadline(left))
             except Exception as error:
                 if isinstance(error, DeadlineExceeded) and wait.keep_place:
                     if cursor.is_starved:
@@ -122,9 +117,20 @@ class Feed:
                     cursor.failed(fetch, error)
             else:
                 self._received(fetch, steps)
-            finally:
-                cursor.parked_until = 0.0
             return
+
+    async def _fetch(self, fetch: Fetch, wait: Wait, idle: bool) -> Steps:
+        cursor, finisher = self._cursor, self._finisher
+        if finisher.is_here:
+            await finisher.prepare(wait)
+        # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
+        if idle and isinstance(self._link.runtime, Threads):
+            cursor.parked_until = time.monotonic() + (wait.timeout or 0)
+        try:
+            steps = await finisher.fetch(cursor.seat, fetch, wait)
+        finally:
+            cursor.parked_until = 0.0
+        return await finisher.get_ahead(steps, wait)
 
     def _received(self, fetch: Fetch, steps: Steps) -> None:
         with self._lock:

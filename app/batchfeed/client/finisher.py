@@ -80,18 +80,17 @@ class Finisher:
             raise unfitted_error(link.name)
 
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
-        backend, recipe = self._link.backend, self._recipe
-        if not recipe.transforms:
-            return await backend.fetch(seat, fetch, wait)
-        if not self.is_here:
-            steps = await backend.fetch_transformed(seat, fetch, wait, recipe)
-            if any(column.form.pipeline for column in steps.records.columns):
-                await self.prepare(wait)  # It was over the server's limit.
-            return steps
-        await self.prepare(wait)
-        steps = await backend.fetch(seat, fetch, wait)
-        # A user's function is called in the trainer's own thread, once for each batch that it takes.
-        return steps if self._custom else await self._link.runtime.compute(partial(self._transform_ahead, steps))
+        if self._recipe.transforms and not self.is_here:
+            return await self._link.backend.fetch_transformed(seat, fetch, wait, self._recipe)
+        return await self._link.backend.fetch(seat, fetch, wait)
+
+    async def get_ahead(self, steps: Steps, wait: Wait) -> Steps:
+        """Transform fetched steps while the trainer is busy. A user's function is left for the trainer's own thread."""
+        if self.is_here and not self._custom:
+            return await self._link.runtime.compute(partial(self._transform_ahead, steps))
+        if self._recipe.transforms and any(column.form.pipeline for column in steps.records.columns):
+            await self.prepare(wait)  # The server may have left it to this side, as too large.
+        return steps
 
     def _transform_ahead(self, steps: Steps) -> Steps:
         parts, nbytes = [], 0

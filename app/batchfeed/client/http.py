@@ -189,7 +189,7 @@ class HttpQueue:
         )
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
-        body = {"state": state.model_dump(), **spec.model_dump()}
+        body = {"state": state.model_dump(), **spec.model_dump(), "training": spec.training}
         return self._server.parse(
             ConsumerInfo, await self._call("POST", f"/consumers/{consumer}/resume", body, rank=rank)
         )

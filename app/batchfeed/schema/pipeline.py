@@ -33,6 +33,7 @@ class Stage(NamedTuple):
     step: Step
     number: int  # Its place in training, which keys its random choices.
     statistic: str | None  # The name of what is fitted for it.
+    given: Array | None  # Or else the value that it was given.
 
 
 class Outcome(NamedTuple):
@@ -151,8 +152,9 @@ class Pipeline:
 def _stages(chain: Sequence[Step]) -> Iterator[Stage]:
     uses: Counter[str] = Counter()
     for number, step in enumerate(chain):
-        name = step.statistic if step.statistic and getattr(step, step.statistic) is None else None
+        given = getattr(step, step.statistic) if step.statistic else None
+        name = step.statistic if given is None else None
         if name is not None:
             uses[name] += 1
             name += f"_{uses[name]}" if uses[name] > 1 else ""
-        yield Stage(step, number, name)
+        yield Stage(step, number, name, None if given is None else np.array(given))

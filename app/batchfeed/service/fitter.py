@@ -89,11 +89,11 @@ class Fitter:
             asyncio.get_running_loop().call_soon(self._on_change)  # By then this task is done.
         return None
 
-    async def ends_within(self, seconds: float) -> bool:
-        """Whether a fit was under way, and ended in time."""
-        if self._fitting is None or self._fitting.done():
-            return False
-        return bool((await asyncio.wait([self._fitting], timeout=seconds))[0])
+    async def is_fitted_within(self, seconds: float) -> bool:
+        """It waits only for a fit that is under way."""
+        if self._fitting is not None and not self._fitting.done():
+            await asyncio.wait([self._fitting], timeout=seconds)
+        return self.is_fitted
 
     def stop(self) -> None:
         if self._fitting is not None:

@@ -108,10 +108,11 @@ class Inputs(QueueCalls):
         return demand.fit is None or await self._fitter.advance(bool(self._offers))
 
     async def _with_grace(self, call: Callable[[Wait], Awaitable[Result]], wait: Wait) -> Result:
+        was_fitted = self._fitter.is_fitted
         try:
             return await call(wait)
         except DeadlineExceeded:
-            if wait.keep_place or not await self._fitter.ends_within(FIT_GRACE_SECONDS):
+            if was_fitted or wait.keep_place or not await self._fitter.is_fitted_within(FIT_GRACE_SECONDS):
                 raise
         return await call(replace(wait, timeout=0))
 

@@ -40,7 +40,7 @@ def check_runnable(forms: Sequence[Form], training: bool, fitting_only: bool = F
     for form in forms:
         if (pipeline := form.pipeline) is None:
             continue
-        for step, _, _ in pipeline.before_fitted if fitting_only else pipeline.stages(training):
+        for step, *_ in pipeline.before_fitted if fitting_only else pipeline.stages(training):
             if isinstance(step, Custom) and step.function is None:
                 raise custom.absent(step, form.name)
             _check_library(step)

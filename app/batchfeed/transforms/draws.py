@@ -2,14 +2,13 @@
 
 import hashlib
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from batchfeed.records.rows import Ints
 from batchfeed.schema import image_steps
 from batchfeed.schema.dtypes import Array
-from batchfeed.schema.steps import RandomReverse, Step
+from batchfeed.schema.steps import Custom, Step
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _STRIDE = np.uint64(2 * _GOLDEN % 2**64)
@@ -33,23 +32,22 @@ def random_bits(key: str, ids: Ints) -> Array:
     return bits.T
 
 
-def choose(step: Step, shape: tuple[int, ...], key: str, ids: Ints) -> Any:
-    """Each record's choice for a step, given its shape. NaN leaves a record alone. None if the step has no choice."""
+def choose(step: Step, key: str, ids: Ints) -> Array | None:
+    """Each record's choice, if the step makes one. NaN leaves a record alone."""
     if not step.method.startswith(("random_", "custom")):
         return None
     bits = random_bits(key, ids)
-    uniform = (bits >> 11) * 2.0**-53
+    if isinstance(step, Custom):
+        return bits
+    uniform: Array = (bits >> 11) * 2.0**-53
+    if isinstance(step, image_steps.RandomCrop):
+        return uniform  # Parts of the margins, which depend on the image.
     heads, amount = uniform[:, 0] < 0.5, uniform[:, 1]
     match step:
-        case image_steps.RandomFlip() | RandomReverse():
-            return heads
-        case image_steps.RandomCrop():
-            places = np.array(shape[:2]) + 2 * step.padding - step.crop_shape + 1
-            return (uniform * places).astype(np.int64)
         case image_steps.RandomQuarterTurns():
-            return np.array(step.rotations)[(amount * len(step.rotations)).astype(np.int64)]
+            return np.array(step.rotations).take((amount * len(step.rotations)).astype(np.int64))
         case image_steps.RandomRotation():
             return np.where(heads, (2 * amount - 1) * step.max_angle, np.nan)
         case image_steps.RandomBlur():
             return np.where(heads, amount * step.sigma_max, np.nan)
-    return bits
+    return heads

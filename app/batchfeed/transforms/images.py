@@ -19,7 +19,8 @@ def crop_center(images: Array, shape: tuple[int, int]) -> Array:
     return np.ascontiguousarray(images[:, top : top + shape[0], left : left + shape[1]])
 
 
-def crop(images: Array, shape: tuple[int, int], padding: int, corners: Array) -> Array:
+def crop(images: Array, shape: tuple[int, int], padding: int, parts: Array) -> Array:
+    """`parts`, from 0 up to 1, say how far down and across each crop lies."""
     count, height, width, *channels = images.shape
     if padding:
         padded = np.zeros((count, height + 2 * padding, width + 2 * padding, *channels), images.dtype)
@@ -28,11 +29,14 @@ def crop(images: Array, shape: tuple[int, int], padding: int, corners: Array) ->
     # With width and channels as one axis, each row of a crop is copied in one piece.
     depth = channels[0] if channels else 1
     windows = sliding_window_view(images.reshape(count, images.shape[1], -1), (shape[0], shape[1] * depth), (1, 2))
+    corners = (parts * (np.array(images.shape[1:3]) - shape + 1)).astype(np.int64)
     crops: Array = windows[np.arange(count), corners[:, 0], corners[:, 1] * depth]
     return crops.reshape(count, *shape, *channels)
 
 
 def flip(batch: Array, axis: int, chosen: Array) -> Array:
+    if not chosen.any():
+        return batch
     picked = batch[chosen]
     if axis == 2 and batch.ndim == 4 and batch.shape[3] <= 4:
         # NumPy is slow over a short last axis, so each channel is mirrored as one long run of pixels. That also

@@ -15,7 +15,7 @@ from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import Stage
-from batchfeed.schema.steps import Custom, Tensor
+from batchfeed.schema.steps import Custom, Step, Tensor
 from batchfeed.transforms import custom
 from batchfeed.transforms.draws import choose
 from batchfeed.transforms.operations import operate
@@ -81,14 +81,19 @@ def flow(
     form, pipeline = column.form, column.form.pipeline
     assert pipeline is not None
     stages = [stage for stage in pipeline.stages(training) if until is None or stage.number < until.number]
+    choices = [choose(stage.step, f"{constants.key}:{form.name}:{stage.number}", ids) for stage in stages]
     unchecked = not pipeline.lengths_are_known(training)
     for groups in _runs(column, training):
-        for stage in stages:
+        for stage, chosen in zip(stages, choices, strict=True):
             if unchecked:
                 _check_shapes(stage, form, pipeline.outcome(training, before=stage).tensor, groups, ids)
-            groups = _merged(
-                part for group in groups for part in _through(stage, form, training, group, ids, constants)
-            )
+            if isinstance(stage.step, Custom):
+                assert chosen is not None
+                tensor = pipeline.outcome(training, before=stage).tensor
+                groups = _merged(_call(stage.step, form, tensor, groups, chosen, ids))
+            else:
+                statistic = constants.statistics[form.name][stage.statistic] if stage.statistic else stage.given
+                groups = _merged(_operate(stage.step, groups, chosen, statistic))
         yield from groups
 
 
@@ -103,19 +108,24 @@ def _check_shapes(stage: Stage, form: Form, tensor: Tensor, groups: Sequence[Gro
             raise InvalidArgument(f"{where}: {error}", component=form.name, ids=own) from None
 
 
-def _through(stage: Stage, form: Form, training: bool, group: Group, ids: Ints, constants: Constants) -> list[Group]:
-    step, own = stage.step, ids[group.rows]
-    shape = group.values.shape[1:]
-    choices = choose(step, shape, f"{constants.key}:{form.name}:{stage.number}", own)
-    if isinstance(step, Custom):
-        assert form.pipeline is not None
-        tensor = form.pipeline.outcome(training, before=stage).tensor._replace(shape=shape)
-        values = custom.call(step, form.name, group.values, step.output(tensor), choices, own)
-        return [Group(group.rows[row : row + 1], value[None].copy()) for row, value in enumerate(values)]
-    given = getattr(step, step.statistic) if step.statistic else None
-    statistic = constants.statistics[form.name][stage.statistic] if stage.statistic else given
+def _operate(step: Step, groups: Sequence[Group], chosen: Array | None, statistic: Array | None) -> list[Group]:
     with np.errstate(all="ignore"):  # NaN and infinity are data, and pass through.
-        return [Group(group.rows, operate(step, group.values, choices, statistic))]
+        return [
+            Group(rows, operate(step, values, None if chosen is None else chosen[rows], statistic))
+            for rows, values in groups
+        ]
+
+
+def _call(
+    step: Custom, form: Form, tensor: Tensor, groups: Sequence[Group], seeds: Array, ids: Ints
+) -> Iterator[Group]:
+    for rows, batch in groups:
+        declared = step.output(tensor._replace(shape=batch.shape[1:]))
+        yield from _singly(rows, custom.call(step, form.name, batch, declared, seeds[rows], ids[rows]))
+
+
+def _singly(rows: Ints, values: Iterable[Array]) -> Iterator[Group]:
+    return (Group(rows[place : place + 1], value[None].copy()) for place, value in enumerate(values))
 
 
 def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
@@ -133,7 +143,7 @@ def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
         if len(shapes) == 1:
             yield [Group(rows, run.elements().reshape(len(rows), *shapes[0]).copy())]
         else:
-            yield _merged(Group(rows[row : row + 1], value[None].copy()) for row, value in enumerate(run.arrays()))
+            yield _merged(_singly(rows, run.arrays()))
 
 
 def _merged(groups: Iterable[Group]) -> list[Group]:
