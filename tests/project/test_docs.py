@@ -64,8 +64,10 @@ def test_the_examples_run_and_print_what_the_page_shows(page, own_server, tmp_pa
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text_of(page)):
         target = page.parent / file if file else page
-        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text_of(target), re.M)]
-        assert not anchor or anchor in headings, (file, anchor)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
 
 
 def test_the_http_page_has_every_route_and_error():
