@@ -37,13 +37,13 @@ def skips(progress: Progress) -> str | None:
 
 
 @contextmanager
-def safe_errors() -> Iterator[None]:
-    """Messages quote a file's names and values."""
+def with_codes() -> Iterator[None]:
+    """A script can tell damage from a wrong option by the code in front of the message."""
     try:
         yield
     except BatchfeedError as error:
         code = "" if error.code == "invalid_argument" else f"{error.code}: "
-        raise type(error)(code + terminal.safe(error), **error.details) from None
+        raise type(error)(code + str(error), **error.details) from None
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import typer
 
 from batchfeed.cli import file_options as shared
 from batchfeed.cli.connection import CaFileOption, UrlOption, connect
+from batchfeed.cli.remote import ContainerOption
 from batchfeed.errors import InvalidArgument
 
 Files = Annotated[
@@ -44,9 +45,7 @@ def load(
     header_line: shared.HeaderLine = None,
     no_quotes: shared.NoQuotes = False,
     max_record_bytes: shared.MaxRecordBytes = None,
-    container: Annotated[
-        str | None, typer.Option(envvar="BATCHFEED_CONTAINER", metavar="NAME", help="The queue's container.")
-    ] = None,
+    container: ContainerOption = None,
     url: UrlOption = None,
     ca_file: CaFileOption = None,
 ) -> None:

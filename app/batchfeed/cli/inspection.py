@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchfeed.cli import terminal
-from batchfeed.cli.file_reports import counted, print_components, print_notes, progress_bar, safe_errors, skips
+from batchfeed.cli.file_reports import counted, print_components, print_notes, progress_bar, skips, with_codes
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.files import format_of, open_file
 from batchfeed.ingest.file_sets import FileSet
@@ -41,7 +41,7 @@ class _Survey:
 
 
 def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole: bool, as_json: bool) -> None:
-    with safe_errors(), closing(LocalFiles()) as local:
+    with with_codes(), closing(LocalFiles()) as local:
         files, notes = local.find(patterns), dict[str, None]()
         try:
             spec = infer_queue(files, options, {}, notes.setdefault)

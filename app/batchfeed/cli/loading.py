@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from batchfeed.cli.file_reports import counted, print_components, print_notes, progress_bar, safe_errors, skips
+from batchfeed.cli.file_reports import counted, print_components, print_notes, progress_bar, skips, with_codes
 from batchfeed.client.clients import Client
 from batchfeed.client.patience import Deadline
 from batchfeed.client.queues import Queue
@@ -34,7 +34,7 @@ class Destination:
 def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> None:
     if to.producer is not None:
         check_name(to.producer, "--producer")
-    with safe_errors(), closing(LocalFiles()) as local:
+    with with_codes(), closing(LocalFiles()) as local:
         files = local.find(patterns)
         notes: dict[str, None] = {}
         try:

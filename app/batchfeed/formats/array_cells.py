@@ -1,11 +1,12 @@
 """Cells that are the rows of a NumPy array."""
 
+import sys
 from contextlib import suppress
 
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import LARGEST_EXACT_FLOAT, Finding, Rule
+from batchfeed.formats.tables import LARGEST_EXACT_FLOAT, Finding, Misfits, Rule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
@@ -33,6 +34,10 @@ class ArrayCells:
         return [Finding(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")]
 
     def convert(self, rule: Rule) -> Column:
+        if self._array.dtype.kind == "U":  # NumPy would make a broken string of such a code.
+            codes = np.ascontiguousarray(self._array).view(np.uint32)
+            if (wrong := (codes > sys.maxunicode)).any():
+                raise Misfits(np.flatnonzero(wrong.reshape(len(self._array), -1).any(axis=1)), "it is not Unicode")
         with suppress(InvalidArgument):
             if not rule.form.is_string and self._array.dtype.kind in "biuf":
                 return to_column(rule.form, cast_exactly(self._array, rule))

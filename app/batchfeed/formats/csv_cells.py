@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.arrow_cells import string_column
 from batchfeed.formats.number_spelling import ANY_NUMBER, DOUBTFUL, MINUS, NUMBER, POINT_IN_DOUBT, SPACES, UNSEEN
-from batchfeed.formats.tables import DIGITS, LARGEST_EXACT_FLOAT, NON_FINITE, Finding, Misfits, Rule, integer_dtype
+from batchfeed.formats.tables import (
+    BLANK,
+    DIGITS,
+    LARGEST_EXACT_FLOAT,
+    NON_FINITE,
+    Finding,
+    Misfits,
+    Rule,
+    integer_dtype,
+)
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
@@ -80,7 +89,7 @@ class CsvCells:
                 kinds[dtype][row] = True
         kinds |= {"int64": integers, "float64": numbers | doubtful, "bool": _matching(cells, _BOOL)}
         kinds |= {NON_FINITE: _matching(cells, _NON_FINITE), "text": left}
-        findings = []
+        findings = [] if left.any() else [Finding(BLANK, (), len(cells), 0, "")]
         for dtype, mask in kinds.items():
             if len(rows := np.flatnonzero(mask & left)):
                 findings.append(Finding(dtype, (), len(rows), int(rows[0]), cells[rows[0]].as_py()))

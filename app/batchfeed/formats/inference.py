@@ -12,7 +12,7 @@ from batchfeed.formats.data_file import DataFile, Fault, Place
 from batchfeed.formats.example_inference import infer_features
 from batchfeed.formats.files import chunks_in, format_of, holds_examples, tables_in
 from batchfeed.formats.table_records import check_settings, find_name, match_columns, setting_for
-from batchfeed.formats.tables import DIGITS, NON_FINITE, NOTHING, Finding, Table
+from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, Finding, Table
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import VARIABLE, Component
 from batchfeed.schema.dtypes import STRING_DTYPES
@@ -43,6 +43,8 @@ class _Column:
             self.empty_rank = max(self.empty_rank, len(finding.shape))
             return
         self.counts[finding.dtype] += finding.cells
+        if finding.dtype == BLANK:
+            return
         if finding.dtype not in self.first_of_dtype or finding.shape not in self.first_of_shape:
             sighting = Sighting(file, table.place(finding.row), finding.value)
             self.first_of_dtype.setdefault(finding.dtype, sighting)
@@ -178,7 +180,8 @@ class Sample:
         if "string" in counts:
             return "string"
         if not numbers:
-            return "text" if "text" in counts else "bool" if "bool" in counts else "float64"
+            kinds = (("text", "text"), ("bool", "bool"), (NON_FINITE, "float64"), (BLANK, "text"))
+            return next(dtype for kind, dtype in kinds if kind in counts)
         dtype = _widest(numbers, NON_FINITE in counts, setting_for(name, self._options.fill))
         strays = counts["text"] + counts["bool"]
         if not strays:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -18,7 +19,7 @@ _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[ \t\r\n]*")
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _LONG_INTEGER = re.compile(rb"(?<![.0])0{19}")
-_SECOND_LINE = re.compile(rb"\s*([^\r\n]++)\s+\S")
+_SECOND_LINE = re.compile(rb"\s*(\S[^\r\n]*)[\r\n]\s*\S")
 _SPANS_LINES = re.compile(rb"\s*(\[\s*\{|[\[{][ \t]*[\r\n])")
 # No token but a string is longer than "-Infinity", so an error this near the end may only be where a read stopped.
 _LONGEST_TOKEN = 12
@@ -41,14 +42,15 @@ def json_tables(file: DataFile, lines: bool) -> Tables:
 def _has_a_value_a_line(text: Text, said_so: bool) -> bool:
     """Both kinds of file go by either name, so the start decides."""
     while not (found := _SECOND_LINE.match(text.data)) and len(text.data) < BLOCK_BYTES:
+        # On a pipe, waiting for a second line would hold the first one back.
+        if said_so and b"\n" in text.data.lstrip() and not _SPANS_LINES.match(text.data):
+            return True
         if len(text.data) == len(text.fill(len(text.data) + 1)):
             break
-    if found:
-        try:
+    with suppress(ValueError):
+        if found:
             _parse(found[1])
             return True
-        except ValueError:
-            pass
     return said_so and not _SPANS_LINES.match(text.data)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.data_file import DataFile, Fault, Place
 from batchfeed.formats.record_kinds import key_of
-from batchfeed.formats.tables import Table, Tables
+from batchfeed.formats.tables import Finding, Table, Tables
 from batchfeed.formats.text import Piece, Text, first_invalid
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.schema.base import printable
@@ -20,8 +20,14 @@ def text_tables(file: DataFile) -> Tables:
         yield from parse_lines(file, piece, bytes.decode, _text_table)
 
 
+class _Lines(ValueCells):
+    def survey(self) -> list[Finding]:
+        """A line is text even if it says "nan"."""
+        return [finding._replace(dtype="text") for finding in super().survey()]
+
+
 def _text_table(lines: Sequence[Any], place: Callable[[int], Place], nbytes: int) -> Table:
-    return Table(len(lines), ["text"], lambda _: ValueCells(lines), place, nbytes, named=False)
+    return Table(len(lines), ["text"], lambda _: _Lines(lines), place, nbytes, named=False)
 
 
 def parse_lines(file: DataFile, piece: Piece, parse: Callable[[bytes], Any], make: MakeTable) -> Tables:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from batchfeed.errors import BatchfeedError
 from batchfeed.formats.arrow_cells import ArrowCells, describe, is_list
 from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.streams import BLOCK_BYTES
@@ -18,7 +19,7 @@ from batchfeed.schema.base import brief
 _MAX_RUN_ROWS = 2**16
 _WORST_RUN_BYTES = 64 * BLOCK_BYTES
 _BOMB_RATIO = 1000
-_ERRORS = (pa.ArrowException, OSError, ValueError)
+_ERRORS = (pa.ArrowException, OSError, ValueError, KeyError)
 
 
 def parquet_tables(file: DataFile) -> Tables:
@@ -47,9 +48,9 @@ def parquet_tables(file: DataFile) -> Tables:
                     place = place._replace(number=done + 1)
                 if done != end:
                     raise file.damage(place, f"a row group should end at row {end}")
+        except BatchfeedError:
+            raise
         except _ERRORS as error:
-            if hasattr(error, "details"):
-                raise
             what = "a row group is damaged" if place.unit else "its footer is damaged or cut off, so no row can be read"
             raise file.damage(place, f"{what}: {brief(str(error))}") from None
 

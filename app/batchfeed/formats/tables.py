@@ -14,6 +14,7 @@ from batchfeed.schema.component import Form
 # What a survey finds besides dtypes.
 DIGITS = "digits"  # Looks like a number, but would not survive as one: 007, or 30 digits.
 NON_FINITE = "non-finite"  # A word such as "nan", which is a float only among numbers.
+BLANK = "blank"  # An empty cell or "n/a", which is text unless the column has something else.
 NOTHING = "nothing"  # An empty list.
 
 LARGEST_EXACT_FLOAT = 2**53
@@ -68,7 +69,7 @@ class Cells(Protocol):
     """One column of a run of rows."""
 
     def survey(self) -> list[Finding]:
-        """What the cells hold. Empty ones are not told of."""
+        """What the cells hold. Nulls are not told of."""
 
     def convert(self, rule: Rule) -> Column:
         """Raises `Misfits`."""

@@ -21,7 +21,7 @@ from batchfeed.service.registry import Service
 
 _log = logging.getLogger("batchfeed")
 
-LEASE_SECONDS = 10.0
+LEASE_SECONDS = 5.0
 SAVE_SECONDS = 1.0
 # The store is out of reach, or has no room for now.
 PASSING = (Unavailable, ResourceExhausted, Stalled)

@@ -27,7 +27,7 @@ class Sources:
         self._service, self._root = service, data_root
         self._ledger = Ledger(service.catalog)
         # Where no other server can use the store, an owner that is not running here is dead.
-        self._leased: bool = getattr(service.catalog, "shared", False)
+        self._leased = service.catalog.shared
         self._running: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
         self._scanning: asyncio.Task[None] | None = None
         self._closed = False

@@ -1,0 +1,136 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from batchfeed import errors
+from batchfeed.cli import app
+from tests.support.files import parquet
+from tests.support.server import clean_environment
+from tests.support.staging import until, xs
+
+
+@pytest.fixture
+def run(server, client, container, tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BATCHFEED_URL", server.url)
+    monkeypatch.setenv("BATCHFEED_CONTAINER", container)
+
+    def run(*arguments, **files):
+        for name, content in files.items():
+            (tmp_path / name.replace("_", ".")).write_text(content)
+        capsys.readouterr()
+        typer.main.get_command(app).main(arguments, standalone_mode=False)
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def piped(server, client, container):
+    def start(*arguments):
+        command = [sys.executable, "-m", "batchfeed", *arguments, "--url", server.url, "--container", container]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen(command, env=clean_environment(), **pipes)
+
+    return start
+
+
+def test_load_infers_creates_fills_and_closes(run, client, container):
+    spec = '{"kind": "random_shuffle"}'
+    printed = run(
+        "load",
+        "q",
+        "*.csv",
+        "--epochs",
+        "2",
+        "--close",
+        "--dtype",
+        "x=int8",
+        "--queue-spec",
+        spec,
+        a_csv="X\n1\n",
+        b_csv="x\n2\n",
+    )
+    assert printed == "Created queue 'q':\n  x  int8     []\nLoaded 4 records into 'q'.\nClosed 'q'.\n"
+    queue = client.queue("q", container=container)
+    assert (queue.spec.kind, sorted(xs(queue.dequeue_up_to(9)))) == ("random_shuffle", [1, 1, 2, 2])
+
+
+def test_what_an_option_would_settle_is_refused_before_anything_is_made(run, client, container):
+    with pytest.raises(errors.InvalidArgument, match="line 3.*--fill x="):
+        run("load", "q", "a.csv", a_csv="x,y\n1,1\n,2\n")
+    assert client.list_queues(container=container) == []
+    assert "Skipped 1 record. The first: 'a.csv', line 3" in run("load", "q", "a.csv", "--on-error", "skip")
+
+
+def test_damage_comes_after_the_good_records_and_reaches_the_trainers(run, create):
+    queue = create()
+    with pytest.raises(errors.DataLoss, match="data_loss: 'a.jsonl', line 3, offset 4"):
+        run("load", "q", "a.jsonl", "--close", a_jsonl="1\n2\n{\n")
+    assert xs(queue.dequeue_many(2)) == [1, 2]
+    with pytest.raises(errors.ProducerFailed, match="line 3"):
+        queue.dequeue()
+
+
+def test_a_named_load_goes_on_where_it_failed(run, create):
+    queue = create(producers=1)
+    with pytest.raises(errors.DataLoss):
+        run("load", "q", "a.jsonl", "--producer", "p", a_jsonl="1\n2\n{\n4\n")
+    assert "after the 2 that 'p' had" in run("load", "q", "a.jsonl", "--producer", "p", a_jsonl="1\n2\n3\n4\n")
+    assert xs(queue.dequeue_up_to(9)) == [1, 2, 3, 4]
+
+
+def test_standard_input_may_be_compressed_need_seeking_and_be_read_twice(piped, client, container):
+    with piped("load", "q", "--epochs", "2", "--close") as process:
+        _, complaint = process.communicate(gzip.compress(parquet({"x": [1, 2, 3]})))
+    assert (process.returncode, complaint) == (0, b"")
+    assert xs(client.queue("q", container=container).dequeue_up_to(9)) == [1, 2, 3, 1, 2, 3]
+
+
+def test_lines_from_a_pipe_arrive_before_it_ends(piped, create):
+    queue = create()
+    with piped("load", "q", "--format", "jsonl") as process:
+        process.stdin.write(b'{"x": 1}\n')
+        process.stdin.flush()
+        until(lambda: queue.size() == 1)
+        assert process.communicate(b'{"x": 2}\n') == (b"Loaded 2 records into 'q'.\n", b"")
+
+
+def test_inspect_gives_a_spec_that_creates_the_queue(run, client, container):
+    document = json.loads(run("inspect", "a.jsonl", "--json", "-n", "1", a_jsonl='{"v": [1]}\n{"v": [2, 3]}\n'))
+    assert (document["format"], document["count"], document["complete"]) == ("jsonl", 2, True)
+    assert (document["records"], document["lengths"]) == ([{"v": [1]}], {"v": [1, 2]})
+    assert client.create_queue("q", container=container, **document["spec"]).components[0].shape == (-1,)
+
+
+def test_a_files_text_cannot_drive_the_terminal(run):
+    evil = "\x1b[2J\u202e[bold]"
+    for arguments in (["inspect"], ["inspect", "--json"], ["load", "q"]):
+        content = f"{evil}\n\nt,n\n{evil},1\n{evil},2\n{evil},3\n{evil},{evil}\n"
+        printed = run(*arguments, f"{evil}.csv", "--on-error", "skip", **{f"{evil}_csv": content})
+        assert "[bold]" in printed
+        assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.csv"], "cannot open 'absent.csv'"),
+        (["*.npy"], "no file matches"),
+        (["."], "is a folder"),
+        (["a.csv", "--epochs", "0"], "--epochs takes"),
+        (["a.csv", "--format", "xml"], "--format: .*'csv'"),
+        (["a.csv", "--dtype", "x"], "NAME=VALUE"),
+        (["a.csv", "--dtype", "x=long"], "--dtype x: "),
+        (["a.csv", "--fill", "x=?"], "--fill x: "),
+        (["a.csv", "--features", "{"], "JSON object"),
+    ],
+)
+def test_a_wrong_argument_is_named(run, arguments, message):
+    with pytest.raises(errors.BatchfeedError, match=message):
+        run("load", "q", *arguments, a_csv="x\n1\n")

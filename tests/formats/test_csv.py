@@ -1,0 +1,200 @@
+import csv
+import gzip
+import io
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import batchfeed as bf
+from batchfeed.errors import DataLoss, InvalidArgument
+from tests.support.files import in_small_reads, load, loader
+from tests.support.public_data import BANKING77_TRAIN, needs_banking77
+
+CLEAN = 'id,full_name,score,ok\n1,Zoë,1234.5,true\n2,"Doe, J",-0.25,false\n3,Cy,3.75,true\n'
+RECORDS = [
+    {"id": 1, "full_name": "Zoë", "score": 1234.5, "ok": True},
+    {"id": 2, "full_name": "Doe, J", "score": -0.25, "ok": False},
+    {"id": 3, "full_name": "Cy", "score": 3.75, "ok": True},
+]
+COMPONENTS = [bf.Component("id", "int8"), bf.Component("full_name", "text")]
+COMPONENTS += [bf.Component("score", "float32"), bf.Component("ok", "bool")]
+GERMAN = "id;full_name;score;ok\n1;Zoë;1.234,5;true\n2;Doe, J;-0,25;false\n3;Cy;3,75;true\n"
+
+SAVED = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "semicolons and decimal commas": GERMAN,
+    "no-break spaces": GERMAN.replace("1.234", "1\u00a0234"),
+    "sep line": "sep=;\n" + GERMAN,
+    "tabs": CLEAN.replace(",", "\t").replace("\t J", ", J"),
+    "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "typographic minus": CLEAN.replace("-", "\u2212"),
+    "blank rows": "\n" + CLEAN.replace("\n2", "\n\n  \n,,,\n2") + ",,,\n\n",
+    "title": "Scores, all years\n\n" + CLEAN,
+    "padded title": "Scores,,,\n,,,\n" + CLEAN,
+    "export details": "Exported,2024-01-02\nBy,me\nRows,3\nKind,all\n" + CLEAN,
+    "header case and spaces": CLEAN.replace("id,full_name,score", " ID,Full Name ,SCORE"),
+    "space after the delimiter": CLEAN.replace(",", ", ").replace(",  J", ", J"),
+    "delimiter at each end": CLEAN.replace("\n", ",\n"),
+    "delimiter after the rows alone": CLEAN.replace("e\n", "e,\n"),
+    "delimiter after the header alone": CLEAN.replace("ok\n", "ok,\n"),
+    "files joined": CLEAN.replace("\n3", "\nid,full_name,score,ok\n3"),
+    "capital booleans": CLEAN.replace("true", "TRUE").replace("false", "False"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    return loader(tmp_path, "t.csv")
+
+
+@pytest.mark.parametrize("how", SAVED)
+@pytest.mark.parametrize("components", [None, COMPONENTS], ids=["inferred", "declared"])
+def test_a_file_as_people_save_it_loads_as_the_clean_one(read, how, components):
+    loaded = read(SAVED[how], components=components)
+    assert (loaded.error, loaded.records) == (None, RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype", "values"),
+    [
+        (["007", "12"], "text", ["007", "12"]),
+        (["+4915112345678", "12"], "text", ["+4915112345678", "12"]),
+        (["+1", "-1"], "int64", [1, -1]),
+        (["9007199254740993", "-9223372036854775808"], "int64", [2**53 + 1, -(2**63)]),
+        (["18446744073709551615", "0"], "uint64", [2**64 - 1, 0]),
+        (["18446744073709551616", "0"], "text", ["18446744073709551616", "0"]),
+        (["1", "0.1", "-inf", "1e-7"], "float64", [1, 0.1, -math.inf, 1e-7]),
+        (["0x1F", "0x20"], "text", ["0x1F", "0x20"]),
+        ([" as typed ", "", "NA", "nan"], "text", [" as typed ", "", "NA", "nan"]),
+        (["2024-01-02", "01/02/2024"], "text", ["2024-01-02", "01/02/2024"]),
+        (["192.168.0.1", "10.100.100.100"], "text", ["192.168.0.1", "10.100.100.100"]),
+        (['5" disk', "[deleted]"], "text", ['5" disk', "[deleted]"]),
+        (["", ""], "text", ["", ""]),
+    ],
+)
+def test_a_type_is_chosen_that_keeps_every_value(read, cells, dtype, values):
+    loaded = read("n,x\n" + "".join(f"1,{cell}\n" for cell in cells))
+    assert (loaded.components["x"], loaded.column("x")) == ((dtype,), values)
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "values"),
+    [
+        ('n,x\na,"1,234"\n', "line 2.*'1,234'.*--decimal", {"decimal": "."}, [1234]),
+        ("n\tx\na\t2,5\n", "line 2.*--decimal", {"decimal": ","}, [2.5]),
+        ("n;x\na;1.234\n", "line 2.*--decimal", {"decimal": ","}, [1234]),
+        ("n,x\na,1\nb,\n", "line 3.*empty.*--fill x=", {"fill": {"x": "-1"}}, [1, -1]),
+        ("n,x\na,1\nb,#DIV/0!\n", "line 3.*#DIV/0!.*--fill x=", {"fill": {"x": 0.5}}, [1, 0.5]),
+        ("n,x\n,kg\na,1\nb,2\n", "line 2.*'kg' is no number.*--on-error skip", {"on_error": "skip"}, [1, 2]),
+        ("n,x\na,1\nb,2\nc,ca. 3\n", "line 4.*--dtype x=text", {"dtypes": {"x": "text"}}, ["1", "2", "ca. 3"]),
+        ("n,x\na,0.5\nb,9007199254740993\n", "line 3.*rounded", {"dtypes": {"x": "float64"}}, [0.5, 2**53]),
+        ("n,x\na,12e4567\n", "line 2.*too large.*--dtype", {"dtypes": {"x": "text"}}, ["12e4567"]),
+        ("a,1\nb,2\nc,3\n", "line 1.*--header-line 0", {"header_line": 0, "columns": {"x": "c1"}}, [1, 2, 3]),
+        (
+            "a,up\nb,no\nc,up\n",
+            "line 1.*--header-line 0",
+            {"header_line": 0, "columns": {"x": "c1"}},
+            ["up", "no", "up"],
+        ),
+        ('x\tn\n"Hi" I said\t1\n', "line 2.*--no-quotes", {"quotes": False}, ['"Hi" I said']),
+        ("n,x\n1,привет\n".encode("cp1251"), "line 2.*--encoding", {"encoding": "cp1251"}, ["привет"]),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_option_that_settles_it(read, content, message, options, values):
+    with pytest.raises((InvalidArgument, DataLoss), match=message):
+        raise read(content).error
+    assert read(content, **options).column("x") == values
+
+
+@pytest.mark.parametrize(("late", "cause"), [("2.5", "2.5 does not fit int64"), ("007", "would lose"), ("x", "'x'")])
+def test_a_type_that_changes_beyond_the_sample_stops_at_that_row(read, monkeypatch, late, cause):
+    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
+    in_small_reads(monkeypatch, 2**16)
+    loaded = read("x\n" + "1234567\n" * 10_000 + f"{late}\n5\n")
+    assert len(loaded.records) == 10_000
+    assert cause in str(loaded.error)
+    assert (loaded.error.details["line"], loaded.error.details["offset"]) == (10_002, 80_002)
+
+
+def test_lists_in_cells_become_variable_components(read):
+    assert read('x,n\n"[1, 2]",0\n[],1\n[3 4 5],2\n').column("x") == [[1, 2], [], [3, 4, 5]]
+    assert read("x,n\n5 6 7,0\n8,1\n", components=[bf.Component("x", "int32", [-1])]).column("x") == [[5, 6, 7], [8]]
+
+
+def test_odd_headers_get_names(read):
+    assert list(read(",a,a,x:y\n0,1,2,3\n1,4,5,6\n").components) == ["c0", "a", "a_2", "x_y"]
+    assert list(read("x,X\n1,2\n").components) == ["x", "X"]
+
+
+def test_one_column_of_text_keeps_its_header(read):
+    assert read('text\nhi\n"one, two"\n"3, 4"\n').column("text") == ["hi", "one, two", "3, 4"]
+
+
+def test_columns_are_matched_to_a_queue_by_name(read):
+    loaded = read(CLEAN, components=[bf.Component("Score", "float64"), bf.Component("label", "int64")])
+    assert "no column 'label'" in str(loaded.error)
+    assert "--column label=COLUMN" in str(loaded.error)
+    loaded = read(CLEAN, components=[bf.Component("label", "int64")], columns={"label": "ID"})
+    assert loaded.column("label") == [1, 2, 3]
+    assert "'full_name', 'score', 'ok'" in read(CLEAN, components=COMPONENTS[:1]).notes[0]
+    assert "--dtype 'scor' names no component" in str(read(CLEAN, dtypes={"scor": "float32"}).error)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("row", ["3", "3,c,extra", '3,"c"d', '3,"open'])
+def test_a_damaged_row_is_reported_after_the_good_ones_or_skipped(read, row, encoding):
+    before = 'n,x\r\n1,"é\r\nb"\r\n\r\n2,b\r\n'
+    content = f"{before}{row}\r\n4,d\r\n5,e\r\n".encode(encoding)
+    loaded = read(content)
+    assert isinstance(loaded.error, DataLoss)
+    assert [record["n"] for record in loaded.records] == [1, 2]
+    assert (loaded.error.details["line"], loaded.error.details["offset"]) == (6, len(before.encode(encoding)))
+    loaded = read(content, on_error="skip")
+    assert (loaded.column("n"), loaded.progress.skipped) == ([1, 2, 4, 5], 1)
+
+
+def test_a_stray_byte_in_utf8_is_damage_and_not_another_encoding(read):
+    loaded = read("n,x\n1,éé\n2,é".encode() + b"\xff\n3,\xc3\xa9\n", on_error="skip")
+    assert (loaded.column("x"), loaded.progress.skipped) == (["éé", "é"], 1)
+
+
+def test_skipping_counts_each_bad_row_once(read):
+    loaded = read("a,b\n1,1\n,\n,2\nx,x\n4,\n5\n6,6\n7,7\n", on_error="skip")
+    assert (loaded.column("a"), loaded.column("b"), loaded.progress.skipped) == ([1, 6, 7], [1, 6, 7], 4)
+
+
+@settings(max_examples=40)
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), st.text()), min_size=1, max_size=6
+    ),
+    delimiter=st.sampled_from(",;\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    size=st.sampled_from([7, 64, 2**20]),
+)
+def test_what_python_writes_is_read_back(tmp_path, rows, delimiter, encoding, quoting, size):
+    written = io.StringIO()
+    csv.writer(written, delimiter=delimiter, quoting=quoting).writerows([("i", "f", "t"), *rows])
+    components = [bf.Component("i", "int64"), bf.Component("f", "float64"), bf.Component("t", "text")]
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        in_small_reads(monkeypatch, size)
+        monkeypatch.setattr("batchfeed.formats.csv_tables._HEAD_BYTES", size)
+        loaded = loader(tmp_path, "t.csv")(written.getvalue().encode(encoding), components=components, decimal=".")
+    assert (loaded.error, [tuple(record.values()) for record in loaded.records]) == (None, rows)
+
+
+@needs_banking77
+def test_banking77_is_read_as_python_reads_it():
+    with BANKING77_TRAIN.open(newline="", encoding="utf-8") as file:
+        assert load(BANKING77_TRAIN).records == list(csv.DictReader(file))
