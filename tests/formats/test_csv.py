@@ -131,6 +131,10 @@ def test_lists_in_cells_become_variable_components(read):
     assert read("x,n\n5 6 7,0\n8,1\n", components=[bf.Component("x", "int32", [-1])]).column("x") == [[5, 6, 7], [8]]
 
 
+def test_a_row_of_totals_is_pointed_out(read):
+    assert "'Total,3', is loaded as a record" in read("name,x\na,1\nb,2\nTotal,3\n").notes[0]
+
+
 def test_odd_headers_get_names(read):
     assert list(read(",a,a,x:y\n0,1,2,3\n1,4,5,6\n").components) == ["c0", "a", "a_2", "x_y"]
     assert list(read("x,X\n1,2\n").components) == ["x", "X"]

@@ -114,6 +114,7 @@ def npy_header(shape, fortran_order=False):
         ("t.txt", b"", b"a"),
         ("t.csv", b"", b"a"),
         ("t.csv", b'a,b\n1,2\n3,4\n5,6\n7,"', b"\n"),
+        ("t.csv", b'a,b\n1,2\n3,4\n5,6\n7,"', b'""'),
         ("t.jsonl", b'{"a": 1}\n{"a": "', b"a"),
         ("t.json", b'[{"a": "', b"a"),
         ("t.npy", npy_header((1, 2**30)), b"\0"),

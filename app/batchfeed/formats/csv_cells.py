@@ -105,6 +105,8 @@ class CsvCells:
             if rule.fill is None:
                 return string_column(form, lengths, self._cells)
             return ValueCells([cell or None for cell in self._cells.to_pylist()]).convert(rule)
+        if form.dtype.kind == "b" and _matching(self._cells, _BOOL).all():
+            return Column.of_numbers(form, lengths, pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False))
         with suppress(InvalidArgument):
             if self._are_simple(_SIMPLE_FLOAT if is_float(form.dtype) else _SIMPLE_INTEGER):
                 wide = pc.cast(self._cells, pa.float64() if is_float(form.dtype) else pa.int64()).to_numpy()

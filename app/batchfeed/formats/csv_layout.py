@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from batchfeed.errors import InvalidArgument
@@ -17,6 +18,7 @@ from batchfeed.schema.base import brief
 
 _DELIMITERS = "\t;,|"
 _MAX_ROWS = 500
+_MAX_LINE_BYTES = 2**20
 _MAX_PREAMBLE_ROWS = 20
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\w])"?\s*', re.ASCII)
 _NUMBER = re.compile(ANY_NUMBER, re.ASCII)
@@ -50,7 +52,7 @@ def looks_delimited(head: bytes) -> bool:
 def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
     """None if the file is blank."""
     options = file.options
-    lines = [line.decode(errors="replace") for line in head.data.splitlines(keepends=True)]
+    lines = [line.decode(errors="replace") for line in takewhile(_is_short, head.data.splitlines(keepends=True))]
     delimiter, skipped = options.delimiter, max((options.header_line or 0) - 1, 0)
     if lines and (told := _SEPARATOR_LINE.fullmatch(lines[0])):
         delimiter, skipped = delimiter or told[1], max(skipped, 1)
@@ -81,6 +83,10 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
         width=width,
         marks=decimal_marks(_columns(body, width), delimiter, options.decimal),
     )
+
+
+def _is_short(line: bytes) -> bool:
+    return len(line) <= _MAX_LINE_BYTES
 
 
 def _rows(lines: Sequence[str], delimiter: str, quotes: bool) -> list[Row]:

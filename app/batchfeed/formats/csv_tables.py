@@ -21,8 +21,10 @@ from batchfeed.schema.base import brief
 _HEAD_BYTES = 2**16
 _MAX_COLUMNS = 2**15
 _MAX_CELLS = 2**22
+_TOTAL = re.compile(rb'[,;\t" ]*(grand )?(total|sum)s?:?"?[,;\t]', re.IGNORECASE)
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
-_QUOTED = rb'"(?>(?:[^"]+|"")*)'
+# Possessive repeats keep no memory of their steps. Each step is atomic, as Python before 3.11.5 needs.
+_QUOTED = rb'"(?>[^"]+|"")*+'
 
 
 def csv_tables(file: DataFile, usual_delimiter: str) -> Tables:
@@ -67,31 +69,36 @@ class _Parser:
         if file.options.quotes:
             # A quote opens a cell only at its start, and must close at its end: Arrow would drop any other pair.
             opens = rb"(?:(?<![^%b\r\n])%b)" % (delimiter, rb"|(?<=%b )" % delimiter if layout.spaced else b"")
-            cells = rb'(?>(?:[^"\r\n]+|%b%b"(?=[%b\r\n])|(?!%b)")*)' % (opens, _QUOTED, delimiter, opens)
+            cells = rb'(?>[^"\r\n]+|%b%b"(?=[%b\r\n])|(?!%b)")*+' % (opens, _QUOTED, delimiter, opens)
             self._row = re.compile(cells + rb"(?:\r\n?|\n)")
             self._open_row = re.compile(rb'%b(?:%b"?)?\r?\Z' % (cells, _QUOTED))
-        self._rows = re.compile(rb"(?>(?:%b)*)" % self._row.pattern)
+        self._rows = re.compile(rb"(?>%b)*+" % self._row.pattern)
         quoted = rb'(?<![^%b \r\n])%b"' % (delimiter, _QUOTED) if file.options.quotes else rb"(?!)"
         self._spaces = re.compile(rb"(%b)|(?<=%b) " % (quoted, delimiter))
 
     def tables(self, text: Text) -> Tables:
+        last = b""
         while True:
             data = text.data[: whole_lines(text.data)]
             invalid = first_invalid(data)
             size = self._whole_rows(data if invalid is None else data[:invalid])
             if size:
-                yield from self._parse(text.take(size))
+                piece = text.take(size)
+                last = b"".join(piece.data[-_HEAD_BYTES:].rstrip(b" \t\r\n,;").splitlines()[-1:]) or last
+                yield from self._parse(piece)
             elif data and (found := self._bad_row(text, data)):
                 piece = text.take(found[0])
                 yield Fault(self._file.damage(piece.place(0), found[1]))
             elif not text.more():
-                return
+                break
+        if _TOTAL.match(last):
+            self._file.note(f"its last row, {_shown(last)}, is loaded as a record; remove it if it is a sum")
 
     def _whole_rows(self, data: bytes) -> int:
         # A blank line costs one byte here and a cell of every column in Arrow.
         most = max(_MAX_CELLS // self._layout.width, 1)
-        if data.count(b"\n") + data.count(b"\r") > 2 * most:
-            return re.compile(rb"(?>(?:%b){0,%d})" % (self._row.pattern, most)).match(data).end()  # type: ignore[union-attr]
+        if len(data) > most and data.count(b"\n") + data.count(b"\r") > 2 * most:
+            return re.compile(rb"(?>%b){0,%d}+" % (self._row.pattern, most)).match(data).end()  # type: ignore[union-attr]
         if self._open_row is None or b'"' not in data:
             return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         return self._rows.match(data).end()  # type: ignore[union-attr]
@@ -154,9 +161,9 @@ class _Parser:
         return rows.around(int(np.searchsorted(numbers, number)), fault)
 
     def _uneven(self, place: Place, row: pyarrow.csv.InvalidRow) -> BatchfeedError:
-        counts = f"{row.actual_columns} cell{'s' * (row.actual_columns != 1)}, not {row.expected_columns}"
+        counts = f"{row.actual_columns} cell{'s' * (row.actual_columns != 1)}"
         return self._file.damage(
-            place, f"the row has {counts} divided by {self._layout.delimiter!r}: {brief(row.text)}"
+            place, f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}"
         )
 
     def _hold_no_record(self, table: pa.Table) -> np.typing.NDArray[np.bool_]:

@@ -16,7 +16,8 @@ def json_table(rows: Sequence[Any], place: Callable[[int], Place], nbytes: int) 
     if not any(isinstance(row, dict) for row in rows):
         return Table(len(rows), ["value"], lambda _: ValueCells(rows), place, nbytes, named=False)
     records = [row if isinstance(row, dict) else {} for row in rows]
-    if any(map(_is_nested, chain.from_iterable(map(dict.values, records)))):
+    values = list(chain.from_iterable(map(dict.values, records)))
+    if not {dict, list}.isdisjoint(map(type, values)) and any(map(_is_nested, values)):
         records = [_flat(record) for record in records]
 
     def cells(name: str) -> ValueCells:

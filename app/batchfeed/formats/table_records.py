@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
 from batchfeed.schema.source import FileOptions
 
+_MAX_NAME_LENGTH = 256
 
+
+@lru_cache(maxsize=2**12)
 def loosely(name: str) -> str:
     """A name without the differences that people do not mean: case, and spaces against underscores."""
     return re.sub(r"[\s_:-]+", "_", name.strip().lower())
@@ -26,7 +30,8 @@ def loosely(name: str) -> str:
 def find_name(wanted: str, names: Sequence[str]) -> str | None:
     if wanted in names:
         return wanted
-    alike = [name for name in names if loosely(name) == loosely(wanted)]
+    key = loosely(wanted)
+    alike = [name for name in names if len(name) <= _MAX_NAME_LENGTH and loosely(name) == key]
     return alike[0] if len(alike) == 1 else None
 
 

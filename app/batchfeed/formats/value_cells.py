@@ -20,7 +20,7 @@ from batchfeed.formats.tables import (
 )
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
-from batchfeed.records.rows import Ints
+from batchfeed.records.rows import Ints, Rows
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import MAX_RANK, VARIABLE
@@ -51,7 +51,12 @@ class ValueCells:
         ]
 
     def convert(self, rule: Rule) -> Column:
-        with suppress(InvalidArgument):
+        with suppress(InvalidArgument, UnicodeError):
+            if rule.form.is_string and rule.form.shape == () and set(map(type, self._values)) == {str}:
+                strings = Rows.of(list(map(str.encode, self._values)))
+                return Column.of_strings(
+                    rule.form, np.empty((len(strings), 0), np.int64), strings.sizes, strings.packed()
+                )
             column = to_column(rule.form, list(self._values))
             if not (rule.forbids_rounding and (np.abs(column.elements()) >= LARGEST_EXACT_FLOAT).any()):
                 return column
@@ -86,6 +91,8 @@ def _dtype_of(leaves: Sequence[Any]) -> str:
         return "float64"
     if kinds <= {int, float, str} and _NON_FINITE.issuperset(leaf for leaf in leaves if isinstance(leaf, str)):
         return NON_FINITE if kinds == {str} else "float64"
+    if 2 * sum(type(leaf) in (int, float) for leaf in leaves) >= len(leaves):
+        return "float64" if float in kinds else "int64"  # So that what is no number gets the blame.
     return "string" if kinds & {bytes, dict} else "text"
 
 

@@ -56,15 +56,15 @@ class Runner:
         # Only what the queue has confirmed.
         self._checkpoint, self.progress = saved.checkpoint, saved.progress
 
-    async def run(self) -> Saved | None:
-        """Gives the source once it has ended, or None if it is no longer this runner's."""
+    async def run(self) -> None:
+        """Returns once the source has ended, or is no longer this runner's."""
         feeding, keeping = asyncio.create_task(self._feed()), asyncio.create_task(self._keep_lease())
         try:
             await asyncio.wait([feeding, keeping], return_when=asyncio.FIRST_COMPLETED)
             state, error = (feeding if feeding.done() else keeping).result()
-            return await patiently(lambda: self._save(state=state, error=error, owner=None))
+            await patiently(lambda: self._save(state=state, error=error, owner=None))
         except _Lost:
-            return None
+            pass
         finally:
             feeding.cancel()
             keeping.cancel()
@@ -75,7 +75,7 @@ class Runner:
         with suppress(_Lost, *PASSING):
             await self._save(owner=None)
 
-    async def _save(self, **changes: Any) -> Saved:
+    async def _save(self, **changes: Any) -> None:
         if self._leased:
             changes["lease_until"] = await self._ledger.catalog.now() + LEASE_SECONDS
         changes |= {"checkpoint": self._checkpoint, "progress": self.progress}
@@ -84,7 +84,6 @@ class Runner:
         )
         if saved is None:
             raise _Lost
-        return saved
 
     async def _keep_lease(self) -> Any:
         while True:

@@ -58,6 +58,8 @@ class Sources:
             raise SpecMismatch(
                 f"source {name!r} exists with another spec: {'; '.join(differences.values())}", fields=list(differences)
             )
+        if self._root.folder is not None:
+            await self._take_up(saved)  # The call that created it may have failed just before this.
         return await self._info(saved), False
 
     async def _create(self, container: str, name: str, spec: SourceSpec) -> Saved | None:
@@ -206,17 +208,20 @@ class Sources:
         taken = await self._ledger.change(saved, is_free, owner=owner, lease_until=now and now + LEASE_SECONDS)
         if taken and not self._closed:
             runner = Runner(self._service, self._ledger, self._root.open, taken, owner, self._leased)
-            self._running[saved.id] = runner, asyncio.create_task(self._run(saved.id, runner))
+            self._running[saved.id] = runner, asyncio.create_task(self._run(saved, runner))
 
-    async def _run(self, source: str, runner: Runner) -> None:
+    async def _run(self, saved: Saved, runner: Runner) -> None:
         try:
-            if (ended := await runner.run()) is not None:
-                if ended.error:
-                    _log.warning("source %r failed: %s", ended.name, ended.error.detail)
+            await runner.run()
+            # Read back, since the answer to the runner's last save may have been lost.
+            ended = await patiently(lambda: self._ledger.change(saved, lambda now: now.state != "running"))
+            if ended and ended.error:
+                _log.warning("source %r failed: %s", ended.name, ended.error.detail)
+            if ended and not ended.announced:
                 await patiently(lambda: self._announce(ended))
         finally:
-            if self._running.get(source, (None,))[0] is runner:
-                del self._running[source]
+            if self._running.get(saved.id, (None,))[0] is runner:
+                del self._running[saved.id]
 
 
 def _largest_record_asked_for(spec: SourceSpec) -> int:

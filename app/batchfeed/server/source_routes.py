@@ -9,6 +9,7 @@ from batchfeed.server import exchange
 from batchfeed.server.exchange import json_response
 from batchfeed.server.queries import Query
 from batchfeed.server.routing import Routes
+from batchfeed.server.tokens import ROLES
 
 SOURCE = "/v1/sources/{name}"
 
@@ -31,13 +32,13 @@ async def put_source(request: Request, query: Query) -> Response:
     return json_response(info, 201 if created else 200)
 
 
-@routes.add("GET", "/v1/sources", {200: [SourceList]}, role="observe")
+@routes.add("GET", "/v1/sources", {200: [SourceList]}, role=ROLES)
 async def list_sources(request: Request, query: Query) -> Response:
     """List the sources of a container"""
     return json_response(SourceList(sources=await sources_of(request).infos(query.container)))
 
 
-@routes.add("GET", SOURCE, {200: [SourceInfo]}, role="observe")
+@routes.add("GET", SOURCE, {200: [SourceInfo]}, role=ROLES)
 async def get_source(request: Request, query: Query) -> Response:
     """Show a source's progress"""
     return json_response(await sources_of(request).info(query.container, request.path_params["name"]))
