@@ -6,18 +6,16 @@ WORKDIR /source
 RUN python3 -m venv /opt/batchfeed
 COPY pyproject.toml constraints.txt README.md ./
 COPY app app
-RUN /opt/batchfeed/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN /opt/batchfeed/bin/pip install --no-cache-dir --constraint constraints.txt '.[tables,images,valkey]'
 
 FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --no-create-home batchfeed && install -d -o batchfeed /data
 COPY --from=build /opt/batchfeed /opt/batchfeed
 COPY docker/healthcheck.py /opt/batchfeed/
 COPY examples /opt/batchfeed/examples
-# Inside a container, who can connect is decided by how its port is published.
 ENV PATH=/opt/batchfeed/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     BATCHFEED_HOST=0.0.0.0 \
-    BATCHFEED_ALLOW_ANONYMOUS=true \
     BATCHFEED_DATA_DIR=/data
 WORKDIR /opt/batchfeed
 USER 10001

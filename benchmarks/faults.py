@@ -170,7 +170,9 @@ def main() -> None:
     arguments = parser.parse_args()
     for checkpoints in (True, False):
         with tempfile.TemporaryDirectory() as folder:
-            outcome = run(Path(folder), arguments.records, arguments.kills, checkpoints, arguments.seed, arguments.cluster)
+            outcome = run(
+                Path(folder), arguments.records, arguments.kills, checkpoints, arguments.seed, arguments.cluster
+            )
         print("checkpointing" if checkpoints else "leased", json.dumps(outcome), flush=True)
         if outcome["lost"] or outcome["stored_twice"] or (checkpoints and outcome["trained_twice"]):
             raise SystemExit("a guarantee was broken")

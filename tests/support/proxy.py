@@ -3,13 +3,17 @@
 import socket
 import threading
 from contextlib import suppress
+from itertools import cycle
 
 
 class Proxy:
-    """`keep(direction, data)` gives how many of the bytes get through; fewer than all cuts the connection."""
+    """`keep(direction, data)` gives how many of the bytes get through; fewer than all cuts the connection.
+
+    Given several ports, it takes turns between them.
+    """
 
     def __init__(self, port, keep):
-        self._target, self._keep = ("127.0.0.1", port), keep
+        self._ports, self._keep = cycle(port if isinstance(port, list) else [port]), keep
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = {"request": 0, "reply": 0}
@@ -29,7 +33,7 @@ class Proxy:
                 threading.Thread(target=self._relay, args=[self._listener.accept()[0]], daemon=True).start()
 
     def _relay(self, client):
-        with client, suppress(OSError), socket.create_connection(self._target) as server:
+        with client, suppress(OSError), socket.create_connection(("127.0.0.1", next(self._ports))) as server:
             for side in (client, server):
                 side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             replies = threading.Thread(target=self._pump, args=[server, client, "reply"], daemon=True)

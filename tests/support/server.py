@@ -51,6 +51,12 @@ class ServerProcess:
         self.process.stderr.close()
         assert "Traceback" not in "".join(self.log), "".join(self.log)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
     def kill_and_restart(self):
         self.stop(signal.SIGKILL)
         self.start()
