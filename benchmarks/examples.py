@@ -22,7 +22,7 @@ import numpy as np
 import batchfeed as bf
 
 # The dtype of the values, the median length, and how many records.
-WORKLOADS = {"sentences": ("int64", 12, 100_000), "tokens": ("int64", 100, 100_000), "floats": ("float32", 400, 50_000)}
+WORKLOADS = {"sentences": ("int64", 12, 60_000), "tokens": ("int64", 100, 50_000), "floats": ("float32", 400, 25_000)}
 PEERS = {
     "tensorflow": "TFRecordDataset, batch, parse_example",
     "tensorflow_tuned": "The same, with AUTOTUNE and prefetch",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -105,7 +105,7 @@ def parsed(kind: Any, cell: bytes, record: int, name: str) -> Any:
 
 
 def _present(cells: Cells) -> list[bytes]:
-    return [cell or b"" for cell in cells]
+    return cast(list[bytes], cells) if all(cells) else [cell or b"" for cell in cells]
 
 
 def _values(name: str, dtype: ListType, cells: list[bytes], steps: Ints | None = None) -> tuple[Array, Ints]:
