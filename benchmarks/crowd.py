@@ -72,6 +72,8 @@ def running(*jobs: tuple) -> Iterator[None]:
     processes = [context.Process(target=job[0], args=job[1:], daemon=True) for job in jobs]
     for process in processes:
         process.start()
+        # Real producers and trainers have machines of their own, and take no processor from the server.
+        os.setpriority(os.PRIO_PROCESS, process.pid, 10)
     try:
         yield
         assert all(process.is_alive() for process in processes), "a part of the load died"

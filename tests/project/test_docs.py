@@ -48,7 +48,7 @@ def script(language, blocks, address):
 
 @each([page for page in PAGES if BLOCK.search(text_of(page))])
 def test_the_examples_run_and_print_what_the_page_shows(page, own_server, tmp_path):
-    server = own_server()
+    server = own_server("--data-root", str(ROOT))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for language in ("sh", "python"):
         if blocks := [(code, shown) for kind, code, shown in BLOCK.findall(text_of(page)) if kind == language]:
