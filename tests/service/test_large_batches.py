@@ -16,6 +16,7 @@ from batchfeed.protocol import Wait
 from batchfeed.service.dequeues import Order
 from batchfeed.stores.base import Undone
 from batchfeed.wire.json_arrays import nested
+from tests.support.http import Http
 from tests.support.staging import parked, until_info
 
 LARGE = {"pad_to": 2**21}
@@ -85,6 +86,17 @@ async def test_the_bound_is_on_all_components_together(make):
     with pytest.raises(TooLarge, match="ask for fewer records"):
         await queue.dequeue_many(1, pad_to=dict.fromkeys("abc", 2**30))
     assert (await queue.dequeue_many(1)).ids.tolist() == [0]
+
+
+def test_the_limits_on_consumers(own_server):
+    http = Http(own_server("--limit", "consumers=1,batch_records=8").port, "default")
+    http("PUT", "q", {"component_types": ["int8"], "shapes": [[]]})
+    assert http("PUT", "q/consumers/a", {"n": 9}).problem == (413, "too_large")
+    created, attached = (http("PUT", "q/consumers/a", {"n": 8}) for _ in range(2))
+    assert (created.status, attached.status) == (201, 200)
+    assert http("PUT", "q/consumers/b", {"n": 8}).problem == (429, "resource_exhausted")
+    state = {"incarnation": created.json["incarnation"], "consumer": "a", "generation": 1, "step": 0}
+    assert http("POST", "q/consumers/a/resume", {"state": state, "n": 9}).problem == (413, "too_large")
 
 
 @pytest.mark.parametrize("shape", [(40_000,), (3, 20_000), (700, 7, 5), (20_000, 0), (0, 20_000)])

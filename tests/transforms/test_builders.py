@@ -68,6 +68,7 @@ def test_repeated_default_names_are_numbered_within_a_queue():
         (lambda: image((8,), P().add_image_normalization(), dtype="text"), "needs numbers"),
         (lambda: image((None, None, 3), P().add_resize((60_000, 60_000))), "over the limit"),
         (lambda: image(augmentation=A().add_random_crop((2, 2), padding=60_000)), "over the limit"),
+        (lambda: image((None,), S().add_sequence_padding(2**30)), "over the limit"),
         (lambda: image((8,), S().add_sequence_padding(4)), "variable first axis"),
         (lambda: image((None,), S().add_sequence_padding().add_sequence_padding()), "once"),
         (lambda: image((None,), S().add_sequence_padding(value=-1)), "-1 does not fit uint8"),

@@ -7,7 +7,7 @@ import numpy as np
 from batchfeed.batching.fitting import fit
 from batchfeed.batching.packing import pack, rows_in_order
 from batchfeed.batching.recipe import PLAIN, Recipe, Shaping
-from batchfeed.batching.sizes import check_finished, check_transformed, row_count, shape_when_padded
+from batchfeed.batching.sizes import check_finished, check_transformed, padded_shapes, row_count
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, as_bytes, detached, offsets_of
@@ -34,7 +34,8 @@ def finish(
     """Transform, fit to the limits on length, and then pad, pack or sparsify. Only a server has `limits`."""
     records, skipped = fit(transformed(records, recipe, constants, limits), recipe)
     assert records.ids is not None
-    check_finished(records, recipe, limits)
+    shapes = padded_shapes(records, recipe)
+    check_finished(records, recipe, shapes, limits)
     spec, rows = recipe.spec, row_count(records, recipe)
     arrays: dict[str, Array | SparseTensor] = {}
     lengths, packings = {}, {}
@@ -46,10 +47,11 @@ def finish(
         if form.name in packed:
             arrays[form.name], packings[form.name] = packed[form.name]
         elif spec.layout == "padded" or not form.variable_axes:
-            arrays[form.name] = _pad(column, rows, recipe.shapings.get(form.name, PLAIN))
+            shape = shapes.get(form.name) or (rows, *form.shape_with(()))
+            arrays[form.name] = _pad(column, shape, recipe.shapings.get(form.name, PLAIN))
         elif spec.layout == "sparse":
-            shape = np.array(padded_shape(form, table), np.int64)
-            arrays[form.name] = SparseTensor(_positions(column), detached(column.elements()), shape)
+            dense_shape = np.array(padded_shape(form, table), np.int64)
+            arrays[form.name] = SparseTensor(_positions(column), detached(column.elements()), dense_shape)
         else:
             arrays[form.name] = detached(column.elements())
     return assemble(recipe, arrays, lengths, _extended(records.ids, rows, FILLER_ID), skipped, packings, step)
@@ -91,12 +93,9 @@ def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]
     }
 
 
-def _pad(column: Column, rows: int, shaping: Shaping) -> Array:
+def _pad(column: Column, shape: tuple[int, ...], shaping: Shaping) -> Array:
     form, count = column.form, len(column.lengths)
-    if not form.variable_axes and rows == count:
-        return detached(column.elements()).reshape(rows, *form.shape_with(()))
-    shape = shape_when_padded(column, rows, shaping)
-    if column.element_total == math.prod(shape):
+    if (not form.variable_axes and shape[0] == count) or column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
     fill_is_zero = not form.is_string and not any(form.fill.tobytes())
     padded = np.zeros(shape, form.dtype) if fill_is_zero else np.full(shape, form.fill, form.dtype)

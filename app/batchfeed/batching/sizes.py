@@ -2,12 +2,14 @@
 
 import math
 
-from batchfeed.batching.recipe import PACKING_BYTES, PLAIN, Recipe, Shaping
+from batchfeed.batching.recipe import PACKING_BYTES, PLAIN, Recipe
 from batchfeed.errors import TooLarge
-from batchfeed.records.records import Column, Records
+from batchfeed.records.records import Records
 from batchfeed.schema.base import brief
 from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import transformed_bytes
+
+Shapes = dict[str, tuple[int, ...]]
 
 _DEFAULT_BYTES = Limits().batch_bytes
 _INDEX_BYTES = 8
@@ -21,15 +23,29 @@ def row_count(records: Records, recipe: Recipe) -> int:
     return len(records)
 
 
-def shape_when_padded(column: Column, rows: int, shaping: Shaping) -> tuple[int, ...]:
-    # A batch of fillers alone still gets one position, since few models can take none.
-    longest = column.lengths.max(axis=0, initial=int(rows > 0 and not len(column.lengths))).tolist()
-    return (rows, *column.form.shape_with([*map(shaping.padded, longest[:1]), *longest[1:]]))
+def padded_shapes(records: Records, recipe: Recipe) -> Shapes:
+    """The shape of each variable component that is to be padded."""
+    if recipe.spec.layout != "padded":
+        return {}
+    rows, shapes = row_count(records, recipe), {}
+    for column in records.columns:
+        form = column.form
+        if form.variable_axes and form.name not in recipe.packed:
+            # A batch of fillers alone still gets one position, since few models can take none.
+            first, *others = column.lengths.max(axis=0, initial=int(rows > 0 and not len(column.lengths))).tolist()
+            shapes[form.name] = (rows, *form.shape_with([recipe.shapings.get(form.name, PLAIN).padded(first), *others]))
+    return shapes
 
 
-def finished_bytes(records: Records, recipe: Recipe) -> int:
+def _positions(shape: tuple[int, ...]) -> int:
+    """An empty axis counts as 1, since masks and JSON still spend memory on the other axes."""
+    return math.prod(shape) or math.prod(size or 1 for size in shape)
+
+
+def finished_bytes(records: Records, recipe: Recipe, shapes: Shapes | None = None) -> int:
     """The size of the batch that records in their delivered forms make."""
     rows, layout = row_count(records, recipe), recipe.spec.layout
+    shapes = padded_shapes(records, recipe) if shapes is None else shapes
     total = rows * _INDEX_BYTES
     for column in records.columns:
         form = column.form
@@ -40,9 +56,7 @@ def finished_bytes(records: Records, recipe: Recipe) -> int:
             positions = (recipe.spec.batch_size or 0) * recipe.packed[form.name]
             total += positions * (form.fixed_elements * width + PACKING_BYTES)
         elif layout == "padded":
-            # An empty axis counts as 1, since masks and JSON still spend memory on the other axes.
-            shape = shape_when_padded(column, rows, recipe.shapings.get(form.name, PLAIN))
-            total += math.prod([size or 1 for size in shape]) * width
+            total += _positions(shapes[form.name]) * width
         else:
             indices = 1 + len(form.shape or ()) if layout == "sparse" else 0
             total += column.element_total * (width + indices * _INDEX_BYTES)
@@ -50,30 +64,26 @@ def finished_bytes(records: Records, recipe: Recipe) -> int:
     return total
 
 
-def check_finished(records: Records, recipe: Recipe, limits: Limits | None) -> None:
-    if (size := finished_bytes(records, recipe)) > _allowed(records, limits):
-        varying = [column for column in records.columns if column.form.variable_axes]
-        if not varying or recipe.spec.layout != "padded" or recipe.packed:
+def check_finished(records: Records, recipe: Recipe, shapes: Shapes, limits: Limits | None) -> None:
+    if _is_over(size := finished_bytes(records, recipe, shapes), records, limits):
+        if not shapes:
             raise _refusal(records, f"take {size} bytes", "", limits)
-        rows = row_count(records, recipe)
-        shapes = {
-            column.form.name: shape_when_padded(column, rows, recipe.shapings.get(column.form.name, PLAIN))
-            for column in varying
-        }
-        name = max(shapes, key=lambda name: math.prod(size or 1 for size in shapes[name]))
+        name = max(shapes, key=lambda name: _positions(shapes[name]))
         what = f"be padded to {list(shapes[name])} in {name!r} and take {size} bytes"
         raise _refusal(records, what, ", or for the ragged layout", limits, component=name)
 
 
 def check_transformed(records: Records, recipe: Recipe, limits: Limits | None) -> None:
     size = sum(transformed_bytes(column, recipe.training) for column in records.columns if column.form.pipeline)
-    if size > _allowed(records, limits):
+    if _is_over(size, records, limits):
         raise _refusal(records, f"take {size} bytes after its transforms", "", limits)
 
 
-def _allowed(records: Records, limits: Limits | None) -> int:
-    """A client has no setting, so only what it adds to the records is bounded."""
-    return _DEFAULT_BYTES + records.nbytes if limits is None else limits.batch_bytes
+def _is_over(size: int, records: Records, limits: Limits | None) -> bool:
+    if limits is not None:
+        return size > limits.batch_bytes
+    # A client has no setting, so only what it adds to the records is bounded.
+    return size > _DEFAULT_BYTES and size - records.nbytes > _DEFAULT_BYTES
 
 
 def _refusal(records: Records, would: str, otherwise: str, limits: Limits | None, **details: str) -> TooLarge:

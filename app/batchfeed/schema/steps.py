@@ -212,6 +212,9 @@ class SequencePadding(Step):
             shape = (min(shape[0], self.maxlen), *shape[1:])
         return Tensor(self.dtype or tensor.dtype, shape)
 
+    def working_size(self, tensor: Tensor) -> int:
+        return max(super().working_size(tensor), (self.maxlen or 0) * abs(math.prod(tensor.shape[1:])))
+
 
 class Custom(Step):
     """A Python function. Only its name travels, so it runs in the clients that have it and never on a server."""
