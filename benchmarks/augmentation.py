@@ -102,7 +102,7 @@ def tensorflow(python: Path, images: np.ndarray, folder: str) -> dict[str, list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensorflow", type=Path, metavar="PYTHON", help="a Python that has TensorFlow")
-    parser.add_argument("--batches", type=int, default=200, help="in each run")
+    parser.add_argument("--batches", type=int, default=150, help="in each run")
     arguments = parser.parse_args()
     images = np.random.default_rng(0).integers(256, size=(arguments.batches * BATCH, SIDE, SIDE, 3), dtype=np.uint8)
 

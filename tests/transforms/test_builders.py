@@ -78,6 +78,7 @@ def test_repeated_default_names_are_numbered_within_a_queue():
         (lambda: P([{"method": "custom", "name": "f", "function": "print"}]), "callable"),
         (lambda: P().add_custom_preprocessing("print"), "expected a function"),
         (lambda: P().add_featurewise_stdnorm().apply(pixels(1, 2, 2)), r"need the statistics \['std'\]"),
+        (lambda: P().add_featurewise_stdnorm().apply(pixels(1, 2, 2), np.ones(2)), "need the statistics"),
         (lambda: P().add_featurewise_stdnorm().fit([]), "no records"),
     ],
 )

@@ -64,6 +64,9 @@ class Component(Spec):
         given |= {key: steps for key, steps in pipelines.items() if steps is not None}
         super().__init__(**{key: value for key, value in given.items() if value is not _ABSENT})
 
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        return [(key, value) for key, value in super().__repr_args__() if key == "shape" or value != ()]
+
     @property
     def batch_shape(self) -> tuple[int | None, ...] | None:
         """The shape as TFLearn spells it: with a batch axis, and None for any size."""

@@ -38,7 +38,8 @@ def apply_steps(
     records = _records(given, preprocessing, augmentation)
     form = records.columns[0].form
     wanted = [stage.statistic for stage in form.pipeline.fitted] if form.pipeline else []
-    if not isinstance(statistics or {}, Mapping) or set(statistics or ()) != set(wanted):
+    statistics = {} if statistics is None else statistics
+    if not isinstance(statistics, Mapping) or set(statistics) != set(wanted):
         raise InvalidArgument(
             f"these steps need the statistics {wanted}, not {brief(statistics)}: pass what fit() gives, or "
             "queue.statistics()[component]"
