@@ -134,6 +134,10 @@ def test_producers_and_trainers_need_only_their_own_role(guarded):
         with pytest.raises(ProducerFailed), sink.batches(2, consumer="run", ack="manual") as stream:
             stream.load_state_dict(state)
             list(stream)
+        source_of_work = producer.create_queue("items", container="ours", components=[bf.Component("x", "string")])
+        source_of_work.enqueue([b"item"])
+        reader = trainer.create_reader("r", "identity", container="ours")
+        assert reader.read(trainer.queue("items", container="ours")) == (b"item", b"item")
         watched = observer.queue(**place)
         for forbidden in (source.dequeue, source.peek, source.delete, sink.close, sink.delete, watched.dequeue):
             with pytest.raises(PermissionDenied, match="needs the role"):

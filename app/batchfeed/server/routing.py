@@ -67,7 +67,7 @@ class Route:
             for what, name in request.path_params.items():
                 check_name(name, what)
             query = self.query.read(request.scope["query_string"])
-            if self.roles and query.container and (not self.checks_containers or "container" in query.model_fields_set):
+            if self.roles and (not self.checks_containers or "container" in query.model_fields_set):
                 access.require(request, query.container)
             if n := query.__dict__.get("n"):
                 limits_of(request).check_size("batch_records", n, "n")
