@@ -8,7 +8,9 @@ from batchfeed.schema.base import Document
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import Counters, WaiterInfo
 
-Cause = Literal["producers", "floor", "slow_rank", "memory", "trainers", "ending", "failed", "finished", "none"]
+Cause = Literal[
+    "producers", "floor", "statistics", "slow_rank", "memory", "trainers", "ending", "failed", "finished", "none"
+]
 
 
 class Measured(Document):

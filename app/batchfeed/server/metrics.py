@@ -83,9 +83,8 @@ class Timing:
         try:
             await self._app(scope, receive, noting_status)
         finally:
-            route = scope.get("route")
-            known = route is not None and scope["method"] in route.methods
-            labels = (scope["method"], route.path) if route and known else ("other", "other")
+            route = getattr(scope.get("endpoint"), "__self__", None)
+            labels = (route.method, route.path) if route and route.method == scope["method"] else ("other", "other")
             _latency.labels(*labels, status).observe(time.perf_counter() - began)
 
 

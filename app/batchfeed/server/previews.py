@@ -14,7 +14,7 @@ from batchfeed.schema.activity import Preview, RecordPreview, ValuePreview
 from batchfeed.schema.dtypes import Array, is_float
 
 _COMPONENTS = 16
-_ELEMENTS = 24
+_ELEMENTS = 16
 _TEXT_BYTES = 400
 _THUMBNAIL_SIDE = 96
 _LEAST_SIDE = 8

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from importlib.metadata import version
 
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-import batchfeed
 from batchfeed.errors import NotFound
 from batchfeed.schema.activity import Preview, QueueStatus, QueueSummary, ServerStatus
 from batchfeed.server import access
@@ -20,6 +20,8 @@ from batchfeed.server.routing import Routes, queue_of, service_of
 from batchfeed.service.queue import QueueService
 
 Place = tuple[str, str]
+
+_VERSION = version("batchfeed")
 
 routes = Routes("status")
 
@@ -58,7 +60,7 @@ async def server_status(request: Request, query: StatusQuery) -> Response:
     matching = [place for place in places if query.match.lower() in "/".join(place).lower()]
     return json_response(
         ServerStatus(
-            version=batchfeed.__version__,
+            version=_VERSION,
             containers=sorted({container for container, _ in places}),
             queue_count=len(matching),
             queues=[summary async for _, summary in summaries(request, matching[: query.limit])],

@@ -9,22 +9,29 @@ from batchfeed.records.records import Records
 
 
 def count_elements(records: Records, counts: Sequence[int], recipe: Recipe) -> tuple[float, float]:
-    """The real elements in the variable components of batches of `counts` records, and all their elements."""
+    """The real elements in the variable components of batches of `counts` records, and all their elements.
+
+    Components whose lengths only running their pipeline would tell are left out.
+    """
     spec, rows = recipe.spec, np.array([count for count in counts if count], np.int64)
-    columns = [column for column in records.columns if column.form.shape and column.form.variable_axes]
+    varying = [column for column in records.columns if column.form.shape and column.form.variable_axes]
+    known = recipe.delivered_lengths({column.form.name: column.lengths[:, 0] for column in varying})
+    columns = [column for column in varying if column.form.name in known]
     if spec.layout != "padded" or not len(rows) or not columns:
         return 0, 0
     starts = np.cumsum(rows) - rows
     kept = np.ones(len(records), bool)
     if spec.too_long != "truncate" and recipe.limits:
-        kept = ~recipe.too_long({column.form.name: column.lengths[:, 0] for column in columns}, len(records))
+        kept = ~recipe.too_long(known, len(records))
         rows = np.add.reduceat(kept, starts, dtype=np.int64)
     if spec.ending == "pad" and not recipe.budgets and not recipe.packed:
         rows = np.maximum(rows, spec.batch_size or 0)
     real = whole = 0.0
     for column in columns:
         shaping = recipe.shapings.get(column.form.name, PLAIN)
-        lengths = np.multiply(column.lengths, kept[:, None], dtype=np.float64)
+        lengths = column.lengths.astype(np.float64)
+        lengths[:, 0] = known[column.form.name]
+        lengths[~kept] = 0
         if shaping.limit is not None:
             lengths[:, 0] = np.minimum(lengths[:, 0], shaping.limit)
         if shaping.pack_to:

@@ -7,13 +7,11 @@ import time
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 
 from batchfeed.batching.recipe import Recipe
-from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import Fetch, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
@@ -68,7 +66,7 @@ class Meters:
         varying = [index for index, form in enumerate(forms) if form.variable_axes or form.is_string]
         self.lengths = {index: array("q") for index in varying[:MEASURED_COMPONENTS]}
         self._forms = forms
-        self._pads = any(form.variable_axes for form in forms)
+        self._pads = any(form.shape and form.variable_axes for form in forms)
         self._began = clock()
         self._sent_before: OrderedDict[Seat, int] = OrderedDict()
         self._readings: deque[tuple[float, int, int]] = deque()
@@ -114,11 +112,9 @@ class Meters:
         self.outgoing.add(now, len(records))
         self.delivered_at = now
         if self._pads and spec is not None and self._deliveries.takes(now):
-            # An option may name a component whose length is only known once it is transformed.
-            with suppress(InvalidArgument):
-                real, whole = count_elements(records, counts, Recipe(spec, self._forms))
-                self.real_elements.add(now, real)
-                self.batch_elements.add(now, whole)
+            real, whole = count_elements(records, counts, Recipe(spec, self._forms))
+            self.real_elements.add(now, real)
+            self.batch_elements.add(now, whole)
 
     # Readings
 

@@ -94,8 +94,8 @@ class Observed(QueueCalls):
         )
         dealt = status.held - sum(consumer.gathered for consumer in status.consumers)
         rates = meters.rates(counters.enqueued, counters.acknowledged + counters.returned + dealt, now)
-        wanted = self._demands.places[0].want.count if self._demands.places else 0
-        cause, verdict = judge(Facts(spec, status, measured, *rates, wanted, self._waiting_consumers(), slowest))
+        head = self._demands.places[0].want if self._demands.places else None
+        cause, verdict = judge(Facts(spec, status, measured, *rates, head, self._waiting_consumers(), slowest))
         return QueueSummary(
             name=self.identity.name,
             container=self.identity.container,

@@ -7,6 +7,7 @@ from batchfeed.schema.activity import Cause, Measured, RankStatus
 from batchfeed.schema.base import brief
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.service.meters import WINDOW_SECONDS
+from batchfeed.service.reasons import Demand
 from batchfeed.stores.base import Status
 
 SLOW_RANK_SECONDS = 2.0
@@ -23,7 +24,7 @@ class Facts:
     measured: Measured
     enqueue_rate: float
     delivery_rate: float
-    wanted: int  # By the first waiting trainer, if any.
+    head: Demand | None  # What the first waiting trainer wants.
     waiting_consumers: Collection[str]
     slowest: tuple[str, RankStatus] | None  # The rank that has been behind for longest, and its consumer.
 
@@ -65,6 +66,13 @@ def _slow_rank(facts: Facts) -> str | None:
 
 def _starved(facts: Facts) -> Verdict:
     status, floor = facts.status, facts.spec.min_after_dequeue
+    if facts.head and (fit := facts.head.fit) and not fit.is_fitted:
+        if fit.is_fitting:
+            return "statistics", "Trainers wait while the statistics are fitted."
+        return (
+            "statistics",
+            f"Trainers wait for {fit.wanted:,} records to fit statistics on; {status.ready:,} are ready.",
+        )
     if status.sealed:
         return "ending", f"Closed; trainers wait in case some of the {status.held:,} held records come back."
     if status.full:
@@ -80,7 +88,7 @@ def _starved(facts: Facts) -> Verdict:
         producer, error = list(status.reports.items())[-1]
         supply += f", and {producer!r} reported {brief(error)}"
     # A queue that is drawn down to its floor is short of records, not held up by the floor, unless no more are coming.
-    if floor and status.ready >= max(facts.wanted, 1) and (status.ready < floor or silent):
+    if floor and status.ready >= (facts.head.count if facts.head else 1) and (status.ready < floor or silent):
         return "floor", f"The floor of {floor:,} holds back the {status.ready:,} ready records; {supply}."
     if silent or not facts.delivery_rate:
         return "producers", f"Trainers wait for the producers: {supply}."

@@ -23,7 +23,7 @@ function typeOf(schema) {
 }
 
 function meaning(description, schema, required) {
-  const usual = ![undefined, null, ""].includes(schema.default) && ` Default: ${JSON.stringify(schema.default)}.`;
+  const usual = String(schema.default ?? "") !== "" && ` Default: ${JSON.stringify(schema.default)}.`;
   return [required && el("b", "Required. "), prose(description), usual && el("span.faint", usual)];
 }
 

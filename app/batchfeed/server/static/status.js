@@ -62,7 +62,8 @@ async function showQueue(place) {
     firstChoice = null;
     return showInstead(views.missing(place));
   }
-  const sources = [];
+  const listed = await read("/v1/sources", { container });
+  const sources = listed.sources.filter((source) => source.spec.queue === name);
   const isNew = watched?.incarnation !== queue.incarnation;
   if (isNew) {
     watched = watch(queue);

@@ -7,6 +7,7 @@ import { count, percent, short, size, some, span, visible } from "./words.js";
 const CAUSES = {
   producers: ["Waiting for producers", "warn"],
   floor: ["Held by the floor", "warn"],
+  statistics: ["Fitting statistics", "warn"],
   slow_rank: ["Slow rank", "warn"],
   memory: ["Out of room", "warn"],
   failed: ["Failed", "bad"],
@@ -57,7 +58,7 @@ export const missing = (place) => card("empty", `There is no queue ${visible(pla
 export function details(queue, chart, sources) {
   const [label, tone] = causeOf(queue);
   const traits = [queue.container, queue.kind, queue.spec.durable && "durable", queue.closed ? "closed" : "open"];
-  const shape = (each) => (each.shape ? `[${each.shape.join(", ")}]` : " any shape");
+  const shape = (each) => (each.shape?.length === 0 ? "" : ` [${each.shape?.join(", ") ?? "any"}]`);
   const components = queue.spec.components.slice(0, 12).map((each) => el("code", `${each.name}: ${each.dtype}${shape(each)}`));
   return [
     el("div.title", el("h1", queue.name), el("span.faint", traits.filter(Boolean).join(" · ")), el("div.chips", components)),
@@ -108,7 +109,8 @@ function rates(queue, chart) {
 function lengths(queue) {
   const each = queue.lengths.map((sample) => {
     const facts = `median ${count(sample.median)} · max ${count(sample.max)}${sample.unit === "bytes" ? " bytes" : ""}`;
-    return el("figure", el("figcaption.spread", who(sample.component), el("span.faint", facts)), charts.histogram(sample));
+    const caption = el("figcaption.spread", who(sample.component), el("span.faint", facts));
+    return el("figure", caption, sample.min < sample.max ? charts.histogram(sample) : el("p.faint", "All are equally long."));
   });
   const why = queue.counters.enqueued ? "No lengths that vary have come through this server." : "No records yet.";
   return card("lengths", "Lengths", each.length ? el("div.figures", each) : el("p.faint", why));
@@ -130,7 +132,9 @@ function consumers(queue) {
   const rows = queue.consumers.flatMap((consumer) => {
     const worst = Math.max(2, ...consumer.ranks.map((rank) => rank.lag_seconds));
     const lag = ({ lag, lag_seconds }) =>
-      el("div.lag", charts.bar(lag_seconds / worst, "short"), el(lag ? "span" : "span.faint", lag ? `${some(lag, "step")}, ${span(lag_seconds)}` : "none"));
+      lag_seconds < 0.5
+        ? el("span.faint", lag ? some(lag, "step") : "none")
+        : el("span.lag", `${some(lag, "step")}, ${span(lag_seconds)}`, charts.bar(lag_seconds / worst, "short"));
     return consumer.ranks.map((rank, index) => [
       index === 0 && who(consumer.id),
       index === 0 && count(consumer.held),
@@ -151,7 +155,20 @@ function waiters(queue) {
 }
 
 function sourceList(sources) {
-  return null;
+  if (!sources.length) return null;
+  const rows = sources.slice(0, 20).map((each) => [
+    who(each.name),
+    el(each.error ? "span.complaint" : "span", each.state),
+    each.bytes_total
+      ? el("span.lag", percent(each.bytes_read / each.bytes_total), charts.bar(each.bytes_read / each.bytes_total))
+      : size(each.bytes_read),
+    `${count(each.epoch)} of ${each.spec.num_epochs ?? "∞"}`,
+    count(each.records),
+    count(each.skipped),
+    el(each.error ? "span.complaint" : "span.faint", visible(each.error?.detail ?? each.current_files.slice(0, 3).join(", "))),
+  ]);
+  const headings = ["Source", "State", "Read", ">Epochs", ">Records", ">Skipped", "Now"];
+  return card("sources", "Sources", table(headings, rows), more(rows.length, sources.length));
 }
 
 export function records(preview) {
@@ -160,7 +177,7 @@ export function records(preview) {
     el(
       "div.value",
       image && el("img", { src: image, alt: "" }),
-      shape.length > 0 && el("span.faint", `[${shape.join(", ")}]`),
+      shape.length > 0 && el("span.faint", shape.join("×")),
       !(image && shape.length > 2) && el("bdi", visible(text)),
     );
   const rows = preview.records.map((record) => [String(record.id), ...record.values.map(value)]);
