@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run demo test torch lint format constraints
+.PHONY: run demo test bench torch lint format constraints
 
 run: .venv/.run
 	$(BIN)/batchfeed serve $(ARGS)
@@ -11,6 +11,10 @@ demo: .venv/.run
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# Installs the peers into .peers (or BENCH_PEERS) when first run. ARGS=--help lists the options.
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 # PyTorch is large, so its tests skip until this has been run.
 torch: | $(BIN)/pip

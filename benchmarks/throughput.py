@@ -1,174 +1,134 @@
-"""Records per second from one producer to one trainer: batchfeed in memory, batchfeed on disk, and a Redis list.
+"""Records a second from one producer to one trainer, for batchfeed and its peers side by side.
 
-The Redis list needs redis-server and `pip install 'redis[hiredis]'`.
+The clock stops when the trainer has had every record in a padded NumPy batch. In `stream` both start together, and in
+`drain` the queue is filled first. The systems take turns, so that a slow spell of the machine falls on all of them.
+Each first makes an untimed run, which warms it up and compares every byte.
 """
 
 import argparse
-import multiprocessing
-import socket
-import statistics
+import json
+import os
+import platform
 import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-import numpy as np
+import psutil
 
-import batchfeed as bf
+from benchmarks.comparison import records, report
+from benchmarks.comparison.environments import Missing, pins, python_of
+from benchmarks.comparison.rig import Failed, Rig
+from benchmarks.comparison.systems import MODES, SYSTEMS
 from benchmarks.workloads import WORKLOADS, Workload
-from tests.support.server import ServerProcess
-
-Batches = Iterator[tuple[np.ndarray, np.ndarray]]
+from tests.support import valkey
 
 
-class Batchfeed:
-    """The public client with its defaults: shuffled, validated and acknowledged."""
-
-    def __init__(self, work: Workload, durable: bool) -> None:
-        self.work, self.durable = work, durable
-
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        with tempfile.TemporaryDirectory() as folder:
-            server = ServerProcess(folder)
-            try:
-                self.queue = bf.Client(server.url).create_queue(
-                    kind="random_shuffle", components=self.work.components, durable=self.durable
-                )
-                yield
-            finally:
-                server.stop()
-
-    def connect(self) -> None:
-        self.queue.size()
-
-    def send(self, arrays: list[np.ndarray], numbers: range) -> None:
-        self.queue.enqueue_many({"values": arrays, "number": numbers})
-
-    def batches(self) -> Batches:
-        return ((batch["values"], batch["number"]) for batch in self.queue.batches(self.work.batch_size))
+def setting(arguments: argparse.Namespace) -> dict[str, object]:
+    store = valkey.PROGRAM and subprocess.check_output([valkey.PROGRAM, "--version"], text=True).partition(" sha=")[0]
+    return {
+        "runs": arguments.runs,
+        "scale": arguments.scale,
+        "machine": f"{platform.machine()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "Python": platform.python_version(),
+        "store": store,
+        "redis-py": pins("redis")["redis"],
+        "TensorFlow": pins("tensorflow")["tensorflow-cpu"],
+        "Reverb": pins("reverb")["dm-reverb"],
+    }
 
 
-class RedisList:
-    """Raw records in a list: first in, first out, unchecked, unacknowledged and not persisted."""
-
-    def __init__(self, work: Workload) -> None:
-        self.work = work
+class Comparison(ExitStack):
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        super().__init__()
+        self._arguments = arguments
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self._rigs: dict[str, Rig] = {}
+        systems = {name: {"label": SYSTEMS[name].label, "kind": SYSTEMS[name].kind} for name in arguments.systems}
+        self.results = {"setting": setting(arguments), "systems": systems, "left_out": {}, "runs": []}
+        self.has_failed = False
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                next(line for line in server.stdout or () if "Ready to accept" in line)
-                yield
-            finally:
-                server.kill()
+    def _or_leave_out(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Missing, Failed) as error:
+            print(f"{name} is left out: {error}", file=sys.stderr, flush=True)
+            self.results["left_out"][name] = str(error).rpartition("\n")[2]
+            self.has_failed |= isinstance(error, Failed)
+            if rig := self._rigs.pop(name, None):
+                rig.close()
 
-    def connect(self) -> None:
-        import redis
+    def start(self, name: str) -> None:
+        with self._or_leave_out(name):
+            python = python_of(SYSTEMS[name].environment, self._arguments.peers)
+            self._rigs[name] = self.enter_context(Rig(SYSTEMS[name], python, self._folder / name))
+            self._rigs[name].start()
 
-        self.redis = redis.Redis("127.0.0.1", self.port, socket_read_size=2**20)
-        self.redis.ping()
+    def _turns(self, workload: str, mode: str, first: int) -> Iterator[tuple[str, Rig, Workload]]:
+        names = [name for name, rig in self._rigs.items() if mode in rig.system.modes]
+        for place in range(len(names)):
+            name = names[(first + place) % len(names)]
+            share = 1 if self._arguments.all_records else SYSTEMS[name].shares.get(workload, 1)
+            yield name, self._rigs[name], WORKLOADS[workload].scaled(self._arguments.scale * share)
 
-    def send(self, arrays: list[np.ndarray], numbers: range) -> None:
-        self.redis.rpush("q", *[array.tobytes() + n.to_bytes(8) for array, n in zip(arrays, numbers, strict=True)])
-
-    def batches(self) -> Batches:
-        while True:
-            _, items = self.redis.blmpop(0, 1, "q", direction="LEFT", count=self.work.batch_size)
-            rows = [np.frombuffer(memoryview(item)[:-8], self.work.dtype).reshape(self.work.shape) for item in items]
-            padded = np.zeros((len(rows), max(map(len, rows)), *self.work.shape[1:]), self.work.dtype)
-            for index, row in enumerate(rows):
-                padded[index, : len(row)] = row
-            yield padded, np.array([int.from_bytes(item[-8:]) for item in items])
-
-
-System = Batchfeed | RedisList
-SYSTEMS = {
-    "memory": lambda work: Batchfeed(work, durable=False),
-    "durable": lambda work: Batchfeed(work, durable=True),
-    "redis": RedisList,
-}
-
-
-def produce(system: System, parent: Connection) -> None:
-    work, arrays = system.work, system.work.arrays()
-    system.connect()
-    parent.send("ready")
-    parent.recv()
-    for start in range(0, work.count, work.chunk):
-        system.send(arrays[start : start + work.chunk], range(start, start + work.chunk))
-    parent.send("done")
-    parent.recv()
+    def run(self, workload: str) -> None:
+        path, modes = self._folder / workload, self._arguments.modes
+        records.save(WORKLOADS[workload].scaled(self._arguments.scale), path)
+        checked = set()
+        for mode in modes:
+            for name, rig, work in self._turns(workload, mode, 0):
+                if name not in checked:
+                    checked.add(name)
+                    with self._or_leave_out(name):
+                        rig.measure(work, path, mode, thorough=True)
+            for run in range(self._arguments.runs):
+                for name, rig, work in self._turns(workload, mode, run):
+                    with self._or_leave_out(name):
+                        result = rig.measure(work, path, mode)
+                        self.results["runs"].append({"system": name, "workload": workload, "mode": mode, **result})
+                        print(workload, mode, name, report.figure(result["records_per_second"]), file=sys.stderr)
+        path.unlink()
 
 
-def train(system: System, parent: Connection) -> None:
-    seen, left = [], system.work.count
-    system.connect()
-    parent.send("ready")
-    parent.recv()
-    batches = system.batches()
-    while left > 0:
-        values, numbers = next(batches)
-        seen.append(numbers)
-        left -= len(numbers)
-    parent.send("done")
-    arrays = system.work.arrays()
-    assert sorted(np.concatenate(seen)) == list(range(system.work.count))
-    for row, number in zip(values, numbers, strict=True):
-        assert np.array_equal(row[: len(arrays[number])], arrays[number])
-        assert not row[len(arrays[number]) :].any()
-    parent.send("checked")
-
-
-def measure(system: System, mode: str) -> float:
-    context = multiprocessing.get_context("spawn")
-    with system.serving():
-        pipes, processes = [], []
-        for role in (produce, train):
-            ours, theirs = context.Pipe()
-            processes.append(context.Process(target=role, args=(system, theirs), daemon=True))
-            processes[-1].start()
-            theirs.close()
-            ours.recv()
-            pipes.append(ours)
-        producer, trainer = pipes
-        began = time.perf_counter()
-        producer.send("go")
-        if mode == "drain":
-            producer.recv()
-            began = time.perf_counter()
-        trainer.send("go")
-        trainer.recv()
-        seconds = time.perf_counter() - began
-        trainer.recv()
-        producer.send("stop")
-        for process in processes:
-            process.join()
-    return system.work.count / seconds
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of records")
+    parser.add_argument("--all-records", action="store_true", help="give slow peers as many records as the others")
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        default=os.environ.get("BENCH_PEERS", ".peers"),
+        help="the folder of the peers' environments; default: BENCH_PEERS, or .peers",
+    )
+    parser.add_argument(
+        "--output", type=Path, default="build/throughput.json", help="the tables go beside it; default: %(default)s"
+    )
+    arguments = parser.parse_args()
+    if arguments.runs < 1 or not arguments.scale > 0:
+        parser.error("--runs and --scale must be above 0")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--modes", nargs="+", choices=["stream", "drain"], default=["stream", "drain"])
-    arguments = parser.parse_args()
-    for name in arguments.workloads:
-        for mode in arguments.modes:
-            rates: dict[str, list[float]] = {system: [] for system in arguments.systems}
-            for _ in range(arguments.runs):
-                for system, measured in rates.items():
-                    measured.append(measure(SYSTEMS[system](WORKLOADS[name]), mode))
-            print(
-                name, mode, *(f"{system}={statistics.median(each):,.0f}" for system, each in rates.items()), flush=True
-            )
+    arguments = parse_arguments()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    with Comparison(arguments) as comparison:
+        for name in dict.fromkeys(arguments.systems):
+            comparison.start(name)
+        for workload in arguments.workloads:
+            comparison.run(workload)
+            arguments.output.write_text(json.dumps(comparison.results, indent=1) + "\n")
+    tables = report.markdown(comparison.results)
+    arguments.output.with_suffix(".md").write_text(tables)
+    print(tables, end="")
+    sys.exit(comparison.has_failed)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,75 @@
+"""A Redis list of raw records, through redis-py with hiredis: first in, first out, unchecked, unacknowledged and not
+persisted. The trainer pads.
+
+Plain, it pops one batch with each request and pads row by row, as teams write it by hand. Tuned, it pops as many
+records as an enqueue holds if that is more, has its next request under way while it pads, and pads small records with
+one join.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import redis
+
+from benchmarks.comparison.drivers import Batch, Batches, Job, Send, pad
+from benchmarks.workloads import Workload
+
+_NUMBER_BYTES = 8
+
+
+@contextmanager
+def _connected(job: Job) -> Iterator[redis.Connection]:
+    assert redis.utils.HIREDIS_AVAILABLE
+    connection = redis.Connection("127.0.0.1", job.port, socket_read_size=2**20, socket_timeout=None)
+    connection.connect()
+    yield connection
+    connection.disconnect()
+
+
+@contextmanager
+def producer(job: Job) -> Iterator[Send]:
+    with _connected(job) as connection:
+
+        def send(arrays: list[np.ndarray], numbers: np.ndarray) -> None:
+            connection.send_command("RPUSH", job.name, *map(b"".join, zip(numbers[:, None], arrays, strict=True)))
+            connection.read_response()
+
+        yield send
+
+
+def _pad_by_row(items: list[bytes], work: Workload) -> Batch:
+    rows = [np.frombuffer(item, work.dtype, offset=_NUMBER_BYTES).reshape(work.shape) for item in items]
+    return pad(rows), np.frombuffer(b"".join([item[:_NUMBER_BYTES] for item in items]), np.int64)
+
+
+def _pad_by_join(items: list[bytes], work: Workload) -> Batch:
+    width = max(map(len, items))
+    table = np.frombuffer(b"".join([item.ljust(width, b"\0") for item in items]), np.uint8).reshape(-1, width)
+    return table[:, _NUMBER_BYTES:].copy().view(work.dtype), table[:, :_NUMBER_BYTES].copy().view(np.int64)[:, 0]
+
+
+def _batches(connection: redis.Connection, job: Job, tuned: bool) -> Batches:
+    work, size = job.work, job.work.batch_size
+    padded = _pad_by_join if tuned and len(work.shape) == 1 else _pad_by_row
+    items, left, asked = [], work.count, False
+
+    def ask() -> bool:
+        connection.send_command("BLMPOP", 0, 1, job.name, "LEFT", "COUNT", work.round if tuned else size)
+        return True
+
+    while left:
+        asked = asked or ask()
+        _, popped = connection.read_response()
+        items += popped
+        left -= len(popped)
+        asked = tuned and left > 0 and ask()
+        while len(items) >= size:
+            yield padded(items[:size], work)
+            del items[:size]
+
+
+@contextmanager
+def trainer(job: Job) -> Iterator[Batches]:
+    with _connected(job) as connection:
+        yield _batches(connection, job, **job.options)
