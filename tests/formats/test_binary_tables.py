@@ -60,6 +60,11 @@ def test_a_parquet_row_that_does_not_fit_is_named_or_skipped(read, values, cause
     assert read(content, on_error="skip").column("x") == [values[0], values[2]]
 
 
+def test_an_arrow_tensor_keeps_its_shape(read):
+    tensors = np.arange(12).reshape(2, 3, 2)
+    assert read(parquet({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)})).column("x") == tensors.tolist()
+
+
 def test_a_parquet_column_of_no_usable_type_can_be_left_out(read):
     content = parquet({"x": [1], "m": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))})
     assert "--column NAME" in str(read(content).error)

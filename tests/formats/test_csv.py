@@ -135,6 +135,32 @@ def test_a_row_of_totals_is_pointed_out(read):
     assert "'Total,3', is loaded as a record" in read("name,x\na,1\nb,2\nTotal,3\n").notes[0]
 
 
+@pytest.mark.parametrize(
+    "above", ["Data\n", "Data,\n,\n", "Data, 2024\n\n", "Exported,2024-01-02\n\n", "Exported by,me\nKind,all\n\n", ""]
+)
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_table_of_text_alone_is_told_from_what_is_above_it(read, above, gap):
+    rows = [f"{text},{label}\n" for text in "abcd" for label in ("up", "down")]
+    assert read(f"{above}text,label\n{rows[0]}{gap}{''.join(rows[1:])}").column("label") == ["up", "down"] * 4
+
+
+def test_one_column_with_commas_in_it_is_not_taken_for_a_title_and_a_table(read):
+    for content in ("x\nhello, there\nwell, no\nyes\nok, then\n", "x\n1,5\n2,25\n3,5\n"):
+        assert "pass another --delimiter" in str(read(content).error)
+    assert read(content, delimiter=";").column("x") == [1.5, 2.25, 3.5]
+
+
+def test_the_encoding_is_judged_by_more_than_the_first_bytes(read):
+    assert "--encoding" in str(read("a,b\n1,日本語です\n".encode("shift_jis")).error)
+    assert isinstance(read(b"a,b\n1,x\n2,caf\xc3").error, DataLoss)
+    assert read(b"a,b\n1,x\n2,caf\xe9").column("b") == ["x", "café"]
+
+
+def test_components_without_names_take_the_columns_in_order(read):
+    components = [bf.Component("c0", "string", None), bf.Component("c1", "int64", None)]
+    assert read("text,label\nhi,1\n", components=components).records == [{"c0": b"hi", "c1": 1}]
+
+
 def test_odd_headers_get_names(read):
     assert list(read(",a,a,x:y\n0,1,2,3\n1,4,5,6\n").components) == ["c0", "a", "a_2", "x_y"]
     assert list(read("x,X\n1,2\n").components) == ["x", "X"]

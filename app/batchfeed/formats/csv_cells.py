@@ -13,7 +13,17 @@ from numpy.typing import NDArray
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.arrow_cells import string_column
-from batchfeed.formats.number_spelling import ANY_NUMBER, DOUBTFUL, MINUS, NUMBER, POINT_IN_DOUBT, SPACES, UNSEEN
+from batchfeed.formats.number_spelling import (
+    ANY_NUMBER,
+    DOUBTFUL,
+    MINUS,
+    MISSING,
+    NON_FINITE_WORD,
+    NUMBER,
+    POINT_IN_DOUBT,
+    SPACES,
+    UNSEEN,
+)
 from batchfeed.formats.tables import (
     BLANK,
     DIGITS,
@@ -32,8 +42,6 @@ from batchfeed.schema.dtypes import Array, cast_array, cast_numbers, is_float
 
 Mask = NDArray[np.bool_]
 
-_MISSING = r"(?i:|n/?a|null|none|<na>|\\N|\?|-|#[a-z/0]+[!?]?)"
-_NON_FINITE = r"(?i:[+-]?(?:nan|inf|infinity))"
 _BOOL = r"(?i:true|false)"
 _INTEGER = r"[+-]?\d+"
 # Codes and telephone numbers.
@@ -75,7 +83,7 @@ class CsvCells:
         if len(self._cells) and self._are_simple(_SIMPLE_INTEGER):
             return [Finding("int64", (), len(self._cells), 0, self._cells[0].as_py())]
         cells = pc.utf8_trim_whitespace(self._cells)
-        left = ~_matching(cells, _MISSING)
+        left = ~_matching(cells, MISSING)
         if left.any() and _matching(cells, r"(?s:\[.*\])")[left].all():
             lists = [_as_list(cell) if present else None for cell, present in zip(cells.to_pylist(), left, strict=True)]
             if not any(isinstance(value, str) for value in lists):
@@ -88,7 +96,7 @@ class CsvCells:
             if (dtype := integer_dtype(number, number)) in kinds:
                 kinds[dtype][row] = True
         kinds |= {"int64": integers, "float64": numbers | doubtful, "bool": _matching(cells, _BOOL)}
-        kinds |= {NON_FINITE: _matching(cells, _NON_FINITE), "text": left}
+        kinds |= {NON_FINITE: _matching(cells, NON_FINITE_WORD), "text": left}
         findings = [] if left.any() else [Finding(BLANK, (), len(cells), 0, "")]
         for dtype, mask in kinds.items():
             if len(rows := np.flatnonzero(mask & left)):
@@ -130,9 +138,9 @@ class CsvCells:
             if len(rows := np.flatnonzero(mask)):
                 raise Misfits(rows, cause(brief(cells[rows[0]].as_py())))
 
-        missing, words = _matching(cells, _MISSING), np.zeros_like(numbers)
+        missing, words = _matching(cells, MISSING), np.zeros_like(numbers)
         if is_float(form.dtype):
-            numbers |= _matching(cells, _NON_FINITE)
+            numbers |= _matching(cells, NON_FINITE_WORD)
         else:
             missing |= _matching(cells, "(?i:nan)")
         if form.dtype.kind == "b":
@@ -179,7 +187,7 @@ def _cast(cells: pa.Array, rule: Rule) -> Array:
     for row, cell in zip(large.tolist(), cells.take(large).to_pylist(), strict=True):
         if re.fullmatch(r"[+-]?\d{1,300}", cell):
             values[row] = int(cell)
-        elif np.isinf(wide[row]) and not re.fullmatch(_NON_FINITE, cell):
+        elif np.isinf(wide[row]) and not re.fullmatch(NON_FINITE_WORD, cell):
             values[row] = f"{cell}, which is too large,"
     return ValueCells(values).convert(rule).elements()
 

@@ -2,36 +2,20 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
-from batchfeed.errors import InvalidArgument
+from batchfeed.formats.csv_header import Row, columns_of, find_header, usual_width
 from batchfeed.formats.data_file import DataFile
-from batchfeed.formats.number_spelling import ANY_NUMBER, decimal_marks
-from batchfeed.formats.table_records import find_name
+from batchfeed.formats.number_spelling import decimal_marks
 from batchfeed.formats.text import Piece
-from batchfeed.schema.base import brief
 
 _DELIMITERS = "\t;,|"
 _MAX_ROWS = 500
 _MAX_LINE_BYTES = 2**20
-_MAX_PREAMBLE_ROWS = 20
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\w])"?\s*', re.ASCII)
-_NUMBER = re.compile(ANY_NUMBER, re.ASCII)
-
-
-class Row(NamedTuple):
-    cells: list[str]
-    start: int  # Lines before it.
-    stop: int
-
-    @property
-    def filled(self) -> list[int]:
-        return [index for index, cell in enumerate(self.cells) if cell.strip()]
 
 
 @dataclass(frozen=True)
@@ -67,11 +51,11 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
             raise file.refusal(f"--header-line {options.header_line} is not among its first lines")
         return None
     if options.header_line is None:
-        rows = rows[_header_index(file, head, rows) :]
+        rows = rows[find_header(file, head, rows) :]
         if any(line.strip() for line in lines[: rows[0].start]):
             file.note(f"line {rows[0].start + 1} is taken for the header; --header-line names another")
     first, body = rows[0], rows if options.header_line == 0 else rows[1:]
-    width = _usual_width(rows)
+    width = usual_width(rows)
     if width < len(first.cells) or any(row.filled[-1] >= len(first.cells) for row in body if len(row.cells) == width):
         width = max(len(first.cells) if width >= len(first.cells) else width, first.filled[-1] + 1)
     line = lines[first.start]
@@ -81,7 +65,7 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
         header_lines=skipped if options.header_line == 0 else first.stop,
         header=[] if options.header_line == 0 else first.cells,
         width=width,
-        marks=decimal_marks(_columns(body, width), delimiter, options.decimal),
+        marks=decimal_marks(columns_of(body, width), delimiter, options.decimal),
     )
 
 
@@ -104,71 +88,7 @@ def _rows(lines: Sequence[str], delimiter: str, quotes: bool) -> list[Row]:
     return rows
 
 
-def _usual_width(rows: Sequence[Row]) -> int:
-    """The later rows count double, since a title may have more rows than a short table."""
-    widths = Counter(len(row.cells) for row in (*rows, *rows[len(rows) // 2 : -1]))
-    return max(widths, key=lambda width: (widths[width], width))
-
-
 def _evenness(rows: Sequence[Row]) -> float:
     """The part of the rows that have the usual number of cells, if that is more than one."""
-    width = _usual_width(rows) if rows else 1
+    width = usual_width(rows) if rows else 1
     return 0.0 if width == 1 else sum(len(row.cells) == width for row in rows) / len(rows)
-
-
-def _columns(rows: Sequence[Row], width: int) -> list[list[str]]:
-    return [[row.cells[index].strip() for row in rows if index < len(row.cells)] for index in range(width)]
-
-
-def _header_index(file: DataFile, head: Piece, rows: Sequence[Row]) -> int:
-    width = _usual_width(rows)
-    later = [row for row in rows[len(rows) // 2 :] if len(row.cells) == width] or rows
-    columns = _columns(later, width)
-    used = sum(map(any, columns))
-    numeric = [index for index, cells in enumerate(columns) if _mostly_numbers(cells)]
-
-    def could_be_header(row: Row) -> bool:
-        # pandas leaves the name of its index out.
-        named = len(row.filled) + (row.filled[0] == 1)
-        return row.filled[-1] < width and len(row.cells) >= used and 2 * named > used
-
-    def numbers_in(row: Row) -> list[str]:
-        return [row.cells[i] for i in numeric if i < len(row.cells) and _NUMBER.fullmatch(row.cells[i].strip())]
-
-    preamble = rows[:_MAX_PREAMBLE_ROWS]
-    index = next((index for index, row in enumerate(preamble) if could_be_header(row)), 0)
-    if _evenness(rows[index:]) < 0.7:
-        index = 0  # There is no table below a title, only a column of text with delimiters in it.
-    for after in range(index + 1, len(preamble) - 1):
-        # Details of an export may have as many cells as the table, from which a blank line sets them apart.
-        row = rows[after]
-        apart = row.start > rows[after - 1].stop and not any(map(numbers_in, rows[index + 1 : after][1:]))
-        if apart and numeric and could_be_header(row) and not numbers_in(row) and set(numeric) <= set(row.filled):
-            index = after
-            break
-    header, cause = rows[index], None
-    if file.components and all(find_name(name, header.cells) for name in file.components):
-        return index
-    if numbers_in(header) and [cell for cell in header.cells if cell] != list(map(str, range(len(header.filled)))):
-        cause = f"it has the number {brief(numbers_in(header)[0])}"
-    elif repeated := _repeated_name(header, rows[index + 1 :]):
-        cause = f"{brief(repeated)} is a value further down as well"
-    elif index and rows[index - 1].stop == header.start and len(rows[index - 1].filled) == width - 1 > 1:
-        cause = "the line above names all columns but one"
-    if cause:
-        advice = f"pass --header-line {header.start + 1} if it is, or --header-line 0 if there is none"
-        raise file.error(InvalidArgument, head.place_of_line(header.start), f"is this the header? {cause}; {advice}")
-    return index
-
-
-def _mostly_numbers(cells: Sequence[str]) -> bool:
-    return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > sum(map(bool, cells))
-
-
-def _repeated_name(header: Row, rows: Sequence[Row]) -> str | None:
-    """A label that many rows have. One match may be chance, as in a column `word` of words."""
-    others = [row.cells for row in rows if row.cells != header.cells and len(row.cells) == len(header.cells)]
-    for index in header.filled:
-        if 20 * (matches := sum(cells[index] == header.cells[index] for cells in others)) > len(others) and matches:
-            return header.cells[index]
-    return None

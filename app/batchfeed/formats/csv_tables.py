@@ -161,9 +161,12 @@ class _Parser:
         return rows.around(int(np.searchsorted(numbers, number)), fault)
 
     def _uneven(self, place: Place, row: pyarrow.csv.InvalidRow) -> BatchfeedError:
+        advice = ""
+        if row.expected_columns == 1:
+            advice = f"; if {self._layout.delimiter!r} divides no cells here, pass another --delimiter, such as tab"
         counts = f"{row.actual_columns} cell{'s' * (row.actual_columns != 1)}"
         return self._file.damage(
-            place, f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}"
+            place, f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}{advice}"
         )
 
     def _hold_no_record(self, table: pa.Table) -> np.typing.NDArray[np.bool_]:

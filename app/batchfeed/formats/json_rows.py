@@ -14,7 +14,9 @@ _MAX_SPARSENESS = 16
 
 def json_table(rows: Sequence[Any], place: Callable[[int], Place], nbytes: int) -> Table:
     if not any(isinstance(row, dict) for row in rows):
-        return Table(len(rows), ["value"], lambda _: ValueCells(rows), place, nbytes, named=False)
+        if not any(map(_is_nested, rows)):
+            return Table(len(rows), ["value"], lambda _: ValueCells(rows), place, nbytes, named=False)
+        rows = [{"value": row} for row in rows]
     records = [row if isinstance(row, dict) else {} for row in rows]
     values = list(chain.from_iterable(map(dict.values, records)))
     if not {dict, list}.isdisjoint(map(type, values)) and any(map(_is_nested, values)):

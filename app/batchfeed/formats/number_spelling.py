@@ -8,6 +8,9 @@ MINUS = "\u2212"
 # What a column's decimal mark is when nothing shows it: a point will be one, or even that is in doubt.
 UNSEEN, DOUBTFUL = "unseen", "doubtful"
 
+MISSING = r"(?i:|n/?a|null|none|<na>|\\N|\?|-|#[a-z/0]+[!?]?)"
+NON_FINITE_WORD = r"(?i:[+-]?(?:nan|inf|infinity))"
+
 _SIGN = f"[+{MINUS}-]?"
 
 

@@ -176,6 +176,7 @@ def _tables(file: DataFile, arrays: Mapping[str, _Array]) -> Iterator[Table]:
     if row_bytes > file.options.max_record_bytes:
         raise file.oversized(first.place(0))
     step = min(max(max(array.run_bytes for array in arrays.values()) // row_bytes, 1), _MAX_RUN_ROWS)
+    named = bool(first.dtype.names) or (len(arrays) > 1 and _are_named(arrays))
     for start in range(0, first.rows, step):
         wanted = min(step, first.rows - start)
         runs = {name: array.take(wanted) for name, array in arrays.items()}
@@ -185,7 +186,7 @@ def _tables(file: DataFile, arrays: Mapping[str, _Array]) -> Iterator[Table]:
         for name, run in runs.items():
             fields = {f"{name}.{field}".lstrip("."): run[field] for field in run.dtype.names or ()}
             columns |= fields or {name or "value": run}
-        yield _table(columns, count, start, first, count * row_bytes, _are_named(arrays) or bool(first.dtype.names))
+        yield _table(columns, count, start, first, count * row_bytes, named)
         if count < wanted:
             arrays[min(runs, key=lambda name: len(runs[name]))].check_end()
     for array in arrays.values():

@@ -69,7 +69,12 @@ def _is_within(top: str, names: list[str]) -> bool:
 
 def _columns(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """A struct gives a column for each field, and so does a list of structs."""
-    if isinstance(cells, pa.ExtensionArray):
+    if isinstance(cells, pa.FixedShapeTensorArray) and not cells.null_count and _is_row_major(cells.type):
+        nested = cells.storage.flatten()
+        for size in reversed(cells.type.shape):
+            nested = pa.FixedSizeListArray.from_arrays(nested, size)
+        yield name, nested
+    elif isinstance(cells, pa.ExtensionArray):
         yield from _columns(name, cells.storage)
     elif pa.types.is_struct(cells.type):
         for field, inner in zip(cells.type, cells.flatten(), strict=True):
@@ -81,6 +86,10 @@ def _columns(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
             yield inner_name, pa.LargeListArray.from_arrays(offsets, inner, mask=cells.is_null())
     else:
         yield name, cells
+
+
+def _is_row_major(kind: pa.FixedShapeTensorType) -> bool:
+    return all(kind.shape) and (not kind.permutation or kind.permutation == sorted(kind.permutation))
 
 
 def _wanted(file: DataFile, schema: pa.Schema) -> list[str]:

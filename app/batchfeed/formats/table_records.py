@@ -55,6 +55,8 @@ def match_columns(file: DataFile, names: Sequence[str], named: bool = True, spar
         return {name: name for name in names}
     components = list(chosen) if file.components is None else file.components
     found = {component: find_name(setting_for(component, chosen) or component, names) for component in components}
+    # TensorFlow's spelling of a queue may leave its components without names.
+    named = named and (sparse or any(component != f"c{index}" for index, component in enumerate(components)))
     if not named and not chosen and len(names) == len(components) and None in found.values():
         return dict(zip(components, names, strict=True))
     for component, column in found.items():

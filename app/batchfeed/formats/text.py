@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from batchfeed.errors import DataLoss, InvalidArgument
@@ -20,6 +21,8 @@ _MARKS = {
 _UNMARKED = {"utf-16-le": re.compile(rb"([^\0]\0){4}"), "utf-16-be": re.compile(rb"(\0[^\0]){4}")}
 # Western words have an accent here and there. Other scripts' code pages give runs of such bytes.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+_CUT_CHARACTER = re.compile(rb"([\xc2\xc3]|[\xe0-\xf4][\x80-\xbf]+)\Z")
+_SAMPLE_BYTES = 2**16
 
 # Undecodable bytes become invalid UTF-8, so that the record which holds them is found and blamed.
 _SPOIL = "batchfeed.spoil"
@@ -132,12 +135,13 @@ class Text:
 
     def _detect(self, block: bytes) -> str:
         """The encoding, from the first block that is not ASCII."""
-        try:
-            following = self._file.stream.peek(3) if block[-1] > 127 else b""
-        except DataLoss:
+        if first_invalid(block) is None:
             return "utf-8"
-        text = codecs.getincrementaldecoder("utf-8")("replace").decode(block + following, not following)
+        with suppress(DataLoss):
+            block += self._file.stream.peek(_SAMPLE_BYTES)
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(block, not _CUT_CHARACTER.search(block[-3:]))
         wrong = text.count("\ufffd") - block.count("\ufffd".encode())
+        # Other encodings seldom give valid sequences, so with enough of them this is UTF-8 that has been damaged.
         if len(text) - len(text.encode("ascii", "ignore")) >= 2 * wrong:
             return "utf-8"
         if found := _NOT_WESTERN.search(block):
