@@ -38,7 +38,7 @@ export function update(parent, ...wanted) {
 // A heading that begins with ">" is that of a column of numbers.
 export function table(headings, rows) {
   const cell = (tag, content, column) => el(headings[column].startsWith(">") ? `${tag}.number` : tag, content);
-  const head = el("tr", headings.map((heading, column) => cell("th", heading.replace(">", ""), column)));
+  const head = el("tr", headings.map((heading, column) => cell("th", heading.replace(/^>/, ""), column)));
   const body = rows.map((row) => el("tr", row.map((content, column) => cell("td", content, column))));
   return el("div.scrolls", el("table", el("thead", head), el("tbody", body)));
 }

@@ -124,7 +124,7 @@ function producers(queue) {
     return each.idle_seconds < 2 ? "sending" : `silent for ${span(each.idle_seconds)}`;
   };
   const rows = queue.producers.map((each) => [who(each.id), count(each.records), state(each)]);
-  const list = rows.length ? table(["Producer", ">Records", "State"], rows) : el("p.faint", "None that gives an id.");
+  const list = rows.length ? table(["Producer", ">Records", "State"], rows) : el("p.faint", "None with a name, and none lately.");
   return card("producers", "Producers", list, more(rows.length, queue.producer_count));
 }
 

@@ -1,0 +1,144 @@
+"""The status page and the API's page, in a real browser."""
+
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import batchfeed as bf
+from tests.support.http import Http
+from tests.support.staging import NUMBER, TOKENS
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=15_000)
+
+MARKUP = "<img src=x onerror=alert(1)><b id=injected>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, which may then raise no error, break no policy and ask no other server."""
+    context, faults = browser.new_context(), []
+
+    def visit(server, path):
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith((server.url, "data:")) or faults.append(request.url))
+        assert "default-src 'none'" in page.goto(server.url + path).headers["content-security-policy"]
+        return page
+
+    yield visit
+    context.close()
+    assert not faults
+
+
+def test_the_page_follows_a_queue_live(visit, server, http, create, container):
+    queue = create(TOKENS, capacity=50, min_after_dequeue=10)
+    with queue.writer("shard-3") as writer:
+        for length in (1, 3, 2, 2):
+            writer.put([[7] * length, 0])
+    http("PUT", "q/consumers/run", {"n": 2, "world_size": 2})
+    waiting = http.begin("POST", "q/consumers/run/fetch?generation=1&step=0&timeout=100")
+    page = visit(server, f"/#{container}/q")
+    expect(page.locator(".verdict")).to_contain_text("The floor of 10 holds back the 4 ready records")
+    expect(page.locator(".tile.fill")).to_contain_text("floor 10 · capacity 50")
+    expect(page.locator(".waiters")).to_contain_text("wanted 4 above a floor of 10; 4 ready")
+    expect(page.locator(".producers")).to_contain_text("shard-3")
+    expect(page.locator(".lengths rect")).to_have_text(["1: 1 sampled", "2: 2 sampled", "3: 1 sampled"])
+    expect(page.locator("#records")).to_contain_text("[7, 7, 7]")
+    queue.close()
+    http.finish(waiting)
+    http("POST", "q/consumers/run/ack?generation=1&before=1")
+    expect(page.locator(".tile.padding strong")).to_have_text("67%")
+    expect(page.locator(".consumers tbody tr").last).to_contain_text("1 step")
+    queue.delete()
+    expect(page.locator("#details")).to_contain_text("There is no queue")
+
+
+def test_text_stays_text_pictures_show_and_nothing_widens_a_phone(visit, server, http, create, container):
+    queue = create([bf.Component(MARKUP, "text"), bf.Component("image", "uint8", [20, 30, 3])])
+    queue.enqueue([MARKUP + "\u202e" + "w" * 10**6, np.zeros((20, 30, 3), np.uint8)])
+    http("POST", f"q/producers/{'p' * 128}/report", {"error": MARKUP * 40})
+    queue.close(error=MARKUP)
+    page = visit(server, f"/#{container}/q")
+    for place in (".chips", ".verdict", ".producers", ".lengths", "#records thead"):
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    expect(page.locator("#records tbody")).to_contain_text(MARKUP + r"\u202e")
+    expect(page.locator("main img")).to_have_js_property("naturalWidth", 30)
+    expect(page.locator("#injected")).to_have_count(0)
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_page_asks_for_a_token_shows_what_it_may_see_and_outlasts_the_server(visit, own_server, tmp_path):
+    admin, watcher, producer = "a" * 20, "w" * 20, "p" * 20
+    grants = [(admin, "admin", "*"), (watcher, "observe", "ours"), (producer, "produce", "ours")]
+    entry = '[[tokens]]\ntoken = "{}"\nroles = ["{}"]\ncontainers = ["{}"]\n'
+    (tmp_path / "tokens").write_text("".join(entry.format(*grant) for grant in grants))
+    server = own_server("--token-file", tmp_path / "tokens")
+    with bf.Client(server.url, token=admin) as client:
+        for container, name in [("ours", "one"), ("ours", "two"), ("theirs", "secret")]:
+            client.create_queue(name, container=container, components=NUMBER)
+    for path in ("/v1/status", "/metrics"):
+        answer = Http(server.port, "")("GET", path, Authorization=f"Bearer {watcher}")
+        assert (b'"ours"' in answer.body, b"theirs" in answer.body) == (True, False)
+    page = visit(server, "/")
+    for token, complaint in [("wrong", "needs a token"), (producer, "does not know"), (watcher, "role observe")]:
+        expect(page.locator("dialog")).to_contain_text(complaint)
+        page.fill("#token", token)
+        page.keyboard.press("Enter")
+    expect(page.locator(".entry b")).to_have_text(["one", "two"])
+    page.click(".entry >> text=two")
+    expect(page.locator("h1")).to_have_text("two")
+    page.fill("#match", "ON")
+    expect(page.locator(".entry b")).to_have_text(["one"])
+    server.stop()
+    expect(page.locator("#problem")).to_contain_text("does not answer")
+    server.start()
+    expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_the_page_shows_sources_and_a_wait_for_statistics(visit, own_server, tmp_path):
+    (tmp_path / "good.jsonl").write_text('{"x": 1}\n{"x": 2}\n')
+    (tmp_path / "bad.jsonl").write_text("<b>\n")
+    server = own_server("--data-root", tmp_path)
+    http = Http(server.port, "default")
+    centred = {"name": "x", "dtype": "float32", "data_preprocessing": [{"method": "featurewise_zero_center"}]}
+    assert http("PUT", "q", {"components": [centred], "fit_records": 5}).status == 201
+    for name in ("good", "bad"):
+        assert http("PUT", f"/v1/sources/{name}", {"files": f"{name}.jsonl", "queue": "q", "close": False}).status == 201
+    with closing(http.begin("POST", "q/dequeue?n=1&training=true&timeout=100")):
+        page = visit(server, "/")
+        expect(page.locator(".sources tbody tr")).to_contain_text(["badfailed", "goodfinished100%"])
+        expect(page.locator(".verdict")).to_contain_text("wait for 5 records to fit statistics on; 2 are ready")
+
+
+def test_the_api_page_has_every_route_and_can_call_one(visit, server, http, client, container):
+    page = visit(server, "/docs")
+    paths = http("GET", "/openapi.json").json["paths"]
+    expect(page.locator(".method")).to_have_count(sum(map(len, paths.values())))
+    route = page.locator("details", has_text="Create a queue, or attach")
+    route.locator("summary").click()
+    route.get_by_label("name").fill("made")
+    route.get_by_label("container").fill(container)
+    route.get_by_text("Send").click()
+    expect(route.locator(".answer")).to_contain_text("201 Created")
+    assert [queue.name for queue in client.list_queues(container=container)] == ["made"]
+    route.get_by_text("QueueInfo").first.click()
+    expect(page.locator("#QueueInfo").get_by_text("Ready records.", exact=True)).to_be_visible()
+
+
+def test_only_the_pages_own_files_are_served(http):
+    for path in ("/static/absent.js", "/static/..%2Fapp.py", "/static/.."):
+        assert http("GET", path).status in (400, 404)
