@@ -5,6 +5,7 @@ next batch. A plain dequeue has no acknowledgement.
 """
 
 import http.client
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -50,8 +51,8 @@ class PlainQueue:
             tensors["values"] = (len(arrays), *self._work.shape), arrays
         self._call("POST", "/enqueue", _write(tensors), Content_Type=SAFETENSORS)
 
-    def dequeue(self) -> Batch:
-        return _read(self._call("POST", f"/dequeue?n={self._work.batch_size}", Accept=SAFETENSORS), "values", "number")
+    def dequeue(self, count: int) -> Batch:
+        return _read(self._call("POST", f"/dequeue?n={count}", Accept=SAFETENSORS), "values", "number")
 
     def delete(self) -> None:
         self._call("DELETE")
@@ -89,5 +90,5 @@ def producer(job: Job) -> Iterator[Send]:
 @contextmanager
 def trainer(job: Job) -> Iterator[Batches]:
     with closing(PlainQueue(job.port, job.name, job.work)) as queue:
-        yield iter(queue.dequeue, None)
+        yield map(queue.dequeue, itertools.repeat(job.work.batch_size))
         queue.delete()
