@@ -67,6 +67,7 @@ def stored(queue):
     return queue.peek(10_000)["x"].tolist()
 
 
+@pytest.mark.every_store
 def test_a_queue_from_creation_to_removal(run, tmp_path, container):
     flags = ["-ctokens:int32:-1", "-cimage:uint8:[2,2]", "-cy:bool", "-cz:text:any", "--capacity=9", "--max-bytes=1KiB"]
     spec = json.loads(run("create", "q", *flags, "--json"))["spec"]
@@ -122,6 +123,7 @@ def test_users_text_cannot_drive_the_terminal(run, create, http):
     assert r"\x1b[2J" in run("get", "q", fails=True)
 
 
+@pytest.mark.every_store
 def test_what_get_prints_put_reads_back_unchanged(run, create, tmp_path):
     queue = create(
         [
@@ -140,6 +142,11 @@ def test_what_get_prints_put_reads_back_unchanged(run, create, tmp_path):
     after = queue.peek(layout="raw")
     for name in before:
         assert list(map(repr, after.rows(name))) == list(map(repr, before.rows(name)))
+
+
+def test_get_gives_records_as_stored_and_waits_for_no_statistics(run, create):
+    create([{"name": "x", "dtype": "int8", "data_preprocessing": [{"method": "featurewise_zero_center"}]}]).enqueue([5])
+    assert run("get", "q", "-n", 1, "--timeout", 0) == '{"x":5}\n'
 
 
 def test_get_takes_just_what_it_was_asked_for(run, create):

@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import batchfeed as bf
@@ -23,6 +24,7 @@ def of_queue(http):
     return {each.name.removeprefix("batchfeed_"): each.value for each in found if each.labels.get("queue") == "q"}
 
 
+@pytest.mark.every_store
 def test_a_queues_metrics_follow_what_happens(http, create):
     queue = create(TOKENS, capacity=10)
     queue.enqueue_many({"tokens": [[1], [1, 2, 3], [1, 2], [1, 2]], "label": range(4)})

@@ -43,6 +43,7 @@ def visit(browser):
     assert not faults
 
 
+@pytest.mark.every_store
 def test_the_page_follows_a_queue_live(visit, server, http, create, container):
     queue = create(TOKENS, capacity=50, min_after_dequeue=10)
     with queue.writer("shard-3") as writer:
@@ -117,7 +118,9 @@ def test_the_page_shows_sources_and_a_wait_for_statistics(visit, own_server, tmp
     centred = {"name": "x", "dtype": "float32", "data_preprocessing": [{"method": "featurewise_zero_center"}]}
     assert http("PUT", "q", {"components": [centred], "fit_records": 5}).status == 201
     for name in ("good", "bad"):
-        assert http("PUT", f"/v1/sources/{name}", {"files": f"{name}.jsonl", "queue": "q", "close": False}).status == 201
+        assert (
+            http("PUT", f"/v1/sources/{name}", {"files": f"{name}.jsonl", "queue": "q", "close": False}).status == 201
+        )
     with closing(http.begin("POST", "q/dequeue?n=1&training=true&timeout=100")):
         page = visit(server, "/")
         expect(page.locator(".sources tbody tr")).to_contain_text(["badfailed", "goodfinished100%"])

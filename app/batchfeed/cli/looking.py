@@ -74,7 +74,7 @@ def peek(
 
 
 def top(
-    name: Annotated[str | None, typer.Argument(metavar="[QUEUE]", help="Watch this one in detail.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="QUEUE", help="Watch this one in detail.")] = None,
     match: MatchOption = "",
     interval: Annotated[float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="Between updates.")] = 1.0,
     count: Annotated[int | None, typer.Option("-n", "--count", min=1, help="Stop after this many updates.")] = None,

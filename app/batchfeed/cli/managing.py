@@ -115,7 +115,7 @@ def close(
 
 
 def rm(
-    names: Annotated[list[str], typer.Argument(metavar="QUEUE...", help="If one is missing, none is deleted.")],
+    names: Annotated[list[str], typer.Argument(metavar="QUEUE", help="If one is missing, none is deleted.")],
     missing_ok: Annotated[bool, typer.Option("--missing-ok", help="Pass over queues that do not exist.")] = False,
     container: ContainerOption = None,
     as_json: JsonOption = False,

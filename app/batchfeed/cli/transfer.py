@@ -13,7 +13,7 @@ from batchfeed.cli.terminal import json_line
 def put(
     name: NameArgument,
     file: Annotated[
-        typer.FileBinaryRead | None, typer.Argument(metavar="[FILE]", help="Default: standard input.")
+        typer.FileBinaryRead | None, typer.Argument(metavar="FILE", help="Default: standard input.")
     ] = None,
     from_line: Annotated[int, typer.Option(min=1, metavar="N", help="Begin at this line.")] = 1,
     rejects: Annotated[
