@@ -10,7 +10,7 @@ from batchfeed.batching.recipe import PLAIN, Recipe, Shaping
 from batchfeed.batching.sizes import check_finished, check_transformed, padded_shapes, row_count
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
-from batchfeed.records.rows import Ints, as_bytes, detached, offsets_of
+from batchfeed.records.rows import Ints, detached, offsets_of
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import Constants, transform
@@ -97,16 +97,14 @@ def _pad(column: Column, shape: tuple[int, ...], shaping: Shaping) -> Array:
     form, count = column.form, len(column.lengths)
     if (not form.variable_axes and shape[0] == count) or column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
-    fill_is_zero = not form.is_string and not any(form.fill.tobytes())
-    padded = np.zeros(shape, form.dtype) if fill_is_zero else np.full(shape, form.fill, form.dtype)
     left = shaping.pad_side == "left"
     if form.variable_axes == [0] and not form.is_string:
         # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
-        width = padded.strides[0]
-        column.values.scatter(as_bytes(padded), np.arange(count) * width + (width - column.values.sizes if left else 0))
-    else:
-        for row, array in enumerate(column.arrays()):
-            padded[row, ...][form.place_of(array.shape, shape[1:], left)] = array
+        width = shape[1] * form.fixed_elements * form.dtype.itemsize
+        return column.values.padded(shape[0], width, form.fill.tobytes(), left).view(form.dtype).reshape(shape)
+    padded = np.full(shape, form.fill, form.dtype)
+    for row, array in enumerate(column.arrays()):
+        padded[row, ...][form.place_of(array.shape, shape[1:], left)] = array
     return padded
 
 

@@ -1,26 +1,20 @@
-"""Blocking HTTP on the standard library.
+"""Blocking HTTP, with a pool of connections that survives a fork.
 
-`http.client` reads an answer straight into the array that batches are cut from, and its socket can be shut down from
-another thread to end a long poll. urllib3 offers neither.
+No library reads an answer straight into the array that batches are cut from, and lets another thread end a long poll.
 """
 
-import http.client
 import os
 import selectors
-import socket
-import ssl
 import time
 import weakref
 from collections import deque
 from contextlib import suppress
-from functools import partial
 
-import numpy as np
-
+from batchfeed.client.connection import Connection
 from batchfeed.client.runtime import interruptible
-from batchfeed.client.transport import CONNECT_SECONDS, REUSE_SECONDS, Address, Request, Response, unreachable
+from batchfeed.client.transport import REUSE_SECONDS, Address, Request, Response, unreachable
 
-Idle = deque[tuple[http.client.HTTPConnection, int, float]]
+Idle = deque[tuple[Connection, int, float]]
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -35,73 +29,43 @@ class BlockingTransport:
         return type(self), (self.address,)
 
     async def send(self, request: Request) -> Response:
-        connection = self._take()
         try:
-            if connection.sock is None:
-                connection.connect()
-            with interruptible(partial(_shut_down, connection.sock)):
-                response = self._exchange(connection, request)
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, OSError | http.client.HTTPException):
-                raise unreachable(self.address, error) from None
-            raise
-        if connection.sock is not None:
+            connection = self._take() or Connection(self.address)
+            try:
+                with interruptible(connection.shut_down):
+                    response = connection.exchange(request)
+            except BaseException:
+                connection.socket.close()
+                raise
+        except OSError as error:
+            raise unreachable(self.address, error) from None
+        if connection.is_reusable:
             self._idle.append((connection, os.getpid(), time.monotonic()))
+        else:
+            connection.socket.close()
         return response
 
     async def close(self) -> None:
         _close_all(self._idle)
 
-    def _exchange(self, connection: http.client.HTTPConnection, request: Request) -> Response:
-        connection.sock.settimeout(request.read_timeout)
-        # A server or proxy may refuse a request and hang up before its body is through. Its answer is still there.
-        with suppress(ConnectionError, ssl.SSLEOFError):
-            connection.request(
-                request.method, self.address.prefix + request.target, request.body or None, request.headers
-            )
-        with connection.getresponse() as answer:
-            # http.client takes an answer that is cut within its headers for one that has no more headers.
-            if answer.length is None and not answer.chunked and not answer.peek(1):
-                raise ConnectionResetError("the answer was cut short")
-            if not answer.length:
-                return Response(answer.status, np.frombuffer(bytearray(answer.read()), np.uint8))
-            body = np.empty(answer.length, np.uint8)
-            if answer.readinto(body.data) < len(body):
-                raise ConnectionResetError("the answer was cut short")
-            return Response(answer.status, body)
-
-    def _take(self) -> http.client.HTTPConnection:
+    def _take(self) -> Connection | None:
         with suppress(IndexError):
             while True:
                 connection, owner, since = self._idle.pop()
                 # After a fork the connection is the parent's; closing only drops this process's copy.
-                if (
-                    owner == os.getpid()
-                    and time.monotonic() - since < REUSE_SECONDS
-                    and not _was_closed(connection.sock)
-                ):
+                if owner == os.getpid() and time.monotonic() - since < REUSE_SECONDS and not _was_closed(connection):
                     return connection
-                connection.close()
-        host, port, tls = self.address.host, self.address.port, self.address.tls
-        if tls is None:
-            return http.client.HTTPConnection(host, port, timeout=CONNECT_SECONDS)
-        return http.client.HTTPSConnection(host, port, timeout=CONNECT_SECONDS, context=tls)
+                connection.socket.close()
+        return None
 
 
-def _was_closed(idle: socket.socket) -> bool:
+def _was_closed(idle: Connection) -> bool:
     with _Selector() as selector:
-        selector.register(idle, selectors.EVENT_READ)
+        selector.register(idle.socket, selectors.EVENT_READ)
         return bool(selector.select(0))
-
-
-def _shut_down(connected: socket.socket) -> None:
-    with suppress(OSError):
-        # The plain socket's method: a TLS socket's own would drop its TLS state under the thread that is using it.
-        socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
 
 def _close_all(idle: Idle) -> None:
     with suppress(IndexError):
         while True:
-            idle.pop()[0].close()
+            idle.pop()[0].socket.close()

@@ -51,6 +51,12 @@ class Address:
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.scheme, self.host, self.port, self.prefix, self.ca_file)
 
+    @cached_property
+    def authority(self) -> str:
+        """As the Host header has it, where a proxy may not expect the scheme's own port."""
+        host = f"[{self.host}]" if ":" in self.host else self.host.encode("idna").decode()
+        return host if (self.scheme, self.port) in (("http", 80), ("https", 443)) else f"{host}:{self.port}"
+
     def __str__(self) -> str:
         return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}{self.prefix}"
 

@@ -107,10 +107,7 @@ class RandomOrder:
     def take(self, count: int) -> Ints:
         slots, size = self._slots, len(self._slots)
         picks = self._random.take(count) % np.arange(size, size - count, -1)
-        # Each pick is swapped with the last record still in the draw, which leaves the drawn ones at the end.
-        for last, pick in zip(range(size - 1, -1, -1), picks.tolist(), strict=False):
-            slots[pick], slots[last] = slots[last], slots[pick]
-        taken = _ints(slots[size - count :])[::-1].copy()
+        taken = _draw(np.frombuffer(slots, np.int64), picks) if count else _ints([])
         del slots[size - count :]
         return taken
 
@@ -119,6 +116,25 @@ class RandomOrder:
 
     def slots(self) -> Ints:
         return _ints(self._slots)
+
+
+def _draw(slots: Ints, picks: Ints) -> Ints:
+    """All turns at once. In turn i, the slot at `picks[i]` is taken, and the last one still there moves in."""
+    count, left = len(picks), len(slots) - len(picks)
+    by_place, turns = np.divmod(np.sort(picks * count + np.arange(count)), count)
+    is_repeat = by_place[1:] == by_place[:-1]
+    is_final = np.append(~is_repeat, True)
+    # Turn i moves what is at the ith place from the end, which an earlier turn may have moved there itself.
+    mover = np.arange(count)
+    refills = (by_place >= left) & (by_place != len(slots) - 1 - turns)
+    mover[len(slots) - 1 - by_place[refills]] = turns[refills]
+    while ((further := mover[mover]) != mover).any():
+        mover = further
+    moved = slots[len(slots) - 1 - mover]
+    taken = slots[picks]
+    taken[turns[1:][is_repeat]] = moved[turns[:-1][is_repeat]]
+    slots[by_place[is_final]] = moved[turns[is_final]]
+    return taken
 
 
 class PriorityOrder:

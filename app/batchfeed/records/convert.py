@@ -146,7 +146,10 @@ def _join_arrays(form: Form, lengths: Ints, arrays: Sequence[Array]) -> Column:
     sizes = element_counts(form, lengths) * form.dtype.itemsize
     if sizes.sum() >= LARGE_ROW * len(arrays):
         return Column(form, lengths, Rows(sizes, [as_bytes(cast_elements(form, array.ravel())) for array in arrays]))
-    joined = np.concatenate(arrays, axis=0 if arrays[0].ndim == 1 else None)
+    try:
+        joined = np.frombuffer(bytearray().join(arrays), arrays[0].dtype)  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # One is not contiguous, or their dtype has no buffer.
+        joined = np.concatenate(arrays, axis=None)
     return Column(form, lengths, Rows(sizes, as_bytes(cast_elements(form, joined))))
 
 

@@ -1,9 +1,8 @@
 """A run of byte strings, one for each record, that is copied only when its other form is needed."""
 
 import io
-from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, repeat, zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -85,19 +84,40 @@ class Rows:
 
     def copies(self) -> list[bytes]:
         """One `bytes` for each row, so that a row that is kept does not keep its neighbours' memory."""
-        return list(map(bytes, self.read()))
+        return list(map(bytes, self.pieces()) if self._is_read_as_views else self.read())
+
+    @property
+    def _is_read_as_views(self) -> bool:
+        return isinstance(self._data, list) or self.are_large
 
     def read(self) -> Iterable[Buffer]:
         """Each row in turn. For small rows, a copy is cheaper to make than a view."""
-        if isinstance(self._data, list) or self.are_large:
+        if self._is_read_as_views:
             return self.pieces()
-        return map(io.BytesIO(self._data.data).read, self.sizes.tolist())
+        return map(io.BytesIO(self.packed().data).read, self.sizes.tolist())
 
-    def scatter(self, target: Bytes, starts: Ints) -> None:
-        """Copy each row into `target`, from its start on. The loop runs in C."""
-        places = map(slice, starts.tolist(), (starts + self.sizes).tolist())
-        view: Buffer = target.data
-        deque(map(view.__setitem__, places, self.read()), maxlen=0)
+    def padded(self, count: int, width: int, fill: bytes, left: bool) -> Bytes:
+        """`count` rows of `width` bytes, each with `fill` repeated where it has no data. No byte is written twice."""
+        if self.are_large:
+            return self._padded_in_place(count, width, fill, left)
+        rows: Iterable[bytes] = map(bytes, self._data) if isinstance(self._data, list) else self.read()
+        rows = chain(rows, repeat(b"", count - len(self)))
+        if left or any(fill):
+            blank = fill * (width // len(fill))
+            rows = (blank[len(row) :] + row if left else row + blank[len(row) :] for row in rows)
+        # NumPy fills a short string up with zeros.
+        return np.fromiter(rows, f"S{width}", count).view(np.uint8)
+
+    def _padded_in_place(self, count: int, width: int, fill: bytes, left: bool) -> Bytes:
+        """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
+        padded = np.empty((count, width), np.uint8)
+        value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
+        for row, piece in zip_longest(padded, self.pieces(), fillvalue=b""):
+            gap = width - len(piece)
+            own, blank = (row[gap:], row[:gap]) if left else (row[: len(piece)], row[len(piece) :])
+            own[:] = np.frombuffer(piece, np.uint8)
+            blank.view(value.dtype).fill(value.item())
+        return padded.reshape(-1)
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""

@@ -7,10 +7,11 @@ import asyncio
 from typing import Any
 
 import orjson
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
 from batchfeed.schema.limits import Limits
+from batchfeed.server.shortcuts import DirectConnection
 from batchfeed.wire import problems
 
 # Closing a socket with unread data resets it, which can destroy the refusal before the caller has read it.
@@ -18,11 +19,11 @@ _LINGER_SECONDS = 2.0
 _LONGEST_URL = 2**16 - 1  # The parser's own limit.
 
 
-class GuardedConnection(HttpToolsProtocol):
+class GuardedConnection(DirectConnection):
     def __init__(self, limits: Limits, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
-        self._in_head = self._refused = False
+        self._in_head = False
         self._framing_bytes = 0  # Received since the last complete head or piece of body.
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
@@ -40,7 +41,7 @@ class GuardedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._refused:
+        if self._is_deaf:
             return
         self._framing_bytes += len(data)
         super().data_received(data)
@@ -114,9 +115,9 @@ class GuardedConnection(HttpToolsProtocol):
         self._refuse(self._limits.too_large("header_bytes", "the URL and headers have a size"), 431)
 
     def _refuse(self, error: BatchfeedError, status: int | None = None) -> None:
-        if self._refused:
+        if self._is_deaf:
             return
-        self._refused = True
+        self._is_deaf = True
         self._stop_read_timer()
         if not self._is_idle:
             if self.cycle.response_started or self._in_head:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import aclosing
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import brief
 from batchfeed.schema.limits import Limits
 from batchfeed.server.queries import WaitingQuery
+from batchfeed.server.shortcuts import direct_connection
 from batchfeed.wire import binary_batches, json, problems, safetensors
 
 TFRECORD_MEDIA_TYPE = "application/x-tfrecord"
@@ -65,18 +67,28 @@ async def read_body(request: Request, size: int | None, limit: str) -> Bytes:
     body = np.empty(getattr(limits, limit) if size is None else size, np.uint8)
     view, filled = body.data, 0
     began = heard = loop.time()
+    connection = None if size is None else direct_connection(request.scope)
+
+    def count(nbytes: int) -> None:
+        nonlocal filled, heard
+        filled += nbytes
+        if filled != size and not patience.expired():
+            heard = loop.time()
+            paid_until = began + filled / limits.upload_bytes_per_second
+            patience.reschedule(min(heard, paid_until) + limits.silence_seconds)
+
     try:
         async with asyncio.timeout_at(began + limits.silence_seconds) as patience:
-            async for chunk in request.stream():
-                if filled + len(chunk) > len(body):
-                    advice = "send it in parts, or with a Content-Length" if limit == "chunked_body_bytes" else ""
-                    raise limits.too_large(limit, f"the body has {filled + len(chunk)} bytes or more", advice)
-                view[filled : filled + len(chunk)] = chunk
-                filled += len(chunk)
-                if filled != size:
-                    heard = loop.time()
-                    paid_until = began + filled / limits.upload_bytes_per_second
-                    patience.reschedule(min(heard, paid_until) + limits.silence_seconds)
+            async with aclosing(request.stream()) as chunks:
+                async for chunk in chunks:
+                    if filled + len(chunk) > len(body):
+                        advice = "send it in parts, or with a Content-Length" if limit == "chunked_body_bytes" else ""
+                        raise limits.too_large(limit, f"the body has {filled + len(chunk)} bytes or more", advice)
+                    view[filled : filled + len(chunk)] = chunk
+                    count(len(chunk))
+                    if connection is not None and filled < len(body):
+                        await connection.read_rest_into(view[filled:], count)
+                        break
     except TimeoutError:
         silent = loop.time() - heard >= 0.99 * limits.silence_seconds
         how, limit = ("stopped", "silence_seconds") if silent else ("came too slowly", "upload_bytes_per_second")
@@ -131,8 +143,11 @@ class BinaryResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for number, piece in enumerate(self._pieces, 1):
-            await send({"type": "http.response.body", "body": piece, "more_body": number < len(self._pieces)})
+        connection = direct_connection(scope)
+        if connection is None or not connection.write_body(scope, self._pieces):
+            for piece in self._pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
 
 
 def json_response(document: object, status: int = 200, media_type: str = json.MEDIA_TYPE) -> Response:
