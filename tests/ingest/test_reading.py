@@ -74,6 +74,24 @@ def test_a_failure_comes_at_its_place_in_the_order(tmp_path):
     assert ([record["x"] for record in loaded.records], type(loaded.error)) == ([0, 10, 1], DataLoss)
 
 
+def test_a_state_saved_just_before_a_failure_fails_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchfeed.ingest.reading._LINGER_SECONDS", 60)
+    files = file_set(*save(tmp_path, [0, 1, "?", 3]))
+    with closing(Reading(files, FileOptions(), QUEUE)) as reading:
+        assert xs([next(reading)]) == [0, 1]
+        state = reading.state()
+    with closing(Reading(files, FileOptions(), QUEUE, state)) as resumed, pytest.raises(DataLoss):
+        next(resumed)
+
+
+def test_a_state_of_version_1_can_be_resumed(tmp_path):
+    files = file_set(*save(tmp_path, [0, 1, 2, 3], [10, "?", 11, 12], [20]))
+    options = FileOptions(parallel=2, block_length=2, on_error="skip")
+    state = {"version": 1, "epoch": 0, "started": 2, "lanes": [[0, 2, 0], [1, 1, 1]], "turn": 1, "taken": 1}
+    with closing(Reading(files, options, QUEUE, state | {"records": 3, "skipped": 1})) as resumed:
+        assert (xs(resumed), resumed.progress().skipped) == ([11, 2, 3, 12, 20], 1)
+
+
 @pytest.mark.parametrize("values", [[1, 2, 3], [2, 1]])
 def test_a_file_that_has_changed_is_not_read_even_when_skipping(tmp_path, values):
     files = file_set(*save(tmp_path, [1, 2]))

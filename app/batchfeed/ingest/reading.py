@@ -89,7 +89,9 @@ class Reading:
             self._state.notes.append(text)
 
     def state(self) -> dict[str, Any]:
-        self._state.lanes = [(file, lane.records, lane.skipped) for file, lane in self._lanes]
+        # A fault that fails the reading has not been got past, though the records before it may have just been given.
+        skips = self._options.on_error == "skip"
+        self._state.lanes = [(file, lane.records, lane.skipped if skips else 0) for file, lane in self._lanes]
         return self._state.model_dump(mode="json")
 
     def progress(self) -> Progress:

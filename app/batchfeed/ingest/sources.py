@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from batchfeed.errors import NotFound, SpecMismatch, TooLarge
+from batchfeed.errors import BatchfeedError, NotFound, SpecMismatch, TooLarge
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.planning import infer_queue, rehearse
@@ -186,13 +186,21 @@ class Sources:
     async def scan(self) -> None:
         """Take up the sources that nobody runs."""
         for saved in await self._ledger.all():
-            if saved.state != "running":
-                if not saved.announced:
-                    await self._announce(saved)
-            elif self._root.folder is not None:
-                await self._take_up(saved)
-            elif not self._leased:
-                _log.warning("source %r cannot go on until the server is started with --data-root", saved.name)
+            try:
+                await self._attend_to(saved)
+            except PASSING:
+                raise
+            except BatchfeedError as error:  # One source's trouble must not keep the others from running.
+                _log.error("source %r cannot go on: %s", saved.name, error)
+
+    async def _attend_to(self, saved: Saved) -> None:
+        if saved.state != "running":
+            if not saved.announced:
+                await self._announce(saved)
+        elif self._root.folder is not None:
+            await self._take_up(saved)
+        elif not self._leased:
+            _log.warning("source %r cannot go on until the server is started with --data-root", saved.name)
 
     async def _take_up(self, saved: Saved) -> None:
         if self._closed or saved.id in self._running:
