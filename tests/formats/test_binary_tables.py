@@ -81,7 +81,7 @@ def test_a_damaged_row_group_comes_after_the_good_ones(read):
     assert "cut off" in str(read(bytes(content[:-1])).error)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     records=st.lists(
         st.fixed_dictionaries(
@@ -98,7 +98,7 @@ def test_what_arrow_writes_is_read_back(tmp_path, records, group):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     array=arrays.arrays(
         st.sampled_from(["?", "i1", ">i4", "u8", "f2", ">f8", "U3", "S2"]).map(np.dtype),

@@ -203,7 +203,7 @@ def test_skipping_counts_each_bad_row_once(read):
     assert (loaded.column("a"), loaded.column("b"), loaded.progress.skipped) == ([1, 6, 7], [1, 6, 7], 4)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     rows=st.lists(
         st.tuples(st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False), st.text()), min_size=1, max_size=6

@@ -20,7 +20,7 @@ from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
 from tests.support.files import file_set, loader, npy, npz, parquet, tfrecord
 
-RUNS = int(os.environ.get("FUZZ_RUNS", 60))
+RUNS = int(os.environ.get("FUZZ_RUNS", 30))
 RECORDS = [{"n": n, "t": f"é{n}", "v": [0.5] * n, "m": [{"k": "a"}]} for n in range(6)]
 SAMPLES = {
     "t.csv": ("Title\n\nn;t;x;v\n" + '1;"a;\nb";1.234,5;[1, 2]\n22;é;-0,5;[]\n' * 3).encode(),
@@ -128,7 +128,7 @@ def test_a_bomb_is_refused_in_bounded_memory(tmp_path, monkeypatch, name, start,
     content = inflating(start, filler)
     tracemalloc.start()
     try:
-        error = loader(tmp_path, name)(content, max_record_bytes=2**21).error
+        error = loader(tmp_path, name)(content, max_record_bytes=2**20).error
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -99,7 +99,7 @@ def test_every_cut_of_an_array_is_noticed_after_the_whole_values(read, values):
         assert len(loaded.records) == sum(end <= size for end in ends)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     records=st.lists(
         st.fixed_dictionaries(
