@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from itertools import chain, pairwise, repeat, zip_longest
+from itertools import chain, pairwise, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -112,7 +112,7 @@ class Rows:
         """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
         padded = np.empty((count, width), np.uint8)
         value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
-        for row, piece in zip_longest(padded, self.pieces(), fillvalue=b""):
+        for row, piece in zip(padded, chain(self.pieces(), repeat(b"")), strict=False):
             gap = width - len(piece)
             own, blank = (row[gap:], row[:gap]) if left else (row[: len(piece)], row[len(piece) :])
             own[:] = np.frombuffer(piece, np.uint8)

@@ -117,10 +117,8 @@ class Inputs(QueueCalls):
         return await call(replace(wait, timeout=0))
 
     async def _check_not_stalled(self, demand: Demand) -> None:
-        if self._fitter.is_fitting or not await self._store.is_full(bool(self._offers)):
-            return
-        status = await self._store.status(bool(self._offers))
-        if not status.sealed:
+        status = None if self._fitter.is_fitting else await self._store.status_if_stuck(bool(self._offers))
+        if status is not None and not status.sealed:
             waiting = (place.want for place in self._demands.places)
             if stalled := reasons.stall(self.identity.spec, status, demand, waiting):
                 raise stalled

@@ -96,7 +96,8 @@ class Store(Protocol):
 
     async def is_closed(self) -> bool: ...
 
-    async def is_full(self, enqueues_waiting: bool) -> bool: ...
+    async def status_if_stuck(self, enqueues_waiting: bool) -> Status | None:
+        """The status, if a byte limit is reached and nothing has changed since the draw or deal just before."""
 
     async def sync(self) -> None:
         """Return once all that was done so far is as safe as this store can make it."""

@@ -78,8 +78,8 @@ class MemoryStore:
     async def is_closed(self) -> bool:
         return self._core.closed
 
-    async def is_full(self, enqueues_waiting: bool) -> bool:
-        return self._limits.reached(enqueues_waiting) is not None
+    async def status_if_stuck(self, enqueues_waiting: bool) -> Status | None:
+        return await self.status(enqueues_waiting) if self._limits.reached(enqueues_waiting) else None
 
     async def sync(self) -> None:
         pass
@@ -197,7 +197,7 @@ class MemoryStore:
             slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, seat.consumer, now)
             steps = dealing.steps_to_deal(consumer.spec, fetch, len(slab), slab.nbytes)
             if needs_planning(recipe := Recipe(consumer.spec, slab.forms), consumer.spec):
-                now = now._replace(out_of_bytes=await self.is_full(now.enqueues_waiting))
+                now = now._replace(out_of_bytes=self._limits.reached(now.enqueues_waiting) is not None)
                 await dealing.deal_planned(dealer, recipe, steps, now)
             else:
                 dealer.deal_as_drawn(steps)

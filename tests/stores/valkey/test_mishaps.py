@@ -221,3 +221,46 @@ async def test_a_durable_queue_waits_for_the_replica(store, own_valkey, serve):
     store.stop()
     replica("REPLICAOF", "NO", "ONE")
     assert xs(await (await (await serve(replica.url)).queue(durable=True)).dequeue_many(1)) == [1]
+
+
+async def test_a_seat_from_before_a_failover_is_no_seat_in_a_consumer_made_after_it(store, own_valkey, serve):
+    replica = own_valkey()
+    replica.follow(store)
+    queue = await (await serve(store.url)).queue()
+    await queue.enqueue_many({"x": range(4)})
+    replica.until_in_step(store)
+    replica("REPLICAOF", "NO", "ONE")
+    before = await trainer(queue)
+    queue = await (await serve(replica.url)).queue()
+    await (await trainer(queue)).fetch(0)
+    before.backend = queue._link.backend
+    with pytest.raises(ConsumerExpired):
+        await before.ack(1)
+
+
+@pytest.mark.parametrize("kind", ["fifo", "random_shuffle"])
+async def test_fitting_reports_lost_payloads_once_and_goes_on(store, serve, kind):
+    centred = bf.DataPreprocessing()
+    centred.add_featurewise_zero_center()
+    components = [bf.Component("x", "float32", [1], data_preprocessing=centred)]
+    queue = await (await serve(store.url)).queue(kind=kind, components=components, fit_records=2)
+    await queue.enqueue_many({"x": [[100], [100]]})
+    store("DEL", *store.payload_keys())
+    await queue.enqueue_many({"x": [[1], [3]]})
+    with pytest.raises(DataLoss, match=r"\[0, 1\]"):
+        await queue.dequeue_many(2)
+    assert sorted(xs(await queue.dequeue_many(2))) == [[-1], [1]]
+
+
+async def test_callers_share_one_look_for_a_store_that_is_gone(store, serve, monkeypatch):
+    server, looks = await serve(store.url), []
+
+    async def never_answers(node):
+        looks.append(node)
+        await asyncio.sleep(0)
+        raise TimeoutError
+
+    monkeypatch.setattr(Node, "info", never_answers)
+    server.stores._shards.unavailable(TimeoutError())
+    errors = await asyncio.gather(*(server.service.check_ready() for _ in range(5)), return_exceptions=True)
+    assert (len(looks), {type(error) for error in errors}) == (1, {Unavailable})

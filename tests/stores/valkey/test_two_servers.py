@@ -9,6 +9,7 @@ from batchfeed.errors import DeadlineExceeded, NotFound, OutOfRange, QueueClosed
 from batchfeed.protocol import Origin, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.stores.valkey import store as valkey_store
+from batchfeed.stores.valkey.dealer import SharedDealer
 from batchfeed.stores.valkey.stores import ValkeyStores
 from tests.support.staging import NUMBER, TOKENS, parked, until_info, xs
 from tests.support.trainer import trainer
@@ -138,3 +139,39 @@ async def test_a_queue_made_again_elsewhere_is_found_and_is_not_the_old_one(stor
     assert (await first.service.queue("c", "q")).identity.incarnation == new.incarnation
     with pytest.raises(NotFound):
         await old.enqueue([1])
+
+
+async def test_a_queue_that_the_other_server_has_just_refilled_is_not_stalled(pair, monkeypatch):
+    here, there = await pair(max_bytes=64)
+    await there.enqueue_many({"x": range(8)})
+    holder, store = await trainer(there), here._link.backend._store
+    await holder.fetch(0)
+    status = store.status
+
+    async def refilled_first(enqueues_waiting):
+        monkeypatch.undo()
+        await holder.ack(1)
+        await there.enqueue_many({"x": [8, 9]})
+        return await status(enqueues_waiting)
+
+    monkeypatch.setattr(store, "status", refilled_first)
+    assert xs(await here.dequeue_many(8)) == list(range(2, 10))
+
+
+async def test_a_window_is_not_taken_away_while_its_server_plans_it(pair, monkeypatch):
+    here, there = await pair(components=TOKENS)
+    await here.enqueue_many([[[1] * n, n] for n in range(1, 5)])
+    await here.close()
+    ours, theirs = [
+        await trainer(each, name, group_by="tokens", lease=30) for each, name in ((here, "a"), (there, "b"))
+    ]
+    deal = SharedDealer.deal
+
+    async def rival_first(dealer, plan):
+        monkeypatch.undo()
+        with pytest.raises(DeadlineExceeded):
+            await theirs.fetch(0, timeout=0)
+        await deal(dealer, plan)
+
+    monkeypatch.setattr(SharedDealer, "deal", rival_first)
+    assert sorted(await ours.fetch(0, max_steps=2)) == [[0, 1], [2, 3]]

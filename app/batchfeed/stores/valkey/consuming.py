@@ -33,7 +33,7 @@ def _fields_of(spec: ConsumerSpec) -> dict[str, Any]:
     return {"spec": orjson.dumps(spec.model_dump()).decode(), "world_size": spec.world_size, "lease": lease}
 
 
-def _missing(entries: Entries, payloads: list[bytes | None]) -> Entries:
+def missing(entries: Entries, payloads: list[bytes | None]) -> Entries:
     return entries.compress([payload is None for payload in payloads])
 
 
@@ -61,7 +61,7 @@ class Consuming(Producing):
                 raise rules.the_end(reply)
             payloads = await self._payloads.read(entries)
             if None in payloads:
-                lost = _missing(entries, payloads)
+                lost = missing(entries, payloads)
                 await self._settle(hold, lost.tobytes(), delivered=False)
                 raise self._loss(lost)
             if payloads:
@@ -194,6 +194,6 @@ class Consuming(Producing):
                 pressure = self._limits.pressure(consumer.held, consumer.held_bytes)
                 return Steps(fetch.step, counts[:whole], records, pressure, consumer.skipped)
             # They may only have been acknowledged meanwhile, or reported by another server.
-            lost = _missing(entries[: counts[0]], payloads[: counts[0]])
+            lost = missing(entries[: counts[0]], payloads[: counts[0]])
             if (await run("lose", lost.tobytes()))["lost"]:
                 raise self._loss(lost)

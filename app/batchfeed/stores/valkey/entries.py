@@ -69,7 +69,7 @@ class Layout:
         headers = np.frombuffer(b"".join([payload[:width] for payload in payloads]), _HEADER)
         table = headers.reshape(-1, width // _HEADER.itemsize).astype(np.int64)
         sizes = np.ascontiguousarray(table[:, self._axes[-1] :].T)
-        views = list(map(memoryview, payloads))
+        views = [memoryview(payload) for payload in payloads]
         stops = (width + np.cumsum(sizes, axis=0)).tolist()
         parts = (
             Rows(own, [view[start:stop] for view, start, stop in zip(views, starts, ends, strict=True)])

@@ -97,4 +97,6 @@ class QueueScript:
         await asyncio.gather(*self._deletions)
 
     async def orphans_among(self, chunks: Collection[bytes]) -> list[bytes]:
-        return chunks_in((await self._run("orphans", b"".join(chunks))).blob)
+        while (reply := await self._run("orphans", b"".join(chunks)))["expired"]:
+            pass  # One script expires only so much, and an idle queue runs no other.
+        return chunks_in(reply.blob)

@@ -47,14 +47,16 @@ class Shards:
         self._first_slots = [0]
         self._owners: list[Node] = []
         self._is_stale = True
-        self._mapping = asyncio.Lock()
+        self._mapping: asyncio.Task[None] | None = None
         self._is_down = False
 
     async def primaries(self) -> list[Node]:
         if self._is_stale:
-            async with self._mapping:
-                if self._is_stale:
-                    await self._map()
+            # All who need the map share one try at it, and so its failure.
+            if self._mapping is None or self._mapping.done():
+                self._mapping = asyncio.create_task(self._map())
+                self._mapping.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.shield(self._mapping)
         return list(dict.fromkeys(self._owners))
 
     def _node(self, host: Host) -> Node:
@@ -175,5 +177,7 @@ class Shards:
         raise ConnectionError(str(reply))
 
     async def aclose(self) -> None:
+        if self._mapping is not None and self._mapping.cancel():
+            await asyncio.wait([self._mapping])
         for node in self._nodes.values():
             await node.disconnect()

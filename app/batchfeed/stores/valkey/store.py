@@ -15,8 +15,7 @@ from batchfeed.schema.base import MAX_RECORDS
 from batchfeed.schema.queue import QueueSpec, record_limit
 from batchfeed.schema.status import Counters
 from batchfeed.stores.base import Full, LastEnqueue, Status
-from batchfeed.stores.valkey.consuming import Consuming
-from batchfeed.stores.valkey.entries import Entries
+from batchfeed.stores.valkey.consuming import Consuming, missing
 
 # How often waiters look again with no hint, and the store is told that they are still there.
 RECHECK_SECONDS = 1.0
@@ -87,25 +86,32 @@ class ValkeyStore(Consuming):
     async def is_closed(self) -> bool:
         return (await self._run("peek", count=0)).closed
 
-    async def is_full(self, enqueues_waiting: bool) -> bool:
-        """As of the draw or deal that came just before."""
-        return bool(self._latest["full"])
+    async def status_if_stuck(self, enqueues_waiting: bool) -> Status | None:
+        tried = self._latest
+        if tried["full"]:
+            status = await self.status(enqueues_waiting)
+            if all(tried.state[name] == self._latest.state[name] for name in _COUNTED):
+                return status
+        return None
 
     async def sync(self) -> None:
         """Each operation of a durable queue has waited for itself."""
 
     async def peek(self, count: int) -> Records:
-        return await self._those_present(self._layout.read((await self._run("peek", count=count)).blob))
-
-    async def earliest(self, count: int) -> Records:
-        reply = await self._run("peek", count=count if self.identity.spec.kind == "fifo" else MAX_RECORDS)
-        entries = self._layout.read(reply.blob)
-        return await self._those_present(entries[np.argsort(entries["id"])[:count]])
-
-    async def _those_present(self, entries: Entries) -> Records:
+        entries = self._layout.read((await self._run("peek", count=count)).blob)
         payloads = await self._payloads.read(entries)
         present = [index for index, payload in enumerate(payloads) if payload is not None]
         return self._layout.records(entries[present], [payloads[index] for index in present])
+
+    async def earliest(self, count: int) -> Records:
+        while True:
+            reply = await self._run("peek", count=count if self.identity.spec.kind == "fifo" else MAX_RECORDS)
+            entries = self._layout.read(reply.blob)
+            entries = entries[np.argsort(entries["id"])[:count]]
+            if None not in (payloads := await self._payloads.read(entries)):
+                return self._layout.records(entries, payloads)
+            if (await self._run("discard", (lost := missing(entries, payloads)).tobytes()))["lost"]:
+                raise self._loss(lost)
 
     async def note(self, key: str) -> bytes | None:
         reply = await self._run("note", key=f"note:{key}")

@@ -40,9 +40,10 @@ local function other_leased(asker)
   return found
 end
 
-local function renew(consumer, at_least)
+-- A fetch that waits is a sign of life, however short the lease.
+local function renew(consumer)
   if consumer.lease then
-    call('ZADD', DEADLINES, now + math.max(consumer.lease, at_least or 0), 'lease:' .. consumer.name)
+    call('ZADD', DEADLINES, math.max(now + consumer.lease, consumer.waiting_until or 0), 'lease:' .. consumer.name)
   else
     call('ZREM', DEADLINES, 'lease:' .. consumer.name)
   end
@@ -117,7 +118,7 @@ end
 
 local function regroup(consumer)
   -- The lost writes may have handed out the next few generations.
-  if state.history and state.history ~= current_history() then state.generations = state.generations + 1000 end
+  if state.history ~= current_history() then state.generations = state.generations + 1000 end
   state.history, state.generations = current_history(), state.generations + 1
   consumer.history, consumer.generation, consumer.seen, consumer.ended = state.history, state.generations, nil, false
   consumer.spec, consumer.world_size, consumer.lease = args.spec, args.world_size, args.lease
@@ -209,25 +210,22 @@ operations.read = seated(function(consumer)
     parts[#parts + 1], reply.counts[#parts + 1] = entries, #entries / state.width
   end
   if consumer.seen then consumer.seen[rank] = math.max(consumer.seen[rank], args.step + #parts) end
-  renew(consumer, #parts == 0 and not consumer.ended and PRESENCE_MS or 0) -- A fetch that waits is a sign of life.
+  consumer.waiting_until = #parts == 0 and not consumer.ended and now + RECHECKS_MS or nil
+  renew(consumer)
   answer = table.concat(parts)
 end)
 
 -- Take the entries in the blob, whose payloads are lost, out of a step.
 operations.lose = once(seated(function(consumer)
-  local is_lost, kept, lost, index = {}, {}, {}, 0
-  for _, entry in ipairs(split(blob)) do is_lost[entry] = true end
   reply.lost = 0
   if args.step == consumer.next_step then return end
   local _, shares = load_step(consumer, args.step)
-  local list = split((drop_steps(consumer, args.step, args.step + 1)))
-  for rank = 1, math.max(1, #shares) do
-    for _ = 1, shares[rank] or #list do
-      index = index + 1
-      table.insert(is_lost[list[index]] and lost or kept, list[index])
-      if is_lost[list[index]] and shares[rank] then shares[rank] = shares[rank] - 1 end
-    end
+  local entries, start = drop_steps(consumer, args.step, args.step + 1), 1
+  for rank, share in ipairs(shares) do
+    shares[rank] = #sift(split(sub(entries, start, start + share * state.width - 1)))
+    start = start + share * state.width
   end
+  local kept, lost = sift(split(entries))
   save_step(consumer, args.step, table.concat(kept), shares)
   acknowledge(table.concat(lost))
   reply.lost = #lost
@@ -243,7 +241,8 @@ function operations.tick()
   for _, name in ipairs(args.consumers) do
     local consumer = load_consumer(name)
     if consumer then
-      renew(consumer, PRESENCE_MS)
+      consumer.waiting_until = now + RECHECKS_MS
+      renew(consumer)
       table.insert(reply.consumers, cjson.encode(consumer))
     end
   end

@@ -8,14 +8,15 @@ local function drawable(count, or_fewer, asker)
   if not is_sealed() then return ready >= count and ready or 0 end
   if ready >= count or (or_fewer and ready > 0) then return ready end
   reply.at_end = state.holds == 0
-  for _, consumer in ipairs(other_leased(asker)) do reply.at_end = reply.at_end and consumer.held == 0 end
+  for _, consumer in ipairs(other_leased(asker)) do reply.at_end = reply.at_end and consumer.held + consumer.pool == 0 end
   return 0
 end
 
+-- A pool that another server is planning this moment is spared, or two could take it from each other for ever.
 local function reclaim_pools(asker)
   if state.pooled > 0 and (is_sealed() or limit_reached()) then
     for _, consumer in ipairs(other_leased(asker)) do
-      if consumer.pool > 0 then unpool(consumer) end
+      if consumer.pool > 0 and (consumer.planner == args.server or now > consumer.planning_until) then unpool(consumer) end
     end
   end
 end
@@ -51,13 +52,8 @@ operations.settle = once(function()
   elseif args.delivered then
     acknowledge(entries)
   else
-    local is_lost, kept = {}, {}
-    for _, entry in ipairs(split(blob)) do is_lost[entry] = true end
-    for _, entry in ipairs(split(entries)) do
-      if not is_lost[entry] then kept[#kept + 1] = entry end
-    end
     acknowledge(blob)
-    return_ready(table.concat(kept))
+    return_ready(table.concat((sift(split(entries)))))
   end
 end)
 
@@ -94,7 +90,10 @@ end)
 
 operations.survey = dealing(function(consumer) reclaim_pools(consumer.name) end)
 
+local function begin_planning(consumer) consumer.planner, consumer.planning_until = args.server, now + RECHECKS_MS end
+
 operations.gather = dealing(function(consumer)
+  begin_planning(consumer)
   local count = math.min(args.count, above_floor())
   if count > 0 and has_samples(count) then
     local entries = take_ready(count)
@@ -102,7 +101,10 @@ operations.gather = dealing(function(consumer)
   end
 end)
 
-operations.pool = dealing(function(consumer) answer = load_pool(consumer) end)
+operations.pool = dealing(function(consumer)
+  begin_planning(consumer)
+  answer = load_pool(consumer)
+end)
 
 -- The blob has the pool's entries in a new order: those too long, those of each step, and those left over.
 operations.plan = dealing(function(consumer)
@@ -115,7 +117,7 @@ operations.plan = dealing(function(consumer)
     start = stop
   end
   save_pool(consumer, sub(blob, start))
-  consumer.carried, reply.changed = consumer.pool, true
+  consumer.carried, consumer.planning_until, reply.changed = consumer.pool, 0, true
   if args.too_long > 0 and args.as_error then
     hold_step(consumer, too_long, {})
   else

@@ -2,6 +2,7 @@
 
 function operations.create()
   call('HSETNX', NOTES, 'identity', blob)
+  state.history = state.history or current_history()
 end
 
 function operations.note()
@@ -24,7 +25,8 @@ if ARGV[1] == 'destroy' then
 end
 
 -- Whatever is overdue goes first, so no server has to be there when it falls due.
-for _, name in ipairs(call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'LIMIT', 0, 1000)) do
+local overdue = call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'LIMIT', 0, 1000)
+for _, name in ipairs(overdue) do
   local kind, id = string.match(name, '(%a+):(.*)')
   if on_expiry[kind] then on_expiry[kind](id) end
   forget(name)
@@ -39,6 +41,6 @@ local saved = cjson.encode(state)
 -- WAIT covers a connection's own last write, so a caller who will wait must write even if it only looked.
 if saved ~= stored or args.safe then call('SET', STATE, saved) end
 if reply.changed then hint(reply.moved) end
-reply.state, reply.now, reply.full = state, now, limit_reached()
+reply.state, reply.now, reply.full, reply.expired = state, now, limit_reached(), #overdue
 reply.consumer = args.consumer and consumers[args.consumer] or nil
 return { cjson.encode(reply), answer, table.concat(freed), table.concat(emptied) }

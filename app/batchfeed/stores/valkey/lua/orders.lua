@@ -77,3 +77,12 @@ end
 
 function operations.peek() answer = table.concat(peek_ready(math.min(args.count, state.ready))) end
 
+-- Drop the ready entries in the blob, whose payloads are lost. It is rare, so the order is simply made again.
+operations.discard = once(function()
+  local kept, lost = sift(peek_ready(state.ready))
+  call('DEL', READY)
+  state.ready, reply.lost = 0, #lost
+  add_ready(kept)
+  acknowledge(table.concat(lost))
+end)
+

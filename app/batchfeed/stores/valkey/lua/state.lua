@@ -6,6 +6,7 @@ local args, blob = cjson.decode(ARGV[2]), ARGV[3]
 local call, sub, pack, read = redis.call, string.sub, struct.pack, struct.unpack
 
 local PRESENCE_MS = 10000 -- How long a server's word that a caller is waiting holds.
+local RECHECKS_MS = 3000 -- Well above the time between a waiter's tries.
 local REQUEST_MS = 120000 -- How long a request may take between two scripts, or until it is resent.
 
 local time = call('TIME')
@@ -36,6 +37,14 @@ local function split(entries, first)
     list[count] = sub(entries, start, start + width - 1)
   end
   return list
+end
+
+-- The entries of a list that are not in the blob, and those that are.
+local function sift(list)
+  local is_named, others, named = {}, {}, {}
+  for _, entry in ipairs(split(blob)) do is_named[entry] = true end
+  for _, entry in ipairs(list) do table.insert(is_named[entry] and named or others, entry) end
+  return others, named
 end
 
 local function weigh(entries, first, last)
