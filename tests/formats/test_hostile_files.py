@@ -157,3 +157,10 @@ def test_parquet_that_repeats_a_large_value_is_read_in_small_runs(tmp_path):
 def test_a_parquet_bomb_is_refused_by_its_footer(tmp_path):
     zeros = pa.ListArray.from_arrays([0, 2**21], np.zeros(2**21, np.int8))
     assert isinstance(loader(tmp_path, "t")(parquet({"x": zeros}), max_record_bytes=2**20).error, TooLarge)
+
+
+def test_a_parquet_footer_that_contradicts_itself_does_not_end_the_process(tmp_path):
+    optional, required = b"\x25\x02\x18\x01x", b"\x25\x00\x18\x01x"
+    content = parquet({"x": ["a", None]}, store_schema=False)
+    assert content.count(optional) == 1
+    assert isinstance(loader(tmp_path, "t")(content.replace(optional, required)).error, DataLoss)

@@ -19,7 +19,7 @@ from batchfeed.schema.base import brief
 _MAX_RUN_ROWS = 2**16
 _WORST_RUN_BYTES = 64 * BLOCK_BYTES
 _BOMB_RATIO = 1000
-_ERRORS = (pa.ArrowException, OSError, ValueError, KeyError)
+_ERRORS = (pa.ArrowException, OSError, ValueError, LookupError)
 
 
 def parquet_tables(file: DataFile) -> Tables:
@@ -33,6 +33,9 @@ def parquet_tables(file: DataFile) -> Tables:
             metadata, done = parquet.metadata, 0
             leaves = [i for i in range(metadata.num_columns) if _is_below(metadata.schema.column(i).path, tops)]
             for index in range(metadata.num_row_groups):
+                place = place._replace(unit="row", number=done + 1)
+                # `group.column` aborts the process on a damaged footer. Reading no rows checks the same, and raises.
+                next(parquet.reader.iter_batches(0, [index], leaves, False), None)
                 group = metadata.row_group(index)
                 chunks = [group.column(leaf) for leaf in leaves]
                 if not (group.num_rows and chunks):
