@@ -108,7 +108,6 @@ def serve(
             print(f"{f'{name}={field.default}':32}{field.description}")
         return
 
-    from batchfeed.server.allocator import keep_freed_memory
     from batchfeed.server.run import Server, Settings
 
     start_logging(log_format, log_level)
@@ -127,5 +126,4 @@ def serve(
         store=store,
         limits=Limits.from_settings(limit or ()),
     )
-    keep_freed_memory()
     Server(settings).run()

@@ -21,6 +21,7 @@ from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.sources import Sources
 from batchfeed.schema.limits import Limits
 from batchfeed.server.access import Gate
+from batchfeed.server.allocator import keep_freed_memory
 from batchfeed.server.allowance import SMALLEST_ALLOWANCE, BodyAllowance
 from batchfeed.server.app import create_app
 from batchfeed.server.connections import GuardedConnection
@@ -106,6 +107,10 @@ class Server(uvicorn.Server):
             )
         if self._tokens and self._tls is None:
             _log.warning("tokens cross the network unencrypted; add --tls-cert, unless a proxy in front has TLS")
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        keep_freed_memory()
+        super().run(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:

@@ -14,6 +14,8 @@ from batchfeed.schema.component import Form
 # Up to this width a value is smaller than the object that would otherwise hold it.
 _INLINE_BYTES = 32
 _SMALLEST_WORTH_COMPACTING = 4096
+# Growing and compacting hold up every caller, so neither touches more slots than this at once.
+_SLOTS_AT_ONCE = 2**16
 
 
 class _Inline:
@@ -91,7 +93,7 @@ class Slab:
 
     @property
     def is_sparse(self) -> bool:
-        return len(self.ids) > max(_SMALLEST_WORTH_COMPACTING, 8 * len(self))
+        return len(self) <= _SLOTS_AT_ONCE and len(self.ids) > max(_SMALLEST_WORTH_COMPACTING, 8 * len(self))
 
     def put(self, records: Records, ids: Ints) -> Ints:
         slots = self._allocate(len(records))
@@ -142,7 +144,7 @@ class Slab:
     def _allocate(self, count: int) -> Ints:
         if len(self._free) < count:
             old = len(self.ids)
-            new = old + max(count - len(self._free), old // 8)
+            new = old + max(count - len(self._free), min(old // 8, _SLOTS_AT_ONCE))
             for values in (self.ids, *self._lengths, *(values for strip in self._strips for values in strip.arrays)):
                 # In place, a large array grows without being copied. No view of these arrays is ever handed out.
                 values.resize((new, *values.shape[1:]), refcheck=False)
