@@ -3,6 +3,9 @@
 The clock stops when the trainer has had every record in a padded NumPy batch. In `stream` both start together, and in
 `drain` the queue is filled first. The systems take turns, so that a slow spell of the machine falls on all of them.
 Each first makes an untimed run, which warms it up and compares every byte.
+
+The servers of tf.data service and Reverb take no address, and listen on every interface with no password. Leave them
+out with --systems on a network that you do not trust.
 """
 
 import argparse
@@ -21,7 +24,7 @@ import psutil
 from benchmarks.comparison import records, report
 from benchmarks.comparison.environments import Missing, pins, python_of
 from benchmarks.comparison.rig import Failed, Rig
-from benchmarks.comparison.systems import MODES, SYSTEMS
+from benchmarks.comparison.systems import MODES, SHARES, SYSTEMS
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support import valkey
 
@@ -71,7 +74,7 @@ class Comparison(ExitStack):
         names = [name for name, rig in self._rigs.items() if mode in rig.system.modes]
         for place in range(len(names)):
             name = names[(first + place) % len(names)]
-            share = 1 if self._arguments.all_records else SYSTEMS[name].shares.get(workload, 1)
+            share = 1 if self._arguments.all_records else SHARES[workload].get(name, 1)
             yield name, self._rigs[name], WORKLOADS[workload].scaled(self._arguments.scale * share)
 
     def run(self, workload: str) -> None:

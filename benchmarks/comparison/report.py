@@ -66,7 +66,10 @@ def _sections(results: dict) -> Iterator[str]:
         return row(label, lambda case: case.ratio(name, other or case.best_peer))
 
     def costs(name: str) -> list[str]:
-        return row(labels[name], lambda case: " / ".join(case.cpu(name, part) for part in _PROCESSES))
+        def cell(case: Case) -> str:
+            return " / ".join(case.cpu(name, part) for part in _PROCESSES) if name in case.rates else ""
+
+        return row(labels[name], cell)
 
     yield "; ".join(f"{name}: {value}" for name, value in results["setting"].items())
     yield table(["Records a second, median", *titles], map(rates, labels))

@@ -16,7 +16,6 @@ class System:
     environment: str | None = None  # None for the project's own.
     options: Mapping[str, Any] = field(default_factory=dict)
     modes: tuple[str, ...] = MODES
-    shares: Mapping[str, float] = field(default_factory=dict)  # The part of a workload that a slow system runs on.
 
 
 SYSTEMS = {
@@ -26,13 +25,16 @@ SYSTEMS = {
     "valkey": System("batchfeed on Valkey", "ours", "client", "batchfeed on Valkey"),
     "redis": System("Redis list, tuned", "peer", "redis_list", "redis", "redis", {"tuned": True}),
     "redis-plain": System("Redis list, plain", "peer", "redis_list", "redis", "redis", {"tuned": False}),
-    "tf-queue": System(
-        "TF queue, tuned", "peer", "tf_queue", "driver", "tensorflow", {"tuned": True}, shares={"tokens": 1 / 4}
-    ),
-    "tf-queue-plain": System(
-        "TF queue, plain", "peer", "tf_queue", "driver", "tensorflow", {"tuned": False}, shares={"tokens": 1 / 4}
-    ),
-    "tf-data": System("tf.data service", "peer", "tf_data_service", environment="tensorflow", modes=("drain",)),
-    "reverb": System("Reverb", "peer", "reverb_queue", environment="reverb", shares={"tokens": 1 / 8}),
+    "tf-queue": System("TF queue, tuned", "peer", "tf_queue", "driver", "tensorflow", {"tuned": True}),
+    "tf-queue-plain": System("TF queue, plain", "peer", "tf_queue", "driver", "tensorflow", {"tuned": False}),
+    "tf-data": System("tf.data service", "peer", "tf_data_service", "driver", "tensorflow", modes=("drain",)),
+    "reverb": System("Reverb", "peer", "reverb_queue", "driver", "reverb"),
     "socket": System("Bare socket", "floor", "bare_socket"),
+}
+
+# The part of a workload that a slow system runs on, so that each of its runs still takes about a second or more.
+SHARES = {
+    "tokens": {"http": 1 / 2, "valkey": 1 / 2, "tf-queue-plain": 1 / 2, "tf-data": 1 / 2, "reverb": 1 / 8},
+    "audio": dict.fromkeys(("durable", "valkey", "redis-plain", "tf-queue", "tf-queue-plain", "reverb"), 1 / 2),
+    "images": dict.fromkeys(("durable", "valkey", "redis-plain", "tf-queue", "tf-queue-plain", "reverb"), 1 / 2),
 }

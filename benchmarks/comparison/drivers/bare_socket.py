@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 
@@ -83,9 +84,10 @@ def trainer(job: Job) -> Iterator[Batches]:
             elif values.ndim > 1:
                 yield pad(np.split(values, lengths.cumsum()[:-1])), numbers
             else:
-                padded = np.zeros((len(lengths), lengths.max()), work.dtype)
-                padded[np.arange(padded.shape[1]) < lengths[:, None]] = values
-                yield padded, numbers
+                data, ends = values.tobytes(), [0, *(lengths.cumsum() * values.itemsize).tolist()]
+                width = int(lengths.max()) * values.itemsize
+                padded = bytearray().join([data[start:end].ljust(width, b"\0") for start, end in pairwise(ends)])
+                yield np.frombuffer(padded, work.dtype).reshape(len(lengths), -1), numbers
 
     with socket.create_connection(("127.0.0.1", job.port)) as connection:
         yield batches()

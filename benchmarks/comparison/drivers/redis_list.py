@@ -2,8 +2,8 @@
 persisted. The trainer pads.
 
 Plain, it pops one batch with each request and pads row by row, as teams write it by hand. Tuned, it pops as many
-records as an enqueue holds if that is more, has its next request under way while it pads, and pads small records with
-one join.
+records as an enqueue holds if that is more, has its next request under way while it pads, pads small records with one
+join, and sends large ones without copying them.
 """
 
 from collections.abc import Iterator
@@ -27,14 +27,25 @@ def _connected(job: Job) -> Iterator[redis.Connection]:
     connection.disconnect()
 
 
+def _push_in_parts(name: str, arrays: list[np.ndarray], numbers: np.ndarray) -> list[bytes | memoryview]:
+    """RPUSH in Redis's protocol. redis-py would copy each record several times to write it."""
+    parts, before = [], b"*%d\r\n$5\r\nRPUSH\r\n$%d\r\n%b" % (2 + len(arrays), len(name), name.encode())
+    for array, number in zip(arrays, numbers, strict=True):
+        parts += [b"%b\r\n$%d\r\n%b" % (before, _NUMBER_BYTES + array.nbytes, number.tobytes()), array.data]
+        before = b""
+    return [*parts, b"\r\n"]
+
+
 @contextmanager
 def producer(job: Job) -> Iterator[Send]:
-    with _connected(job) as connection:
-
-        def send(arrays: list[np.ndarray], numbers: np.ndarray) -> None:
+    def send(arrays: list[np.ndarray], numbers: np.ndarray) -> None:
+        if job.options["tuned"] and len(job.work.shape) > 1:
+            connection.send_packed_command(_push_in_parts(job.name, arrays, numbers))
+        else:
             connection.send_command("RPUSH", job.name, *map(b"".join, zip(numbers[:, None], arrays, strict=True)))
-            connection.read_response()
+        connection.read_response()
 
+    with _connected(job) as connection:
         yield send
 
 

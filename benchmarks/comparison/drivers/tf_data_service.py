@@ -1,7 +1,8 @@
 """tf.data service, with the dispatcher and one worker in one process, and no compression.
 
 Nothing can be pushed into it, so it only drains. Its worker holds no queue of records: it makes each padded batch with
-one vectorised gather from the workload's pool, which is small enough to stay in the processor's cache.
+one vectorised gather from the workload's pool, which is small enough to stay in the processor's cache. The
+start of its job is timed, since the worker would otherwise run ahead.
 """
 
 from collections.abc import Iterator

@@ -1,0 +1,96 @@
+"""The comparison runs, and its checks notice wrong records. Nothing here looks at a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from benchmarks.comparison import chart, report
+from benchmarks.comparison.drivers import pad
+from benchmarks.comparison.records import Arrivals, WrongRecords
+from benchmarks.workloads import WORKLOADS
+
+WORK = WORKLOADS["tokens"]._replace(count=192)
+
+
+def arrive(spoil, thorough):
+    records = WORK.arrays()
+    orders = np.random.default_rng(0).permutation(WORK.count).reshape(-1, WORK.batch_size)
+    batches = [[pad([records[number] for number in numbers]), numbers] for numbers in orders]
+    spoil(batches)
+    arrivals = Arrivals(WORK, records, thorough)
+    for batch in batches:
+        arrivals.add(batch)
+    arrivals.check()
+
+
+def lose(batches):
+    del batches[0]
+
+
+def repeat(batches):
+    batches[0] = batches[1]
+
+
+def swap_numbers(batches):
+    batches[0][1] = batches[0][1][::-1]
+
+
+def pad_too_far(batches):
+    batches[0][0] = np.pad(batches[0][0], [(0, 0), (0, 1)])
+
+
+def soil_last_padding(batches):
+    batches[-1][0][batches[-1][0] == 0] = 1
+
+
+def change_one_value(batches):
+    batches[0][0][5, 3] += 1
+
+
+@pytest.mark.parametrize("thorough", [False, True])
+@pytest.mark.parametrize("spoil", [lose, repeat, swap_numbers, pad_too_far, soil_last_padding])
+def test_every_run_notices(spoil, thorough):
+    arrive(lambda batches: None, thorough)
+    with pytest.raises(WrongRecords):
+        arrive(spoil, thorough)
+
+
+def test_a_thorough_run_notices_one_wrong_value():
+    with pytest.raises(WrongRecords, match="wrong values"):
+        arrive(change_one_value, thorough=True)
+
+
+def test_a_ratio_is_of_medians_and_against_the_best_peer_that_finished():
+    rates = {"batchfeed": [1, 60, 70], "slow": [10, 10, 99], "fast": [19, 20, 21], "floor": [500], "broken": [900]}
+    kinds = {"batchfeed": "ours", "floor": "floor"}
+    case = {"workload": "tokens", "mode": "drain", "cpu_microseconds": {}}
+    results = {
+        "setting": {"runs": 3},
+        "systems": {name: {"label": f"<{name}>", "kind": kinds.get(name, "peer")} for name in rates},
+        "left_out": {"broken": "it lost a record"},
+        "runs": [{"system": name, "records_per_second": rate, **case} for name in rates for rate in rates[name]],
+    }
+    tables = report.markdown(results)
+    assert "| Best peer | <fast> |\n| <batchfeed> / best peer | 3.00 |" in tables
+    assert "Left out: <broken>: it lost a record" in tables
+    words = list(ElementTree.fromstring(chart.draw(results)).itertext())
+    assert "<fast>" in words and "<broken>" not in words
+
+
+def test_the_comparison_runs_without_a_peer_that_cannot_be_installed(tmp_path):
+    (tmp_path / "peers").touch()  # No environment can be made below a file.
+    command = [sys.executable, "-m", "benchmarks.throughput", "--runs", "1", "--scale", "0.01", "--workloads", "tokens"]
+    command += ["--systems", "batchfeed", "http", "reverb", "socket"]
+    command += ["--peers", tmp_path / "peers", "--output", tmp_path / "results.json"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Left out: Reverb: could not be installed" in done.stdout
+    runs = json.loads((tmp_path / "results.json").read_text())["runs"]
+    assert {(run["system"], run["mode"]) for run in runs} == {
+        (system, mode) for system in ("batchfeed", "http", "socket") for mode in ("stream", "drain")
+    }
