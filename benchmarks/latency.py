@@ -6,6 +6,7 @@ is given too, and is negative where the trainer was first.
 """
 
 import argparse
+import compileall
 import http.client
 import multiprocessing
 import subprocess
@@ -103,6 +104,7 @@ def rows(scale: float) -> Iterator[str]:
             from_start, from_answer = wake_ups(server, driver, batches)
             yield row(f"Wake-up with {driver}, from the enqueue's start", from_start)
             yield row(f"Wake-up with {driver}, from the enqueue's answer", from_answer)
+    compileall.compile_dir(bf.__path__[0], quiet=1)  # As an installation does.
     for what, statement in IMPORTS.items():
         yield row(what, [import_seconds(statement) for _ in range(starts)])
     yield row("A server's start to its first answer", [start_seconds() for _ in range(starts)])

@@ -54,7 +54,7 @@ def draw(results: dict) -> str:
     workloads = list(dict.fromkeys(case.workload for case in panels))
     panel_height = _TITLE + _ROW * max(len(case.rates) for case in panels) + 6
     width, height = 2 * _MARGIN + max(2, len(modes)) * _PANEL, _TOP + len(workloads) * panel_height
-    caption = f"Records a second: the median of {results['setting']['runs']} runs, with a line from slowest to fastest."
+    caption = f"Records a second: the median run of {results['setting']['runs']}, with a line from slowest to fastest."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" viewBox="0 0 {width} {height}" role="img">',
         f"<title>Throughput of batchfeed and its peers</title><style>{_STYLE}</style>",

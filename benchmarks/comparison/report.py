@@ -8,7 +8,13 @@ from pathlib import Path
 
 _PROCESSES = ("producer", "server", "trainer")
 _STORE = ("server", "store", "scripts", "payloads")
-_PAIRS = (("http", "tf-queue-plain"), ("http", "tf-queue"), ("valkey", "redis-plain"), ("valkey", "redis"))
+_PAIRS = (
+    ("batchfeed", "redis-plain"),
+    ("http", "tf-queue-plain"),
+    ("http", "tf-queue"),
+    ("valkey", "redis-plain"),
+    ("valkey", "redis"),
+)
 
 
 class Case:

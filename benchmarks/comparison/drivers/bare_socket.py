@@ -1,7 +1,7 @@
 """The floor: a relay that stores and forwards whole batches over bare TCP, one connection to each side.
 
-The producer chooses the batches and writes its arrays without joining them, and the trainer pads. There are no
-requests, answers, checks or shuffling.
+A frame holds an enqueue or a batch, whichever is more. Large records are sent without being joined, and the trainer
+pads. There are no requests, answers, checks or shuffling.
 """
 
 import queue
@@ -14,6 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.comparison.drivers import Batches, Job, Send, pad
+from benchmarks.workloads import Workload
 
 
 def _read(connection: socket.socket, size: int) -> np.ndarray:
@@ -56,38 +57,48 @@ def serve(port: int) -> None:
 
 @contextmanager
 def producer(job: Job) -> Iterator[Send]:
-    size, rows, labels = job.work.batch_size, [], []
+    rows, labels = [], []
 
     def send(arrays: list[np.ndarray], numbers: np.ndarray) -> None:
         rows.extend(arrays)
-        labels.extend(numbers.tolist())
-        while len(rows) >= size:
-            _write(connection, np.int64([labels[:size], list(map(len, rows[:size]))]), *rows[:size])
-            del rows[:size], labels[:size]
+        labels.append(numbers)
+        if len(rows) == job.work.round:
+            parts = rows if len(job.work.shape) > 1 else [np.frombuffer(b"".join(rows), np.uint8)]
+            _write(connection, *labels, np.fromiter(map(len, rows), np.int64), *parts)
+            del rows[:], labels[:]
 
     with socket.create_connection(("127.0.0.1", job.port)) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         yield send
 
 
+def _padded(work: Workload, data: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+    values = data.view(work.dtype).reshape(-1, *work.shape[1:])
+    if not work.is_ragged:
+        yield from values.reshape(-1, work.batch_size, *work.shape)
+    elif values.ndim > 1:
+        rows = np.split(values, lengths.cumsum()[:-1])
+        yield from (pad(rows[start : start + work.batch_size]) for start in range(0, len(rows), work.batch_size))
+    else:
+        joined, ends = data.tobytes(), [0, *(lengths.cumsum() * values.itemsize).tolist()]
+        rows = [joined[start:end] for start, end in pairwise(ends)]
+        for start in range(0, len(rows), work.batch_size):
+            width = max(map(len, batch := rows[start : start + work.batch_size]))
+            padded = bytearray().join([row.ljust(width, b"\0") for row in batch])
+            yield np.frombuffer(padded, work.dtype).reshape(work.batch_size, -1)
+
+
 @contextmanager
 def trainer(job: Job) -> Iterator[Batches]:
-    work, table_bytes = job.work, 16 * job.work.batch_size
+    work, table_bytes = job.work, 16 * job.work.round
 
     def batches() -> Batches:
         connection.sendall(b"!")
         for frame in _frames(connection):
             numbers, lengths = frame[:table_bytes].view(np.int64).reshape(2, -1)
-            values = frame[table_bytes:].view(work.dtype).reshape(-1, *work.shape[1:])
-            if not work.is_ragged:
-                yield values.reshape(-1, *work.shape), numbers
-            elif values.ndim > 1:
-                yield pad(np.split(values, lengths.cumsum()[:-1])), numbers
-            else:
-                data, ends = values.tobytes(), [0, *(lengths.cumsum() * values.itemsize).tolist()]
-                width = int(lengths.max()) * values.itemsize
-                padded = bytearray().join([data[start:end].ljust(width, b"\0") for start, end in pairwise(ends)])
-                yield np.frombuffer(padded, work.dtype).reshape(len(lengths), -1), numbers
+            yield from zip(
+                _padded(work, frame[table_bytes:], lengths), numbers.reshape(-1, work.batch_size), strict=True
+            )
 
     with socket.create_connection(("127.0.0.1", job.port)) as connection:
         yield batches()
