@@ -112,8 +112,6 @@ async def test_sequence_padding_keeps_the_real_lengths(make, side):
     queue = await filled(make, [sequences(steps)], {"x": [[1, 2, 3, 4], [5], [6, 7], [1, 2, 3, 4]]})
     with pytest.raises(InvalidArgument, match="pad_to of 'x' must be 3"):
         await queue.dequeue_many(2, pad_to=5)
-    with pytest.raises(InvalidArgument, match="no padding option"):
-        queue.batches(2, pack_to=5)
     async with queue.batches(3, transform_on=side, prefetch=0) as stream:
         batch = await anext(stream)
         assert (await queue.dequeue())["x"].tolist() == [2, 3, 4]
@@ -291,3 +289,20 @@ async def test_a_custom_step_declares_what_it_changes(make):
         queue.batches(2, group_by="x")
     [batch] = await drain(queue.batches(2))
     assert batch["x"].tolist() == [[97, 98, 99], [101, 0, 0]]
+
+
+@SIDES
+async def test_sequence_padding_cuts_records_that_are_packed_and_does_not_pad_them(make, side):
+    component = sequences(bf.SequencePreprocessing().add_sequence_padding(3, padding="pre"))
+    queue = await filled(make, [component], {"x": [[1, 2, 3, 4], [5]]})
+    [batch] = await drain(queue.batches(1, pack_to=4, transform_on=side))
+    assert batch["x"].tolist() == [[1, 2, 3, 5]]
+
+
+@SIDES
+async def test_steps_leave_the_stored_records_alone(make, side):
+    component = image(preprocessing=P().add_image_normalization(), dtype="float32")
+    queue = await filled(make, [component], {"x": IMAGES})
+    async with queue.batches(12, transform_on=side) as stream:
+        await anext(aiter(stream))
+    np.testing.assert_array_equal((await queue.dequeue_many(12, layout="raw"))["x"], IMAGES)

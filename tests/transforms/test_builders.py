@@ -59,7 +59,11 @@ def test_repeated_default_names_are_numbered_within_a_queue():
         (lambda: P().add_zca_whitening(np.eye(200)), "set_statistics"),
         (lambda: image(preprocessing=P().add_featurewise_zero_center([1, 2])), r"shape \[2\] does not fit"),
         (lambda: image((None,), P().add_featurewise_zero_center([1, 2])), "does not fit"),
-        (lambda: image((None,), P().add_featurewise_stdnorm(per_channel=True)), "last axis of fixed size"),
+        (lambda: image((None,), P().add_featurewise_stdnorm(per_feature=True)), "last axis of fixed size"),
+        (lambda: image((), P().add_featurewise_stdnorm(per_feature=True)), "last axis of fixed size"),
+        (lambda: image((8, 8, None), P().add_featurewise_stdnorm(per_channel=True)), "last axis of fixed size"),
+        (lambda: image((8,), P().add_featurewise_stdnorm(per_channel=True)), "per_channel is for images"),
+        (lambda: P().add_featurewise_stdnorm(per_channel=True, per_feature=True), "not both"),
         (lambda: image(preprocessing=P().add_featurewise_stdnorm(-1)), "negative"),
         (lambda: P().add_featurewise_zero_center(float("nan")), "finite"),
         (lambda: P().add_featurewise_zero_center([[1], [1, 2]]), "finite number or an array"),
@@ -96,7 +100,7 @@ def test_the_callers_array_is_left_alone():
 
 
 def test_each_statistic_is_fitted_on_what_reaches_it_and_leaves_out_what_is_not_finite():
-    steps = P().add_featurewise_zero_center().add_featurewise_stdnorm(2).add_featurewise_zero_center(per_channel=True)
+    steps = P().add_featurewise_zero_center().add_featurewise_stdnorm(2).add_featurewise_zero_center(per_feature=True)
     fitted = steps.fit(np.array([[1, 10], [3, np.nan], [np.inf, 30]], np.float32))
     assert {name: value.tolist() for name, value in fitted.items()} == {"mean": 11, "mean_2": [-4.5, 4.5]}
 
@@ -110,8 +114,34 @@ def test_statistics_over_many_runs_keep_their_precision():
 def test_whitened_records_are_uncorrelated():
     random = np.random.default_rng(0)
     records = random.normal(size=(500, 6)) @ random.normal(size=(6, 6))
-    steps = bf.DataPreprocessing().add_featurewise_zero_center(per_channel=True).add_zca_whitening()
+    steps = bf.DataPreprocessing().add_featurewise_zero_center(per_feature=True).add_zca_whitening()
     np.testing.assert_allclose(np.cov(steps.apply(records, steps.fit(records)).T, bias=True), np.eye(6), atol=1e-4)
+
+
+@pytest.mark.parametrize(("count", "epsilon", "warns"), [(5, 1e-8, True), (6, 1e-8, False), (5, 0.1, False)])
+def test_whitening_on_too_few_records_is_warned_of(caplog, count, epsilon, warns):
+    P().add_zca_whitening(epsilon=epsilon).fit(pixels(count, 2, 3))
+    assert ("fitted on 5 records of 6 values" in caplog.text, bool(caplog.records)) == (warns, warns)
+
+
+@pytest.mark.parametrize("kind", ["samplewise", "featurewise"])
+@pytest.mark.parametrize("method", ["zero_center", "stdnorm"])
+def test_a_grey_image_has_one_channel_with_or_without_an_axis_for_it(kind, method):
+    grey, steps = pixels(4, 3, 5), getattr(P(), f"add_{kind}_{method}")(per_channel=True)
+    with_axis = steps.apply(grey[..., None], steps.fit(grey[..., None]))
+    np.testing.assert_allclose(steps.apply(grey, steps.fit(grey)), with_axis[..., 0], rtol=1e-6)
+    assert image((None, None), steps).delivered().shape == (-1, -1)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "int64"])
+@pytest.mark.parametrize("channels", [(), (1,), (3,)])
+def test_a_crop_is_a_window_of_the_padded_image(dtype, channels):
+    images = (pixels(20, 3, 4, *channels) % 100).astype(dtype)
+    padded = np.pad(images, [(0, 0), (1, 1), (1, 1), *[(0, 0)] * len(channels)])
+    crops = A().add_random_crop((4, 3), padding=1).apply(images, seed=0)
+    assert crops.dtype == dtype
+    for crop, whole in zip(crops, padded, strict=True):
+        assert any(np.array_equal(crop, whole[top : top + 4, left : left + 3]) for top, left in np.ndindex(2, 4))
 
 
 def test_resizing():

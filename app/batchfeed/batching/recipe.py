@@ -95,7 +95,7 @@ class Recipe:
 
     def _add_sequence_padding(self, options: dict[str, dict[str, Any]]) -> None:
         for name, pipeline in self._pipelines.items():
-            if (padding := pipeline.padding) is None:
+            if (padding := pipeline.padding) is None or "pack_to" in options.get(name, ()):
                 continue
             own = {"pad_to": padding.maxlen, "pad_side": "left" if padding.padding == "pre" else None}
             for option, value in own.items():

@@ -75,6 +75,9 @@ class Pipeline:
     def fits_after_custom(self) -> bool:
         return any(isinstance(stage.step, Custom) for stage in self.before_fitted)
 
+    def fitted_shape(self, stage: Stage) -> tuple[int, ...]:
+        return stage.step.fitted_shape(self.outcome(True, before=stage).tensor)
+
     def lengths_are_known(self, training: bool) -> bool:
         """Whether a delivered length follows from the stored one."""
         return not any(step.shape is not None for step in self.custom(training))
@@ -109,12 +112,12 @@ class Pipeline:
         """Refuse steps that no record of the component could get through."""
         self.check_shape(self.stored.shape)
         for stage in self.fitted:
-            shapes = [list(self.outcome(training, before=stage).tensor.shape) for training in (True, False)]
-            first = 0 if isinstance(stage.step, ZcaWhitening) else -1 if getattr(stage.step, "per_channel", 0) else None
-            if first is not None and shapes[0][first:] != shapes[1][first:]:
+            fitted, met = (self.outcome(training, before=stage).tensor for training in (True, False))
+            is_whole = isinstance(stage.step, ZcaWhitening)
+            if fitted.shape != met.shape and (is_whole or self.fitted_shape(stage) != stage.step.fitted_shape(met)):
                 raise InvalidArgument(
-                    f"{stage.step.method} would be fitted on shape {shapes[0]}, and meet {shapes[1]} without "
-                    "augmentation; crop or resize before it"
+                    f"{stage.step.method} would be fitted on shape {list(fitted.shape)}, and meet {list(met.shape)} "
+                    "without augmentation; crop or resize before it"
                 )
         if self.padding is not None:
             self._check_padding(self.padding)

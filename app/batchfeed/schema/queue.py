@@ -14,7 +14,7 @@ from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, 
 from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, Form, Shape
 from batchfeed.schema.dtypes import DType, dtype_name
 from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
-from batchfeed.schema.steps import MAX_ZCA_FEATURES, ZcaWhitening
+from batchfeed.schema.steps import MAX_ZCA_FEATURES
 
 UNBOUNDED = -1
 MAX_COMPONENTS = 1024
@@ -137,12 +137,7 @@ class QueueSpec(Spec):
 
 def _check_pipelines(forms: tuple[Form, ...]) -> None:
     pipelines = [form.pipeline for form in forms if form.pipeline]
-    numbers = 0
-    for pipeline in pipelines:
-        for stage in pipeline.fitted:
-            shape = pipeline.outcome(True, before=stage).tensor.shape
-            channels = shape[-1] if getattr(stage.step, "per_channel", False) else 1
-            numbers += math.prod(shape) ** 2 if isinstance(stage.step, ZcaWhitening) else channels
+    numbers = sum(math.prod(pipeline.fitted_shape(stage)) for pipeline in pipelines for stage in pipeline.fitted)
     if numbers > MAX_FITTED_NUMBERS:
         raise InvalidArgument(
             f"the fitted statistics would be {numbers} numbers, over the limit of {MAX_FITTED_NUMBERS}"

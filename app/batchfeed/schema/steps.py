@@ -71,6 +71,9 @@ class Step(Spec):
         """The most elements that it holds of one record."""
         return abs(math.prod(tensor.shape))
 
+    def fitted_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        raise NotImplementedError
+
     def check_statistic(self, value: Any, tensor: Tensor) -> None:
         raise NotImplementedError
 
@@ -96,11 +99,18 @@ class ImageNormalization(Arithmetic):
     method: Literal["image_normalization"] = "image_normalization"
 
 
+def _channels(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An image's channel axis. Height x width has none: its last axis is the width."""
+    if len(shape) < 2:
+        raise InvalidArgument(f"per_channel is for images, and the shape is {list(shape)}")
+    return shape[2:][-1:]
+
+
 class Samplewise(Arithmetic):
     """Subtract each record's own mean, or divide by its own deviation."""
 
     method: Literal["samplewise_zero_center", "samplewise_stdnorm"]
-    per_channel: Flag = Field(default=False, description="Apart for each index of the last axis.")
+    per_channel: Flag = Field(default=False, description="Apart for each channel of an image.")
     per_column: Flag = Field(default=False, description="Along the first axis alone.")
 
     @model_validator(mode="after")
@@ -110,18 +120,35 @@ class Samplewise(Arithmetic):
         return self
 
     def output(self, tensor: Tensor) -> Tensor:
-        if len(tensor.shape) < 1 + self.per_channel:
+        if not self.reduced_axes(tensor.shape):
             raise InvalidArgument(f"shape {list(tensor.shape)} has too few axes, so every value would stand alone")
         return super().output(tensor)
 
+    def reduced_axes(self, shape: tuple[int, ...]) -> int:
+        """Over how many of a record's axes, from the first, the mean or deviation is taken."""
+        if self.per_channel:
+            return len(shape) - len(_channels(shape))
+        return len(shape[:1] if self.per_column else shape)
+
 
 class Featurewise(Arithmetic):
-    per_channel: Flag = Field(default=False, description="Fit one value for each index of the last axis.")
+    per_channel: Flag = Field(default=False, description="Fit one value for each channel of an image.")
+    per_feature: Flag = Field(default=False, description="Fit one value for each index of the last axis.")
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.per_channel and self.per_feature:
+            raise InvalidArgument("give per_channel or per_feature, not both")
+        return self
 
     def output(self, tensor: Tensor) -> Tensor:
-        if self.per_channel and tensor.shape[-1:] in ((), (VARIABLE,)):
-            raise InvalidArgument(f"per_channel needs a last axis of fixed size, and the shape is {list(tensor.shape)}")
+        if VARIABLE in self.fitted_shape(tensor) or (self.per_feature and not tensor.shape):
+            option = "per_feature" if self.per_feature else "per_channel"
+            raise InvalidArgument(f"{option} needs a last axis of fixed size, and the shape is {list(tensor.shape)}")
         return super().output(tensor)
+
+    def fitted_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return _channels(tensor.shape) if self.per_channel else tensor.shape[-1:] if self.per_feature else ()
 
     def check_statistic(self, value: Any, tensor: Tensor) -> None:
         shape = np.shape(value)
@@ -169,10 +196,13 @@ class ZcaWhitening(Arithmetic):
             )
         return super().output(tensor)
 
+    def fitted_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return (math.prod(tensor.shape),) * 2
+
     def check_statistic(self, value: Any, tensor: Tensor) -> None:
-        if np.shape(value) != (features := math.prod(tensor.shape), features):
+        if np.shape(value) != (wanted := self.fitted_shape(tensor)):
             raise InvalidArgument(
-                f"a pc of shape {list(np.shape(value))} does not fit {list(tensor.shape)}, which needs {[features] * 2}"
+                f"a pc of shape {list(np.shape(value))} does not fit {list(tensor.shape)}, which needs {list(wanted)}"
             )
 
 

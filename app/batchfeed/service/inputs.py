@@ -11,7 +11,6 @@ from batchfeed.protocol import Wait
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.queue import MAX_FITTED_NUMBERS
-from batchfeed.schema.steps import ZcaWhitening
 from batchfeed.service import reasons
 from batchfeed.service.calls import QueueCalls
 from batchfeed.service.fitter import Fitter
@@ -46,7 +45,7 @@ class Inputs(QueueCalls):
         for pipeline in (form.pipeline for form in self.forms if form.pipeline):
             for stage in pipeline.fitted:
                 size = abs(math.prod(pipeline.outcome(True, before=stage).tensor.shape))
-                numbers += size**2 if isinstance(stage.step, ZcaWhitening) else size
+                numbers += max(size, math.prod(pipeline.fitted_shape(stage)))
         return 8 * min(numbers, MAX_FITTED_NUMBERS) + 2**20
 
     def refuse_all(self, error: Callable[[], BatchfeedError]) -> None:

@@ -77,13 +77,13 @@ class DataPreprocessing(_Builder):
         """Divide by the deviation along the record's first axis."""
         return self._add(steps.Samplewise(method="samplewise_stdnorm", per_column=True))
 
-    def add_featurewise_zero_center(self, mean: Any = None, per_channel: bool = False) -> Self:
-        """Subtract `mean`, or else a fitted scalar; with `per_channel`, one for each index of the last axis."""
-        return self._add(steps.FeaturewiseZeroCenter(mean=mean, per_channel=per_channel))
+    def add_featurewise_zero_center(self, mean: Any = None, *, per_feature: bool = False) -> Self:
+        """Subtract `mean`, or else a fitted scalar; with `per_feature`, one for each index of the last axis."""
+        return self._add(steps.FeaturewiseZeroCenter(mean=mean, per_feature=per_feature))
 
-    def add_featurewise_stdnorm(self, std: Any = None, per_channel: bool = False) -> Self:
+    def add_featurewise_stdnorm(self, std: Any = None, *, per_feature: bool = False) -> Self:
         """Divide by `std`, or else by a fitted deviation."""
-        return self._add(steps.FeaturewiseStdnorm(std=std, per_channel=per_channel))
+        return self._add(steps.FeaturewiseStdnorm(std=std, per_feature=per_feature))
 
     def add_zca_whitening(self, pc: Any = None, *, epsilon: float = EPSILON) -> Self:
         """Multiply the flat record by the matrix `pc`, or else by a fitted one. Centre first."""
@@ -108,6 +108,16 @@ class ImagePreprocessing(DataPreprocessing):
     def add_samplewise_stdnorm(self, per_channel: bool = False) -> Self:
         """Divide by the deviation of the whole image, or of each channel."""
         return self._add(steps.Samplewise(method="samplewise_stdnorm", per_channel=per_channel))
+
+    def add_featurewise_zero_center(
+        self, mean: Any = None, per_channel: bool = False, *, per_feature: bool = False
+    ) -> Self:
+        """Subtract `mean`, or else a fitted one: of all values, or of each channel."""
+        return self._add(steps.FeaturewiseZeroCenter(mean=mean, per_channel=per_channel, per_feature=per_feature))
+
+    def add_featurewise_stdnorm(self, std: Any = None, per_channel: bool = False, *, per_feature: bool = False) -> Self:
+        """Divide by `std`, or else by a fitted deviation: of all values, or of each channel."""
+        return self._add(steps.FeaturewiseStdnorm(std=std, per_channel=per_channel, per_feature=per_feature))
 
     def add_image_normalization(self) -> Self:
         """Divide by 255."""

@@ -1,10 +1,11 @@
 """What is refused beforehand, so that a pipeline cannot fail on records that a queue has taken."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from typing import Any
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import Records, refusal
+from batchfeed.records.records import Column, Records, refusal
 from batchfeed.schema.component import Form
 from batchfeed.schema.steps import Custom, Step
 from batchfeed.transforms import custom, images
@@ -14,25 +15,33 @@ from batchfeed.transforms.run import shapes_of
 def check_records(records: Records) -> None:
     """Refuse records among which is one that its component's steps cannot take."""
     for column in records.columns:
-        form, pipeline = column.form, column.form.pipeline
-        if pipeline is None:
-            continue
+        if causes := refusals(column):
+            raise refusal(causes[first := min(causes)], column.form, first)
+
+
+def refusals(column: Column) -> dict[int, str]:
+    """The records that the component's steps cannot take, in order, each with the cause."""
+    form, pipeline = column.form, column.form.pipeline
+    if pipeline is None:
+        return {}
+    causes: dict[int, str] = {}
+    if form.variable_axes:
         shapes, which = shapes_of(column)
-        for number, shape in enumerate(shapes if form.variable_axes else ()):
-            try:
-                pipeline.check_shape(shape)
-            except InvalidArgument as error:
-                raise refusal(error, form, int((which == number).argmax())) from None
-        if not pipeline.converts:
-            continue
-        try:
-            pipeline.check_values(column.elements())
-        except InvalidArgument:
-            for record, value in enumerate(column.arrays()):
-                try:
-                    pipeline.check_values(value)
-                except InvalidArgument as error:
-                    raise refusal(error, form, record) from None
+        by_shape = [_cause(pipeline.check_shape, shape) for shape in shapes]
+        if any(by_shape):
+            causes = {record: by_shape[number] for record, number in enumerate(which.tolist()) if by_shape[number]}
+    if pipeline.converts and _cause(pipeline.check_values, column.elements()):
+        by_record = (_cause(pipeline.check_values, value) for value in column.arrays())
+        causes = {record: cause for record, cause in enumerate(by_record) if cause} | causes
+    return dict(sorted(causes.items()))
+
+
+def _cause(check: Callable[[Any], None], value: Any) -> str:
+    try:
+        check(value)
+    except InvalidArgument as error:
+        return str(error)
+    return ""
 
 
 def check_runnable(forms: Sequence[Form], training: bool, fitting_only: bool = False) -> None:

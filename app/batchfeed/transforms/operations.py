@@ -51,7 +51,7 @@ def _calculate(step: steps.Arithmetic, batch: Array, statistic: Any) -> Array:
         case steps.ImageNormalization():
             batch /= 255
         case steps.Samplewise():
-            axes = (1,) if step.per_column else tuple(range(1, batch.ndim - step.per_channel))
+            axes = tuple(range(1, 1 + step.reduced_axes(batch.shape[1:])))
             if step.method == "samplewise_zero_center":
                 batch -= batch.mean(axes, np.float64, keepdims=True).astype(batch.dtype)
             else:

@@ -1,5 +1,6 @@
 """Fits the statistics that steps were not given, and checks those that come from elsewhere."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import Pipeline, Stage
-from batchfeed.schema.steps import Featurewise, ZcaWhitening, finite_numbers
+from batchfeed.schema.steps import EPSILON, ZcaWhitening, finite_numbers
 from batchfeed.transforms.run import Constants, Statistics, flow
+
+_log = logging.getLogger("batchfeed")
 
 Fitted = dict[str, dict[str, Array]]
 
@@ -38,17 +41,26 @@ def fit(records: Records, key: str) -> Fitted:
             continue
         for stage in pipeline.fitted:
             batches = (group.values for group in flow(column, records.ids, True, Constants(key, fitted), stage))
-            shape = pipeline.outcome(True, before=stage).tensor.shape
+            shape = pipeline.fitted_shape(stage)
             with np.errstate(all="ignore"):
                 if isinstance(stage.step, ZcaWhitening):
-                    value = _whitening(batches, math.prod(shape), stage.step.epsilon)
+                    value = _whitening(batches, shape[0], stage.step.epsilon)
+                    _warn_if_too_few(column.form, stage.step, len(records), shape[0])
                 else:
-                    assert isinstance(stage.step, Featurewise)
-                    mean, std = _moments(batches, shape[-1:] if stage.step.per_channel else ())
+                    mean, std = _moments(batches, shape)
                     value = mean if stage.step.statistic == "mean" else std
                 value = np.nan_to_num(value.astype(_dtype_of(pipeline, stage)))
             fitted.setdefault(column.form.name, {})[str(stage.statistic)] = np.asarray(value)
     return fitted
+
+
+def _warn_if_too_few(form: Form, step: ZcaWhitening, count: int, features: int) -> None:
+    if count < features and step.epsilon <= EPSILON:
+        _log.warning(
+            "zca_whitening of component %r was fitted on %d records of %d values, so it multiplies what is new in "
+            "other records by %.0f; fit on more records than that (fit_records), or raise epsilon, to 0.1 or so",
+            *(form.name, count, features, step.epsilon**-0.5),
+        )
 
 
 def _dtype_of(pipeline: Pipeline, stage: Stage) -> str:
