@@ -60,6 +60,10 @@ class Rows:
         return int(self.sizes.sum()) if isinstance(self._data, list) else len(self._data)
 
     @property
+    def is_packed(self) -> bool:
+        return not isinstance(self._data, list)
+
+    @property
     def are_large(self) -> bool:
         return self.nbytes >= LARGE_ROW * len(self)
 

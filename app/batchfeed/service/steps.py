@@ -2,18 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import TypeVar
-
-import numpy as np
 
 from batchfeed.batching.finish import transformed
 from batchfeed.batching.recipe import Recipe
 from batchfeed.batching.sizes import finished_bytes
 from batchfeed.errors import TooLarge
 from batchfeed.protocol import Steps
-from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import Rows
+from batchfeed.records.records import Records, joined
 from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import Constants
 
@@ -47,13 +43,4 @@ def transform_steps(steps: Steps, recipe: Recipe, constants: Constants, limits: 
         parts = list(finish_steps(steps, recipe, constants, limits, lambda records, step: records))
     except TooLarge:
         return steps
-    return replace(steps, counts=steps.counts[: len(parts)], records=parts[0] if len(parts) == 1 else _joined(parts))
-
-
-def _joined(parts: list[Records]) -> Records:
-    columns = []
-    for alike in zip(*(part.columns for part in parts), strict=True):
-        runs = zip(*(column.parts for column in alike), strict=True)
-        rows = [Rows.of(list(chain.from_iterable(each.pieces() for each in run))) for run in runs]
-        columns.append(Column(alike[0].form, np.concatenate([column.lengths for column in alike]), *rows))
-    return Records(columns, np.concatenate([part.ids for part in parts if part.ids is not None]))
+    return replace(steps, counts=steps.counts[: len(parts)], records=joined(parts))

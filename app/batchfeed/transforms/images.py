@@ -1,11 +1,12 @@
 """The image steps. Each takes images of one shape along a first axis, and may overwrite them."""
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from batchfeed.extras import need
+from batchfeed.records.rows import as_bytes
 from batchfeed.schema.dtypes import Array, is_float
 from batchfeed.schema.image_steps import Resize
 
@@ -22,16 +23,24 @@ def crop_center(images: Array, shape: tuple[int, int]) -> Array:
 def crop(images: Array, shape: tuple[int, int], padding: int, parts: Array) -> Array:
     """`parts`, from 0 up to 1, say how far down and across each crop lies."""
     count, height, width, *channels = images.shape
+    images = np.ascontiguousarray(images)
     if padding:
         padded = np.zeros((count, height + 2 * padding, width + 2 * padding, *channels), images.dtype)
-        padded[:, padding:-padding, padding:-padding] = images
+        _windows(padded, height, width)[:, padding, padding] = _windows(images, height, width)[:, 0, 0]
         images = padded
-    # With width and channels as one axis, each row of a crop is copied in one piece.
-    depth = channels[0] if channels else 1
-    windows = sliding_window_view(images.reshape(count, images.shape[1], -1), (shape[0], shape[1] * depth), (1, 2))
-    corners = (parts * (np.array(images.shape[1:3]) - shape + 1)).astype(np.int64)
-    crops: Array = windows[np.arange(count), corners[:, 0], corners[:, 1] * depth]
-    return crops.reshape(count, *shape, *channels)
+    windows = _windows(images, *shape)
+    tops, lefts = (parts * windows.shape[1:3]).astype(np.int64).T
+    crops: Array = np.ascontiguousarray(windows[np.arange(count), tops, lefts])
+    return crops.view(images.dtype).reshape(count, *shape, *channels)
+
+
+def _windows(images: Array, height: int, width: int) -> Array:
+    """Every crop of contiguous images, by image, top and left. A row is one element, to be copied in one piece."""
+    count, rows, columns, *channels = images.shape
+    pixel = images.itemsize * math.prod(channels)
+    line = columns * pixel
+    shape, strides = (count, rows - height + 1, columns - width + 1, height), (rows * line, line, pixel, line)
+    return np.ndarray(shape, f"V{width * pixel}", as_bytes(images), strides=strides)
 
 
 def flip(batch: Array, axis: int, chosen: Array) -> Array:

@@ -141,9 +141,15 @@ def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
         rows = np.arange(start, min(start + size, count))
         run = Column(form, column.lengths[rows], *(part.slice(start, start + len(rows)) for part in column.parts))
         if len(shapes) == 1:
-            yield [Group(rows, run.elements().reshape(len(rows), *shapes[0]).copy())]
+            yield [Group(rows, _own_elements(run).reshape(len(rows), *shapes[0]))]
         else:
             yield _merged(_singly(rows, run.arrays()))
+
+
+def _own_elements(column: Column) -> Array:
+    """Steps may overwrite these. Rows that lie apart are copied by being joined."""
+    elements = column.elements()
+    return elements.copy() if column.values.is_packed else elements
 
 
 def _merged(groups: Iterable[Group]) -> list[Group]:
