@@ -1,11 +1,9 @@
 import asyncio
-import http.client
 import json
 import os
 import re
 import select
 import signal
-import socket
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,8 +16,9 @@ from batchfeed.errors import InvalidArgument, ResourceExhausted, TooLarge, Unava
 from batchfeed.schema.limits import Limits
 from batchfeed.server.workers import Workers
 from batchfeed.wire import json as wire_json
-from tests.support.http import Answer, Http
+from tests.support.http import Http
 from tests.support.server import ServerProcess
+from tests.support.sockets import answer_on, connect
 from tests.support.staging import NUMBER, TOKENS, until
 
 BLOB = [bf.Component("x", "uint8", [-1])]
@@ -45,18 +44,6 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory):
     yield from serve(tmp_path_factory, "header_seconds=0.3 silence_seconds=0.3 unread_seconds=0.1")
-
-
-def connect(server, data=b""):
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=30)
-    connection.sendall(data)
-    return connection
-
-
-def answer_on(connection):
-    with http.client.HTTPResponse(connection) as response:
-        response.begin()
-        return Answer(response.status, response.headers, response.read())
 
 
 def trickle(connection):

@@ -6,8 +6,9 @@ A request whose headers arrive in one piece, as nearly all do, sets no timer her
 import asyncio
 from typing import Any
 
+import httptools
 import orjson
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
 from batchfeed.schema.limits import Limits
@@ -19,11 +20,17 @@ _LINGER_SECONDS = 2.0
 _LONGEST_URL = 2**16 - 1  # The parser's own limit.
 
 
+def _disconnect(cycle: RequestResponseCycle) -> None:
+    cycle.disconnected = True
+    cycle.message_event.set()
+
+
 class GuardedConnection(DirectConnection):
     def __init__(self, limits: Limits, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
         self._in_head = False
+        self._earlier: RequestResponseCycle | None = None  # The request being served, if others wait behind it.
         self._framing_bytes = 0  # Received since the last complete head or piece of body.
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
@@ -38,18 +45,42 @@ class GuardedConnection(DirectConnection):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_read_timer()
         self._stop_write_timer()
+        # uvicorn tells only the last request, and an earlier one would go on to take records for nobody.
+        if self._earlier is not None and not self._earlier.response_complete:
+            _disconnect(self._earlier)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._is_deaf:
             return
         self._framing_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._framing_bytes > self._limits.header_bytes:
             self._refuse_head()
         elif self._read_timer is None and self._is_idle and self.timeout_keep_alive_task is None:
             # No handler is reading, so this is part of a head, or of a body that was answered unread.
             self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
+
+    def _parse(self, data: bytes) -> None:
+        """An offer to upgrade, which Java's client makes by default, is declined.
+
+        The parser would skip that request's body, so it is given the request again without the offer.
+        """
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+                headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join(
+                    [b"%s %s HTTP/%s" % (method, self.url, version), *headers, b"", data[offer.args[0] :]]
+                )
+                self._restart_parser()
+            except httptools.HttpParserError:
+                self._refuse(InvalidArgument("the request is not valid HTTP/1.1"))
+                return
 
     def on_message_begin(self) -> None:
         self._in_head = True
@@ -63,8 +94,14 @@ class GuardedConnection(DirectConnection):
         if size > self._limits.header_bytes or len(self.url) > _LONGEST_URL:
             self._refuse_head()
             raise ValueError  # Stops the parser.
+        if self.parser.should_upgrade():
+            if self.parser.get_method() == b"CONNECT":
+                raise ValueError
+            return
         self._in_head, self._framing_bytes = False, 0
         self._stop_read_timer()
+        if not self._is_idle and not self.pipeline:
+            self._earlier = self.cycle
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -72,6 +109,8 @@ class GuardedConnection(DirectConnection):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._in_head:
+            return  # It offered an upgrade, and is about to be parsed again.
         self._framing_bytes = 0
         super().on_message_complete()
         if self.cycle.response_complete:
@@ -80,8 +119,9 @@ class GuardedConnection(DirectConnection):
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(InvalidArgument("the request is not valid HTTP/1.1"))
+    def on_response_complete(self) -> None:
+        self._earlier = self.pipeline[-1][0] if self.pipeline else None
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -120,11 +160,10 @@ class GuardedConnection(DirectConnection):
         self._is_deaf = True
         self._stop_read_timer()
         if not self._is_idle:
-            if self.cycle.response_started or self._in_head:
+            if self.cycle.response_started or self._in_head or self.pipeline:
                 self.transport.close()  # The refusal would be taken for the answer to an earlier request.
                 return
-            self.cycle.disconnected = True
-            self.cycle.message_event.set()
+            _disconnect(self.cycle)
         body = orjson.dumps(problems.document(error, status), option=orjson.OPT_APPEND_NEWLINE)
         headers = f"content-type: {problems.MEDIA_TYPE}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         self.transport.write(STATUS_LINE[status or error.status] + headers.encode() + body)

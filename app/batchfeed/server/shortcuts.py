@@ -59,20 +59,26 @@ class DirectConnection(HttpToolsProtocol):
         self.flow.resume_reading()
         try:
             await inflow.ended.wait()
+            if inflow.rest or self.cycle.disconnected:
+                raise ClientDisconnect
+        except BaseException:
+            self._is_deaf, self.cycle.keep_alive = True, False  # The parser has lost its place.
+            raise
         finally:
-            if inflow.rest:
-                self._is_deaf, self.cycle.keep_alive = True, False  # The parser has lost its place.
             if not self.transport.is_closing():
                 self.transport.set_protocol(self)
-        if inflow.rest or self.cycle.disconnected:
-            raise ClientDisconnect
-        self.parser = httptools.HttpRequestParser(self)
+        self._restart_parser()
         self.on_message_complete()
         self.flow.resume_reading()
 
+    def _restart_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does, to still answer.
+
     def write_body(self, scope: Scope, pieces: Sequence[memoryview]) -> bool:
         """All of an answer's body, once ASGI has sent its head. False if that has to go through ASGI as well."""
-        if self.cycle.scope is not scope or self.transport.is_closing() or scope["method"] == "HEAD":
+        is_open = not (self.cycle.disconnected or self.transport.is_closing())
+        if self.cycle.scope is not scope or not is_open or scope["method"] == "HEAD":
             return False
         self.transport.writelines(pieces)
         self.cycle.expected_content_length = 0
