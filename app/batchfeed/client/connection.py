@@ -22,6 +22,10 @@ _LONGEST_HEAD = 2**20
 _PIECES_AT_ONCE = 512  # Within every system's limit.
 
 
+class _Surplus(Exception):
+    """More follows the answer."""
+
+
 class _Answer:
     """The parser calls the `on_` methods."""
 
@@ -31,6 +35,18 @@ class _Answer:
         self.length: int | None = None
         self.pieces: list[bytes] = []
         self.is_chunked = self.is_complete = self.keep_alive = False
+
+    def feed(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if not self.is_complete:
+                raise ConnectionError("the answer is not HTTP") from None
+            self.keep_alive = False
+
+    def on_message_begin(self) -> None:
+        if self.is_complete:
+            raise _Surplus
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if (name := name.lower()) == b"content-length":
@@ -45,7 +61,7 @@ class _Answer:
         self.pieces.append(body)
 
     def on_message_complete(self) -> None:
-        self.is_complete = bool(self.status)
+        self.is_complete, self.length = bool(self.status), None
 
 
 class Connection:
@@ -74,8 +90,6 @@ class Connection:
             return self._receive()
         except BlockingIOError:
             raise TimeoutError("timed out") from None
-        except httptools.HttpParserError:
-            raise ConnectionError("the answer is not HTTP") from None
 
     def _set_timeout(self, seconds: float) -> None:
         if not self._is_direct:
@@ -105,8 +119,8 @@ class Connection:
         try:
             while not (answer.is_complete or (answer.status and answer.length)):
                 if data := self.socket.recv(_HEAD_BYTES):
-                    answer.parser.feed_data(data)
-                elif answer.status and not answer.is_chunked and answer.pieces:
+                    answer.feed(data)
+                elif not answer.is_chunked and (answer.pieces or answer.status >= 300):
                     break  # With neither a length nor chunks, a body ends with its connection.
                 else:
                     raise ConnectionResetError(
