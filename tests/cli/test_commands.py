@@ -6,7 +6,7 @@ import pytest
 import typer
 
 import batchfeed as bf
-from batchfeed.cli import app
+from batchfeed.cli import app, main
 from tests.support.http import Http
 from tests.support.server import clean_environment
 from tests.support.staging import NUMBER, until
@@ -45,6 +45,23 @@ def test_a_server_that_cannot_start_says_why_in_one_line(server, tmp_path):
         assert (refused.returncode, refused.stderr.count("\n")) == (1, 1), refused.stderr
         assert message in refused.stderr
     assert "not a size" in run("serve", "--max-memory", "lots").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named", "command"),
+    [
+        (["lss"], "Did you mean 'ls'", "batchfeed"),
+        (["show"], "QUEUE", "batchfeed show"),
+        (["ls", "--\x1b[2J\n"], r"--\x1b[2J", "batchfeed ls"),
+        (["serve", "--log-level", "loud"], "'warning'", "batchfeed serve"),
+    ],
+)
+def test_a_wrong_argument_is_named_in_one_line(arguments, named, command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["batchfeed", *arguments])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    line = capsys.readouterr().err.removesuffix("\n")
+    assert (line.isprintable(), named in line, line.endswith(f"(see `{command} --help`)")) == (True,) * 3, line
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])

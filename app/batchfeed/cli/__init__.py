@@ -11,7 +11,7 @@ from batchfeed.cli.serve import serve
 from batchfeed.cli.terminal import safe
 from batchfeed.errors import BatchfeedError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,6 +56,10 @@ def demo(
 
 def main() -> None:
     try:
-        app(prog_name="batchfeed")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="batchfeed", standalone_mode=False))
     except BatchfeedError as error:
         sys.exit(f"batchfeed: {safe(error)}")
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "batchfeed")
+        print(f"batchfeed: {safe(error.format_message())} (see `{command} --help`)", file=sys.stderr)
+        sys.exit(error.exit_code)
