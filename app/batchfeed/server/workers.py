@@ -37,7 +37,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the server. A child ends when its input does.
+            process_group=0,  # Ctrl-C is for the server. A child ends when its input does.
         )
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -144,6 +144,8 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 def _serve() -> None:
+    if hasattr(os, "nice"):
+        os.nice(5)  # Where cores are few, the event loop goes first.
     # If memory runs out, the system is to end this process, and not the one with the queues.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
