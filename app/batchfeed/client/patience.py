@@ -17,6 +17,8 @@ _log = logging.getLogger("batchfeed")
 POLL_SECONDS = 10.0
 # A long wait may go on in polls this many times as long, which is still under the minute that proxies tend to allow.
 _LAZY_POLLS = 5.5
+# The server takes a caller for alive while its poll is parked, so a poll is short beside the caller's lease.
+_POLLS_IN_A_LEASE = 3
 RETRY_SECONDS = 60.0
 # A server that has never answered is more likely a wrong address than one that is restarting.
 FIRST_CONTACT_SECONDS = 5.0
@@ -87,19 +89,24 @@ class Retries:
 class LongWait:
     """One wait as a series of polls that keep their place in line. The server's reason is logged, ever more rarely."""
 
-    def __init__(self, queue: str) -> None:
+    def __init__(self, queue: str, lease: float | None = None) -> None:
         self._queue = queue
         self._waiter = fresh_id()
         self._polls = 0
+        self._seconds = min(POLL_SECONDS, (lease or math.inf) / _POLLS_IN_A_LEASE)
+        # No heartbeat is sent during a lazy poll, so its answer has to arrive within the lease.
+        self.may_be_lazy = self._seconds == POLL_SECONDS
+        self.is_lazy = False
 
     def poll(self, seconds_left: float, lazy: bool = False) -> Wait:
         """Lazy polls spare the server when a crowd waits. They are for callers whose silent death holds nothing up."""
-        seconds = POLL_SECONDS * (_LAZY_POLLS if lazy and self._polls else 1)
+        self.is_lazy = lazy and self.may_be_lazy and self._polls > 0
+        seconds = self._seconds * (_LAZY_POLLS if self.is_lazy else 1)
         return Wait(min(seconds_left, seconds), self._waiter, keep_place=seconds_left > seconds)
 
     def log(self, timeout: BatchfeedError) -> None:
         self._polls += 1
-        if self._polls.bit_count() == 1:
+        if self._polls.bit_count() == 1 and self._polls * self._seconds >= POLL_SECONDS:
             _log.warning("still waiting on queue %r: %s", self._queue, str(timeout).removeprefix("timed out: "))
 
     async def run(self, call: Callable[[Wait], Awaitable[Result]], deadline: Deadline) -> Result:
