@@ -186,3 +186,10 @@ def test_other_projects_tfrecord_files_load_with_and_without_features():
             assert set(loaded.components) == {*expected, *case.get("sequence_features", ())}
             for name, feature in expected.items():
                 assert sum(map(np.size, loaded.column(name))) == feature["value_count"]
+
+
+def test_a_parquet_column_of_nulls_alone_is_left_out(read):
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    loaded = read(parquet({"image": pa.array([{"bytes": b"\x89PNG", "path": None}], kind)}))
+    assert (loaded.error, loaded.records) == (None, [{"image.bytes": b"\x89PNG"}])
+    assert "'image.path' shows no value" in loaded.notes[0]

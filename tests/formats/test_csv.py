@@ -131,8 +131,62 @@ def test_lists_in_cells_become_variable_components(read):
     assert read("x,n\n5 6 7,0\n8,1\n", components=[bf.Component("x", "int32", [-1])]).column("x") == [[5, 6, 7], [8]]
 
 
-def test_a_row_of_totals_is_pointed_out(read):
-    assert "'Total,3', is loaded as a record" in read("name,x\na,1\nb,2\nTotal,3\n").notes[0]
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("[ 1  2 30]", [1, 2, 30]),
+        ("[1.e-05 2.e+00\n -inf]", [1e-5, 2, -math.inf]),
+        ("[[1. 2.]\n [3. 4.]]", [[1, 2], [3, 4]]),
+        ("[True, False]", [True, False]),
+        (r"""['a b', "it's", '[,]', '\x07\\', '1.']""", ["a b", "it's", "[,]", "\x07\\", "1."]),
+        ("['a' 'b']", ["a", "b"]),
+        *((text, text) for text in ["[0 1 ... 8 9]", "[1,5 2,5]", "[1,,2]", "[1] [2]", "['a]", r"['\d']", "[1 .5.]"]),
+    ],
+)
+def test_a_list_may_be_printed_by_python_or_numpy(read, cell, value):
+    csv.writer(written := io.StringIO()).writerows([("x", "n"), (cell, 1)])
+    assert read(written.getvalue()).column("x") == [value]
+
+
+@pytest.mark.parametrize("size", [3, 2**20])
+def test_a_last_row_of_totals_is_left_out_only_if_it_adds_up(read, monkeypatch, size):
+    in_small_reads(monkeypatch, size)
+    monkeypatch.setattr("batchfeed.formats.csv_tables._HEAD_BYTES", size)
+    rows = "name;x;y\na;1,5;1\ntotal;2,5;1\nb;0,5;1\n"
+    loaded = read(f"{rows}Total;4,5;\n;;\n")
+    assert loaded.column("x") == [1.5, 2.5, 0.5]
+    assert "holds the sums" in str(loaded.notes)
+    assert read(f"{rows}Total;4,5;3\nc;1;1\n").column("x") == [1.5, 2.5, 0.5, 4.5, 1]
+    loaded = read(f"{rows}sum;7;7\n")
+    assert loaded.column("x") == [1.5, 2.5, 0.5, 7]
+    assert "'sum;7;7', is loaded as a record" in loaded.notes[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Go.\tVa !\nHi.\tSalut !\nRun!\tCours !\n",
+        "a/cat.jpg,cat\na/dog.jpg,dog\nb/owl.jpg,owl\n",
+        "id7,cat\nid8,dog\nid10,owl\n",
+        "i loved all of this film,good\nit was far too long for me,bad\nnot one that i would see,poor\n",
+        "".join(f"{'x' * row},{chr(97 + row % 25)}\n" for row in range(1, 201)),
+    ],
+    ids=["sentences", "files", "numbered", "many words", "rare label"],
+)
+def test_a_first_row_of_text_that_is_like_the_others_is_not_lost_to_the_header(read, content):
+    assert "--header-line 0" in str(read(content).error)
+    assert len(read(content, header_line=0).records) == content.count("\n")
+
+
+def test_a_header_that_nothing_confirms_is_pointed_out(read):
+    assert "pass --header-line 0 if it is a record" in read("cat,Katze\ndog,Hund\nowl,Eule\n").notes[0]
+    assert read("How was it?,n\nGood.,1\nBad.,2\n").notes == []
+
+
+def test_a_row_of_missing_values_is_not_left_out_silently(read):
+    for content in ('x\n1.5\n""\n2.5\n', "x,y\n1.5,1\n,\n2.5,2\n"):
+        loaded = read(content)
+        assert (loaded.column("x"), "every cell is empty" in loaded.notes[0]) == ([1.5, 2.5], True)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +218,8 @@ def test_components_without_names_take_the_columns_in_order(read):
 def test_odd_headers_get_names(read):
     assert list(read(",a,a,x:y\n0,1,2,3\n1,4,5,6\n").components) == ["c0", "a", "a_2", "x_y"]
     assert list(read("x,X\n1,2\n").components) == ["x", "X"]
+    assert list(read("# x,y\n1,2\n").components) == ["x", "y"]
+    assert read("SepalLength,y\n1,2\n", columns=["SepalLength"]).records == [{"SepalLength": 1}]
 
 
 def test_one_column_of_text_keeps_its_header(read):

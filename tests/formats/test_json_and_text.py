@@ -153,3 +153,17 @@ def test_a_readers_records_are_keys_and_values(read, tmp_path):
 )
 def test_what_cannot_be_read_says_why(read, content, message):
     assert message in str(read(content, "t").error)
+
+
+@pytest.mark.parametrize("size", [5, 2**20])
+def test_the_first_of_several_values_is_no_envelope(read, monkeypatch, size):
+    in_small_reads(monkeypatch, size)
+    chats = [{"turns": [{"by": "a"}, {"by": "b"}]}, {"turns": [{"by": "c"}]}]
+    loaded = read("\n".join(json.dumps(chat, indent=1) for chat in chats), "t.json")
+    assert loaded.records == [{"turns.by": ["a", "b"]}, {"turns.by": ["c"]}]
+
+
+def test_a_table_in_one_object_does_not_become_one_record_silently(read):
+    for content in ('{"a": {"3": 1, "7": 2}}', '{"columns": ["a"], "index": [0, 1], "data": [[1], [2]]}'):
+        assert 'orient="records"' in str(read(content, "t.json").error)
+    assert "so one record" in read('{"a": [1, 2], "b": [3, 4]}', "t.json").notes[0]

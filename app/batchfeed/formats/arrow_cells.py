@@ -70,7 +70,7 @@ class ArrowCells:
 
     def survey(self) -> list[Finding]:
         dtype, shape = describe(self._cells.type)
-        if not len(self._cells) or (dtype, shape) == (NOTHING, ()):
+        if self._cells.null_count == len(self._cells):
             return []
         return [Finding(dtype or NOTHING, shape, len(self._cells), 0, f"<{self._cells.type}>")]
 

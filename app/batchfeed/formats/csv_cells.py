@@ -1,6 +1,5 @@
 """Cells that are text, and what they may be read as."""
 
-import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.arrow_cells import string_column
+from batchfeed.formats.list_spelling import as_list
 from batchfeed.formats.number_spelling import (
     ANY_NUMBER,
     DOUBTFUL,
@@ -85,7 +85,7 @@ class CsvCells:
         cells = pc.utf8_trim_whitespace(self._cells)
         left = ~_matching(cells, MISSING)
         if left.any() and _matching(cells, r"(?s:\[.*\])")[left].all():
-            lists = [_as_list(cell) if present else None for cell, present in zip(cells.to_pylist(), left, strict=True)]
+            lists = [as_list(cell) if present else None for cell, present in zip(cells.to_pylist(), left, strict=True)]
             if not any(isinstance(value, str) for value in lists):
                 return ValueCells(lists).survey()
         plain, numbers, doubtful = self._numbers(cells)
@@ -125,7 +125,7 @@ class CsvCells:
         def read(cell: str) -> Any:
             if rule.form.is_string and not cell.startswith("["):
                 return cell.split() if cell else None
-            return _as_list(cell if cell.startswith("[") else f"[{cell}]") if cell else None
+            return as_list(cell if cell.startswith("[") else f"[{cell}]") if cell else None
 
         return ValueCells([read(cell.strip()) for cell in self._cells.to_pylist()]).convert(rule)
 
@@ -190,11 +190,3 @@ def _cast(cells: pa.Array, rule: Rule) -> Array:
         elif np.isinf(wide[row]) and not re.fullmatch(NON_FINITE_WORD, cell):
             values[row] = f"{cell}, which is too large,"
     return ValueCells(values).convert(rule).elements()
-
-
-def _as_list(cell: str) -> Any:
-    """A list as JSON or NumPy prints it, or else the cell."""
-    for spelling in (cell, re.sub(r"(?<=[\d\]])\.?\s+(?=[-\d\[])", ",", cell)):
-        with suppress(ValueError, RecursionError):
-            return json.loads(spelling)
-    return cell

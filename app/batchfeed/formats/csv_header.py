@@ -14,6 +14,11 @@ from batchfeed.schema.base import brief
 
 _MAX_PREAMBLE_ROWS = 20
 _NAME = re.compile(r"[^\W\d][\w ./()%-]{0,60}")
+# What values have and names hardly ever do: a sentence's end, many words, a file's name, an address, a list.
+_VALUE_TRAITS = [
+    re.compile(trait)
+    for trait in (r"\S[.!?]\Z| [!?]\Z", r"\A(?:\S++\s++){4}", r"\w\.[a-z]\w{1,3}\Z", r"://|\w@\w", r"\A\[")
+]
 _NUMBER = re.compile(ANY_NUMBER, re.ASCII)
 
 
@@ -49,11 +54,15 @@ def find_header(file: DataFile, head: Piece, rows: Sequence[Row]) -> int:
         cause = f"it has the number {brief(numbers[0])}"
     elif repeated := _repeated_name(header, rows[index + 1 :]):
         cause = f"{brief(repeated)} is a value further down as well"
+    elif not body.has_names_over_numbers(header) and (value := body.value_in(index)):
+        cause = f"{brief(value)} is like the values below it"
     elif index and rows[index - 1].stop == header.start and len(rows[index - 1].filled) == body.width - 1 > 1:
         cause = "the line above names all columns but one"
     if cause:
         advice = f"pass --header-line {header.start + 1} if it is, or --header-line 0 if there is none"
         raise file.error(InvalidArgument, head.place_of_line(header.start), f"is this the header? {cause}; {advice}")
+    if not index and not body.has_names_over_numbers(header) and not body.has_labels:
+        file.note(f"line {header.start + 1} is taken for the header; pass --header-line 0 if it is a record")
     return index
 
 
@@ -70,6 +79,26 @@ class _Body:
 
     def numbers_in(self, row: Row) -> list[str]:
         return [row.cells[i] for i in self._numeric if i < len(row.cells) and _NUMBER.fullmatch(row.cells[i].strip())]
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self._labels)
+
+    def has_names_over_numbers(self, row: Row) -> bool:
+        return not _are_blank(row, [index for index in self._numeric if index < len(row.cells)])
+
+    def value_in(self, index: int) -> str | None:
+        """A cell of that row which is one of its column's labels, or is formed as most of its column is."""
+        row, below = self._rows[index], self._rows[index + 1 :]
+        columns = columns_of([other for other in below if other.cells != row.cells], len(row.cells))
+        for column in row.filled:
+            cell, cells = row.cells[column].strip(), columns[column]
+            alike = [sum(bool(trait.search(each)) for each in cells) for trait in _VALUE_TRAITS if trait.search(cell)]
+            if (skeleton := _without_digits(cell)) != cell:
+                alike.append(sum(_without_digits(each) == skeleton for each in cells))
+            if (column in self._labels and cell in cells) or 2 * max(alike, default=0) > len(cells):
+                return cell
+        return None
 
     def header_index(self) -> int:
         rows = self._rows
@@ -97,6 +126,10 @@ class _Body:
         seen = columns_of(self._rows[:index], self.width), columns_of(below, self.width)
         new_labels = [i for i in self._labels if set(seen[1][i]).isdisjoint([*seen[0][i], *row.cells[i : i + 1]])]
         return bool(new_labels) or not _are_names(rival)
+
+
+def _without_digits(cell: str) -> str:
+    return re.sub(r"\d+", "#", cell)
 
 
 def _are_names(row: Row) -> bool:

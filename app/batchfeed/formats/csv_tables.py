@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import islice
 
@@ -10,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from batchfeed.errors import BatchfeedError
+from batchfeed.errors import BatchfeedError, DataLoss, TooLarge
 from batchfeed.formats.csv_cells import CsvCells
 from batchfeed.formats.csv_layout import Layout, find_layout
+from batchfeed.formats.csv_totals import MAX_SUMMED_BYTES, ends_in_sums, labelled_total
 from batchfeed.formats.data_file import DataFile, Fault, Place
 from batchfeed.formats.tables import Table, Tables
 from batchfeed.formats.text import Piece, Text, first_invalid, whole_lines
@@ -21,7 +23,8 @@ from batchfeed.schema.base import brief
 _HEAD_BYTES = 2**16
 _MAX_COLUMNS = 2**15
 _MAX_CELLS = 2**22
-_TOTAL = re.compile(rb'[,;\t" ]*(grand )?(total|sum)s?:?"?[,;\t]', re.IGNORECASE)
+# A spreadsheet's blank row, but also how pandas writes a row of missing values.
+_EMPTY_CELLS = re.compile(rb'(?<![^\r\n])[,;|\t"]++[\r\n]')
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
 # Possessive repeats keep no memory of their steps. Each step is atomic, as Python before 3.11.5 needs.
 _QUOTED = rb'"(?>[^"]+|"")*+'
@@ -50,6 +53,7 @@ def csv_tables(file: DataFile, usual_delimiter: str) -> Tables:
 def _names(header: Sequence[str], width: int) -> list[str]:
     """In lower case with underscores, so that a header retyped gives the same components; but x and X stay apart."""
     spelled = [cell.strip() for cell in header[:width]] + [""] * (width - len(header))
+    spelled[0] = spelled[0].removeprefix("# ")  # NumPy saves its header as a comment.
     plain = [re.sub(r"\s+", "_", name.lower()) for name in spelled]
     names: dict[str, None] = {}
     for index, name in enumerate(plain if len(set(plain)) == len(set(spelled)) else spelled):
@@ -77,21 +81,32 @@ class _Parser:
         self._spaces = re.compile(rb"(%b)|(?<=%b) " % (quoted, delimiter))
 
     def tables(self, text: Text) -> Tables:
-        last = b""
+        last, taken, earlier = None, 0, list[Table]()
         while True:
             data = text.data[: whole_lines(text.data)]
+            # Only the end of the file shows whether a total is its last row.
+            if taken + len(text.data) <= MAX_SUMMED_BYTES and labelled_total(data):
+                with suppress(DataLoss, TooLarge):  # These are raised again, after the rows before them.
+                    if text.more():
+                        continue
             invalid = first_invalid(data)
             size = self._whole_rows(data if invalid is None else data[:invalid])
             if size:
                 piece = text.take(size)
-                last = b"".join(piece.data[-_HEAD_BYTES:].rstrip(b" \t\r\n,;").splitlines()[-1:]) or last
-                yield from self._parse(piece)
+                last, taken, parsed = labelled_total(piece.data), taken + size, list(self._parse(piece))
+                earlier += [table for table in parsed if isinstance(table, Table)]
+                if taken > MAX_SUMMED_BYTES:
+                    earlier.clear()
+                elif last and text.ended and not text.data and earlier[-1].rows and ends_in_sums(earlier):
+                    self._file.note(f"its last row, {_shown(last)}, holds the sums of the others, and is left out")
+                    parsed[-1], last = earlier[-1].take(np.arange(earlier[-1].rows - 1)), None
+                yield from parsed
             elif data and (found := self._bad_row(text, data)):
                 piece = text.take(found[0])
                 yield Fault(self._file.damage(piece.place(0), found[1]))
             elif not text.more():
                 break
-        if _TOTAL.match(last):
+        if last:
             self._file.note(f"its last row, {_shown(last)}, is loaded as a record; remove it if it is a sum")
 
     def _whole_rows(self, data: bytes) -> int:
@@ -139,6 +154,8 @@ class _Parser:
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
         )
         kept = np.flatnonzero(~self._hold_no_record(table))
+        if len(kept) < table.num_rows - 1 and _EMPTY_CELLS.search(data):
+            self._file.note("rows in which every cell is empty are left out")
         numbers = np.delete(np.arange(table.num_rows + len(uneven)), uneven)[kept] - 1
         whole = table.slice(1) if len(kept) == table.num_rows - 1 else table.take(kept)
         marks = dict(zip(names, layout.marks, strict=True))

@@ -124,20 +124,28 @@ class _Values:
                     break
                 if self._expected in ("first", "item"):
                     return values, starts, position, "the file ends before its array does"
-            found = self._unwrapped(value) if self._expected == "start" else [value]
+            alone = self._expected == "start" and isinstance(value, dict) and not source[end:].strip()
+            if alone and not final:
+                break  # If other values follow, it is a record as they are.
+            found = self._unwrapped(value) if alone else [value]
             values += found
             starts += [position] * len(found)
             self._expected, position = "value" if self._expected in ("start", "value") else "comma", end
         return values, starts, position, None
 
-    def _unwrapped(self, value: Any) -> list[Any]:
+    def _unwrapped(self, value: dict[str, Any]) -> list[Any]:
         """A file that is one object may be an envelope around its records."""
-        if not isinstance(value, dict) or not value:
+        if not value:
             return [value]
-        if all(isinstance(column, dict) and "0" in column for column in value.values()):
-            raise self._file.refusal('it holds columns by row number; save it with to_json(orient="records")')
+        by_row_number = all(
+            isinstance(part, dict) and part and all(map(str.isdecimal, part)) for part in value.values()
+        )
+        if by_row_number or value.keys() - {"index"} == {"columns", "data"}:
+            raise self._file.refusal('it is a whole table of pandas; save it with to_json(orient="records")')
         lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if len(lists) != 1 or not (len(value) == 1 or lists[0] in _ENVELOPES):
+            if lists or all(isinstance(item, list) for item in value.values()):
+                self._file.note("it is one object, and so one record; for many, save an array of objects or JSON Lines")
             return [value]
         self._file.note(f"its records are taken from {brief(lists[0])}; --format jsonl reads one record a line")
         records: list[Any] = value[lists[0]]

@@ -1,0 +1,35 @@
+"""A spreadsheet's last row of totals, which is no record."""
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from batchfeed.formats.tables import Misfits, Rule, Table
+from batchfeed.schema.component import Component, Form
+
+# The rows are kept until the end of a file of this size. Larger ones are seldom summed by hand.
+MAX_SUMMED_BYTES = 2**22
+
+_LABEL = re.compile(rb'[,;|\t" ]*(grand )?(total|sum)s?:?"?[,;|\t]', re.IGNORECASE)
+_MAX_ROW_BYTES = 2**16
+_AS_NUMBER = Rule(Form(Component("total", "float64")), fill=0, declared=True)
+
+
+def labelled_total(data: bytes) -> bytes | None:
+    """The last line that is not blank, if it calls itself a total."""
+    last = b"".join(data[-_MAX_ROW_BYTES:].rstrip(b" \t\r\n,;|").splitlines()[-1:])
+    return last if _LABEL.match(last) else None
+
+
+def ends_in_sums(tables: Iterable[Table]) -> bool:
+    """Whether the last row has the sum of a column. "total" alone may be a word in a list of words."""
+    tables = [table for table in tables if table.rows]
+    for name in tables[-1].names if sum(table.rows for table in tables) > 2 else ():
+        with suppress(Misfits), np.errstate(all="ignore"):
+            values = np.concatenate([table.cells(name).convert(_AS_NUMBER).elements() for table in tables])
+            if np.count_nonzero(values) > 2 and math.isclose(values[:-1].sum(), values[-1], rel_tol=1e-6):
+                return True
+    return False

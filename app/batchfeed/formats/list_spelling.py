@@ -1,0 +1,35 @@
+"""Lists in a cell of text, as JSON, Python or NumPy prints them."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_TOKEN = re.compile(rf"{_STRING}|[][]|[^][\s,]+")
+_ESCAPES = re.compile(r"""(?:[^\\]|\\['"\\nrtxuU])*+""")
+_WORDS = {"True": "true", "False": "false", "None": "null", "nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_BARE_POINT = re.compile(r"(?<=\d)\.(?!\d)")
+# An item left out, or commas in some gaps only, as in [1,5 2,5].
+_ODD_COMMAS = re.compile(r"[\[,]\s*,|[^\s,\[]\s+[^\s,\]]")
+
+
+def as_list(cell: str) -> Any:
+    """The list, or else the cell."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, RecursionError):
+        if "," not in (bare := re.sub(_STRING, "s", cell)) or not _ODD_COMMAS.search(bare):
+            items = ",".join(map(_as_json, _TOKEN.findall(cell)))
+            return json.loads(re.sub(rf"({_STRING})|(?<=\[),|,(?=\])", r"\1", items))
+    return cell
+
+
+def _as_json(token: str) -> str:
+    if token[0] not in "'\"":
+        return _WORDS.get(token) or _BARE_POINT.sub(".0", token)
+    # Python only warns of an escape that it does not know.
+    if not (re.fullmatch(_STRING, token) and _ESCAPES.fullmatch(token)):
+        raise ValueError(token)
+    return json.dumps(ast.literal_eval(token))
