@@ -122,7 +122,7 @@ class HttpQueue:
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         body = safetensors.write(binary_records.to_tensors(records))
-        query = asdict(origin) if origin else {}
+        query = {"producer": origin.producer, "offset": origin.offset, "writer": origin.writer} if origin else {}
         return self._server.parse(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
 
     async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:

@@ -25,8 +25,10 @@ class Step(NamedTuple):
     shares: Sequence[int]
 
     def share_of(self, rank: int) -> Ints:
+        if len(self.shares) < 2:
+            return self.slots
         start = sum(self.shares[:rank])
-        return self.slots[start : start + self.shares[rank]] if self.shares else self.slots
+        return self.slots[start : start + self.shares[rank]]
 
 
 @dataclass

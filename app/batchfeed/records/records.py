@@ -39,13 +39,15 @@ def blaming(form: Form, record: int | None = None) -> Iterator[None]:
 
 def element_counts(form: Form, lengths: Ints) -> Ints:
     """How many elements each record has."""
-    counts: Ints = np.abs(lengths).prod(axis=1) * form.fixed_elements
-    return counts
+    counts: Ints = lengths[:, 0] if len(form.variable_axes) == 1 else np.abs(lengths).prod(axis=1)
+    return counts * form.fixed_elements
 
 
 def check_lengths(form: Form, lengths: Ints) -> None:
     """Refuse lengths that no record can have. Empty axes count as 1, since padding would fill them."""
-    if not lengths.size:
+    if not lengths.size or (
+        lengths.min() >= 0 and max(1, int(lengths.max())) ** lengths.shape[1] * form.fixed_elements <= MAX_ELEMENTS
+    ):
         return
     absent = lengths < 0
     if form.shape is None:

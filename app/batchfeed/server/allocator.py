@@ -8,7 +8,7 @@ import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these settings.
 _KEPT_BYTES = 64 * 2**20
-_LARGEST_KEPT_BLOCK = 32 * 2**20
+_LARGEST_KEPT_BLOCK = 8 * 2**20  # A larger array has a mapping of its own, which grows without being copied.
 
 
 def keep_freed_memory() -> None:

@@ -86,6 +86,7 @@ class Slab:
         self._columns = [_strips_for(form) for form in forms]
         self._strips = [strip for strips in self._columns for strip in strips]
         self._free = array("q")
+        self._discarded: list[NDArray[Any]] = []
         self.nbytes = 0
 
     def __len__(self) -> int:
@@ -117,6 +118,17 @@ class Slab:
         for strip in self._strips:
             strip.free(slots)
         self._free.frombytes(slots.tobytes())
+        self._release_some()
+
+    def _release_some(self) -> None:
+        """Giving hundreds of megabytes back to the system at once would hold up every caller."""
+        for values in self._discarded:
+            values.resize((max(0, len(values) - 16 * _SLOTS_AT_ONCE), *values.shape[1:]), refcheck=False)
+        self._discarded = [values for values in self._discarded if len(values) and len(self)]
+
+    @property
+    def _arrays(self) -> list[NDArray[Any]]:
+        return [self.ids, *self._lengths, *(values for strip in self._strips for values in strip.arrays)]
 
     def weigh(self, slots: Ints) -> int:
         return sum(strip.weigh(slots) for strip in self._strips)
@@ -134,18 +146,20 @@ class Slab:
 
     def compact(self, slots: Ints) -> Ints:
         """Keep only `slots`, which must be all that are in use, and give their new numbers."""
+        self._discarded += self._arrays
         self.ids = self.ids[slots]
         self._lengths = [lengths[slots] for lengths in self._lengths]
         for strip in self._strips:
             strip.arrays = [values[slots] for values in strip.arrays]
         self._free = array("q")
+        self._release_some()
         return np.arange(len(slots))
 
     def _allocate(self, count: int) -> Ints:
         if len(self._free) < count:
             old = len(self.ids)
             new = old + max(count - len(self._free), min(old // 8, _SLOTS_AT_ONCE))
-            for values in (self.ids, *self._lengths, *(values for strip in self._strips for values in strip.arrays)):
+            for values in self._arrays:
                 # In place, a large array grows without being copied. No view of these arrays is ever handed out.
                 values.resize((new, *values.shape[1:]), refcheck=False)
             self._free.frombytes(np.arange(old, new, dtype=np.int64).tobytes())
