@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import Ints, Rows, as_bytes
+from batchfeed.records.rows import LARGE_ROW, Ints, Rows, as_bytes
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec, forms_of
 
@@ -69,11 +69,13 @@ class Layout:
         headers = np.frombuffer(b"".join([payload[:width] for payload in payloads]), _HEADER)
         table = headers.reshape(-1, width // _HEADER.itemsize).astype(np.int64)
         sizes = np.ascontiguousarray(table[:, self._axes[-1] :].T)
-        views = [memoryview(payload) for payload in payloads]
-        stops = (width + np.cumsum(sizes, axis=0)).tolist()
+        # A small piece is cheaper to copy than to view.
+        are_large = entries["size"].sum() >= LARGE_ROW * len(entries)
+        wholes = [memoryview(payload) for payload in payloads] if are_large else payloads
+        bounds = [[width] * len(wholes), *(width + np.cumsum(sizes, axis=0)).tolist()]
         parts = (
-            Rows(own, [view[start:stop] for view, start, stop in zip(views, starts, ends, strict=True)])
-            for own, (starts, ends) in zip(sizes, pairwise([[width] * len(views), *stops]), strict=True)
+            Rows(own, [whole[start:stop] for whole, start, stop in zip(wholes, starts, stops, strict=True)])
+            for own, (starts, stops) in zip(sizes, pairwise(bounds), strict=True)
         )
         columns = [
             Column(form, table[:, start:stop], *[next(parts) for _ in range(1 + form.is_string)])

@@ -9,6 +9,7 @@ import libvalkey
 from valkey.asyncio.connection import Connection, SSLConnection
 from valkey.exceptions import ResponseError
 
+from batchfeed.records.rows import LARGE_ROW
 from batchfeed.stores.valkey.address import Host, StoreAddress
 
 Arguments = tuple[Any, ...]
@@ -61,14 +62,14 @@ class Node:
         waits = await self.waits() if safe else []
         if waits is None:
             raise NotSafe(f"{self.host} has neither an append-only file nor a replica, which a durable queue needs")
-        packed = [libvalkey.pack_command(command) for command in (*commands, *waits)]
+        packed = [piece for command in (*commands, *waits) for piece in _pack(command)]
         seconds = _ANSWER_SECONDS + (sum(map(len, packed)) + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
         async with self._turns:
             connection = self._idle.pop() if self._idle else self.connection()
             try:
                 async with asyncio.timeout(seconds):
                     await connection.send_packed_command(packed, check_health=False)
-                    replies = [await _read(connection) for _ in packed]
+                    replies = [await _read(connection) for _ in (*commands, *waits)]
             except BaseException as error:
                 await connection.disconnect(nowait=True)
                 if isinstance(error, Exception):
@@ -103,6 +104,17 @@ class Node:
 
 def version_of(info: dict[str, str]) -> tuple[int, ...]:
     return tuple(int(part) for part in info["redis_version"].split(".")[:2])
+
+
+def _pack(command: Arguments) -> list[bytes]:
+    """The packer in C copies every value, so large ones are framed here and sent from where they lie."""
+    if not isinstance(command[-1], bytes) or len(command[-1]) < LARGE_ROW:
+        return [libvalkey.pack_command(command)]
+    pieces = [b"*%d" % len(command)]
+    for argument in command:
+        value = argument if isinstance(argument, bytes) else str(argument).encode()
+        pieces += b"\r\n$%d\r\n" % len(value), value
+    return [*pieces, b"\r\n"]
 
 
 async def _read(connection: Connection) -> Any:

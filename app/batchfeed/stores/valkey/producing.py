@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import orjson
 
 from batchfeed.core import rules
@@ -83,11 +84,12 @@ class Producing(QueueScript):
         rules.check_takes_records(staged, producers, producer, staged["in_time"])
         fresh = records.slice(skipped, min(len(records), skipped + rules.room(staged)))
         fitting = self._limits.admit(fresh)
-        entries, written = self._layout.read(b""), 0
+        entries, written = np.empty(0, self._layout.entry), 0
         if fitting:
             entries, written = await self._payloads.write(
                 fresh.slice(0, fitting), arguments["request"], self.identity.spec.durable
             )
+        entries["id"] = staged.state["enqueued"] + np.arange(len(entries))
         committed = await self._run(
             "commit",
             entries[:written].tobytes(),

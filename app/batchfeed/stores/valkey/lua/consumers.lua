@@ -104,7 +104,7 @@ local function save_pool(consumer, entries, bytes)
 end
 
 local function unpool(consumer)
-  add_ready(split(load_pool(consumer)))
+  add_ready(load_pool(consumer))
   save_pool(consumer, '')
   consumer.carried = 0
 end

@@ -1,30 +1,38 @@
 -- The ready records. Entries sort by priority and then id, so a sorted set serves both FIFO and priority queues.
--- A shuffled queue is an array, kept as a hash by position, from which it draws as TensorFlow does.
+-- A shuffled queue is an array, from which it draws as TensorFlow does. It is kept as a hash of small pages, since a
+-- command costs more for each value than for its bytes.
 
-local function position(number) return pack('>I4', number) end
+local PAGE = 8
 
-local function add_ready(list)
-  local values = {}
-  for index = 1, #list do
-    values[2 * index - 1] = state.shuffled and position(state.ready + index - 1) or '0'
-    values[2 * index] = list[index]
+local function page_name(page) return pack('>I4', page) end
+
+local function add_ready(entries)
+  local values, count = {}, #entries / state.width
+  if count == 0 then return end
+  if state.shuffled then
+    local page, span = math.floor(state.ready / PAGE), PAGE * state.width
+    entries = (call('HGET', READY, page_name(page)) or '') .. entries
+    for index = 1, math.ceil(#entries / span) do
+      values[2 * index - 1], values[2 * index] = page_name(page + index - 1), sub(entries, (index - 1) * span + 1, index * span)
+    end
+  else
+    for index, entry in ipairs(split(entries)) do values[2 * index - 1], values[2 * index] = '0', entry end
   end
   in_parts(state.shuffled and 'HSET' or 'ZADD', READY, values)
-  state.ready = state.ready + #list
-  reply.changed = reply.changed or #list > 0
+  state.ready, reply.changed = state.ready + count, true
 end
 
 local function return_ready(entries)
-  add_ready(split(entries))
+  add_ready(entries)
   state.returned = state.returned + #entries / state.width
 end
 
 local function peek_ready(count)
-  if count == 0 then return {} end
-  if not state.shuffled then return call('ZRANGE', READY, 0, count - 1) end
-  local fields = {}
-  for index = 1, count do fields[index] = position(index - 1) end
-  return in_parts('HMGET', READY, fields)
+  if count == 0 then return '' end
+  if not state.shuffled then return table.concat(call('ZRANGE', READY, 0, count - 1)) end
+  local names = {}
+  for index = 1, math.ceil(count / PAGE) do names[index] = page_name(index - 1) end
+  return sub(table.concat(in_parts('HMGET', READY, names)), 1, count * state.width)
 end
 
 -- Lua has no 64-bit product for Philox, so the servers keep a stock of its samples here.
@@ -43,46 +51,56 @@ function operations.stock()
 end
 
 local function take_shuffled(count)
-  local size, left, first = state.ready, state.ready - count, 4 * (state.samples_used - state.samples_from)
+  local size, width, first = state.ready, state.width, 4 * (state.samples_used - state.samples_from)
   local samples = call('GETRANGE', RANDOM, first, first + 4 * count - 1)
-  local picks, tail, inner, inner_fields, at = {}, {}, {}, {}, {}
-  for index = 1, count do
-    local pick = read('>I4', samples, 4 * index - 3) % (size - index + 1)
-    picks[index], tail[index] = pick, position(size - index)
-    if pick < left and not at[pick] then
-      at[pick], inner[#inner + 1], inner_fields[#inner_fields + 1] = true, pick, position(pick)
+  local picks, pages, numbers, names = {}, {}, {}, {}
+  local function want(place)
+    local page = (place - place % PAGE) / PAGE
+    if not pages[page] then pages[page], numbers[#names + 1], names[#names + 1] = true, page, page_name(page) end
+  end
+  for turn = 1, count do
+    picks[turn] = read('>I4', samples, 4 * turn - 3) % (size - turn + 1)
+    want(picks[turn])
+    want(size - turn)
+  end
+  for index, text in ipairs(in_parts('HMGET', READY, names)) do pages[numbers[index]] = text end
+  local taken = {}
+  for turn = 1, count do
+    local pick, last = picks[turn], size - turn
+    local page, start, last_start = (pick - pick % PAGE) / PAGE, pick % PAGE * width, last % PAGE * width
+    local text, moved = pages[page], sub(pages[(last - last % PAGE) / PAGE], last_start + 1, last_start + width)
+    taken[turn], pages[page] = sub(text, start + 1, start + width), sub(text, 1, start) .. moved .. sub(text, start + width + 1)
+  end
+  local kept, emptied_pages = {}, {}
+  for index, page in ipairs(numbers) do
+    local left = size - count - page * PAGE
+    if left > 0 then
+      kept[#kept + 1], kept[#kept + 2] = names[index], left < PAGE and sub(pages[page], 1, left * width) or pages[page]
+    else
+      emptied_pages[#emptied_pages + 1] = names[index]
     end
   end
-  for index, entry in ipairs(in_parts('HMGET', READY, tail)) do at[size - index] = entry end
-  for index, entry in ipairs(in_parts('HMGET', READY, inner_fields)) do at[inner[index]] = entry end
-  local taken, moved = {}, {}
-  for index = 1, count do
-    local pick = picks[index]
-    taken[index], at[pick] = at[pick], at[size - index]
-  end
-  for index = 1, #inner do moved[2 * index - 1], moved[2 * index] = inner_fields[index], at[inner[index]] end
-  in_parts('HDEL', READY, tail)
-  in_parts('HSET', READY, moved)
+  in_parts('HDEL', READY, emptied_pages)
+  in_parts('HSET', READY, kept)
   state.samples_used = state.samples_used + count
-  return taken
+  return table.concat(taken)
 end
 
 local function take_ready(count)
   local taken = state.shuffled and take_shuffled(count) or peek_ready(count)
   if not state.shuffled then call('ZREMRANGEBYRANK', READY, 0, count - 1) end
-  state.ready = state.ready - count
-  reply.changed = true
-  return table.concat(taken)
+  state.ready, reply.changed = state.ready - count, true
+  return taken
 end
 
-function operations.peek() answer = table.concat(peek_ready(math.min(args.count, state.ready))) end
+function operations.peek() answer = peek_ready(math.min(args.count, state.ready)) end
 
 -- Drop the ready entries in the blob, whose payloads are lost. It is rare, so the order is simply made again.
 operations.discard = once(function()
-  local kept, lost = sift(peek_ready(state.ready))
+  local kept, lost = sift(split(peek_ready(state.ready)))
   call('DEL', READY)
   state.ready, reply.lost = 0, #lost
-  add_ready(kept)
+  add_ready(table.concat(kept))
   acknowledge(table.concat(lost))
 end)
 

@@ -92,6 +92,16 @@ function operations.stage()
   reply.producer = args.producer and load_producer(args.producer)
 end
 
+-- Entries come with the ids that were next when they were staged, which another server may have used since.
+local function numbered(entries)
+  if read('>d', entries, 9) == state.enqueued then return entries end
+  local list = split(entries)
+  for index, entry in ipairs(list) do
+    list[index] = sub(entry, 1, 8) .. pack('>d', state.enqueued + index - 1) .. sub(entry, 17)
+  end
+  return table.concat(list)
+end
+
 -- Add as many of the entries as fit, if all that the caller saw when it staged them still holds.
 operations.commit = once(function()
   local producer = args.producer and load_producer(args.producer)
@@ -100,26 +110,25 @@ operations.commit = once(function()
     reply.overtaken = true
     return
   end
-  local list, bytes, width = {}, 0, state.width
+  local count, bytes, width = 0, 0, state.width
   state.refused_size, state.store_full_until = args.refused_size, args.store_full and now + PRESENCE_MS or nil
   for index = 1, math.min(#blob / width, state.capacity - state.ready) do
-    local start = (index - 1) * width + 1
-    local size = read('>I4', blob, start + 28)
+    local size = read('>I4', blob, (index - 1) * width + 29)
     if state.max_bytes and state.bytes + bytes + size > state.max_bytes then
       state.refused_size = size
       break
     end
-    bytes = bytes + size
-    list[index] = sub(blob, start, start + 7) .. pack('>d', state.enqueued + index - 1) .. sub(blob, start + 16, start + width - 1)
+    count, bytes = index, bytes + size
   end
-  reply.accepted = #list
-  if #list == 0 then return end
-  add_ready(list)
-  count_chunks(sub(blob, 1, #list * width), 1)
-  state.enqueued, state.bytes = state.enqueued + #list, state.bytes + bytes
+  reply.accepted = count
+  if count == 0 then return end
+  local entries = numbered(sub(blob, 1, count * width))
+  add_ready(entries)
+  count_chunks(entries, 1)
+  state.enqueued, state.bytes = state.enqueued + count, state.bytes + bytes
   state.last_enqueue_at, state.last_producer = now, args.producer
   if producer then
-    producer.offset = producer.offset + #list
+    producer.offset = producer.offset + count
     save_producer(args.producer, producer)
     drop_report(args.producer)
   end
