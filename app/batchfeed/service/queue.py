@@ -14,6 +14,7 @@ from batchfeed.service.observed import Observed
 from batchfeed.service.offload import off_loop
 from batchfeed.service.reasons import Demand
 from batchfeed.service.steps import transform_steps
+from batchfeed.service.waiting import CallerLeft
 from batchfeed.stores.base import Circumstances
 from batchfeed.transforms.checks import check_runnable
 
@@ -76,7 +77,7 @@ class QueueService(Intake, Dequeues, Observed):
 
     async def consumer_count(self) -> int:
         async with self._call():
-            return len((await self._store.status(bool(self._offers))).consumers)
+            return await self._store.consumer_count()
 
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
         return (await self.fetch_with_spec(seat, fetch, wait, to_finish=False))[0]
@@ -102,7 +103,11 @@ class QueueService(Intake, Dequeues, Observed):
             if to_finish and self._has_pipelines and spec.layout != "raw":
                 check_runnable(self.forms, bool(spec.training))
             while (steps := await self._store.read(seat, fetch)) is None:
-                await self._deal_in_turn(spec, Demand(spec.step_size, seat, fetch.prefetch, fit), fetch, wait)
+                try:
+                    await self._deal_in_turn(spec, Demand(spec.step_size, seat, fetch.prefetch, fit), fetch, wait)
+                except CallerLeft:
+                    await self._store.ack(seat, None)  # It was alive until now, and may only have been cut off.
+                    raise
             if fit is not None:
                 await self._fitter.load()  # Another server may have fitted, and dealt this step, meanwhile.
             self.meters.fetched(seat, spec, fetch, steps)

@@ -160,6 +160,9 @@ class MemoryStore:
     async def report(self, producer: str, error: str) -> None:
         self._apply(commands.Report(producer, error))
 
+    async def consumer_count(self) -> int:
+        return len(self._core.consumers)
+
     async def consumer(self, consumer: str) -> ConsumerInfo:
         return self._describe(self._find(consumer))
 

@@ -131,7 +131,7 @@ class Slab:
         return [self.ids, *self._lengths, *(values for strip in self._strips for values in strip.arrays)]
 
     def weigh(self, slots: Ints) -> int:
-        return sum(strip.weigh(slots) for strip in self._strips)
+        return sum(strip.weigh(slots) for strip in self._strips) if len(slots) else 0
 
     def sizes(self, slots: Ints) -> Ints:
         return sum((strip.sizes(slots) for strip in self._strips), start=np.zeros(len(slots), np.int64))

@@ -83,6 +83,9 @@ class ValkeyStore(Consuming):
             last_enqueue=last and LastEnqueue(max(0, reply["now"] - last) / 1000, state.get("last_producer")),
         )
 
+    async def consumer_count(self) -> int:
+        return len((await self._run("status")).consumers)
+
     async def is_closed(self) -> bool:
         return (await self._run("peek", count=0)).closed
 
