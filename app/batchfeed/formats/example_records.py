@@ -35,6 +35,7 @@ from batchfeed.schema.feature import (
     feature_spec,
 )
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.transforms.checks import check_records
 
 MAX_EXPANSION_BYTES = 2**30
 
@@ -106,7 +107,9 @@ class ExampleDecoder:
             else:
                 columns.append(self._column(name, feature, lists[name]))
         by_name = {column.form.name: column for column in columns}
-        return Records([by_name[name] for name in self._forms])
+        records = Records([by_name[name] for name in self._forms])
+        check_records(records)
+        return records
 
     def _column(self, name: str, feature: Feature, lists: Lists) -> Column:
         form = self._forms[component_name(name)]

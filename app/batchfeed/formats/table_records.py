@@ -17,6 +17,7 @@ from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
 from batchfeed.schema.source import FileOptions
+from batchfeed.transforms.checks import refusals
 
 _MAX_NAME_LENGTH = 256
 
@@ -120,7 +121,10 @@ def records_of(file: DataFile, table: Table, rules: Sequence[Rule]) -> Iterator[
         cells, rows = table.cells(name), np.arange(table.rows)
         while True:
             try:
-                converted.append(cells.convert(rule))
+                column = cells.convert(rule)
+                if causes := refusals(column):
+                    raise Misfits(list(causes), causes[min(causes)])
+                converted.append(column)
                 kept.append(rows)
                 break
             except Misfits as misfits:

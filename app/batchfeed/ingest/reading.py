@@ -7,19 +7,17 @@ That is what lets a count of records stand for a position.
 import hashlib
 import threading
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
 from batchfeed.errors import BatchfeedError, DataLoss
 from batchfeed.formats.data_file import Fault
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.lanes import Job, Lane
-from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import Rows
+from batchfeed.records.records import Records, joined
 from batchfeed.schema.base import printable
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions, Progress
@@ -114,20 +112,20 @@ class Reading:
         nbytes, due = 0, 0.0
         while lane := self._lane_in_turn():
             if pieces and (nbytes >= RUN_BYTES or not lane.is_ready(max(due - time.monotonic(), 0))):
-                yield _joined(pieces)
+                yield joined(pieces)
                 pieces, nbytes = [], 0
             try:
                 piece = self._step(lane)
             except BatchfeedError:
                 if pieces:
-                    yield _joined(pieces)
+                    yield joined(pieces)
                 raise
             if piece is not None:
                 due = due if pieces else time.monotonic() + _LINGER_SECONDS
                 pieces.append(piece)
                 nbytes += piece.nbytes + len(piece)
         if pieces:
-            yield _joined(pieces)
+            yield joined(pieces)
 
     def _lane_in_turn(self) -> Lane | None:
         """An epoch's files all end before the next epoch's start."""
@@ -180,16 +178,3 @@ class Reading:
         else:
             del self._lanes[state.turn]
             state.turn %= max(len(self._lanes), 1)
-
-
-def _joined(pieces: Sequence[Records]) -> Records:
-    if len(pieces) == 1:
-        return pieces[0]
-    columns = []
-    for same in zip(*(piece.columns for piece in pieces), strict=True):
-        parts = [
-            Rows(np.concatenate([rows.sizes for rows in part]), np.concatenate([rows.packed() for rows in part]))
-            for part in zip(*(column.parts for column in same), strict=True)
-        ]
-        columns.append(Column(same[0].form, np.concatenate([column.lengths for column in same]), *parts))
-    return Records(columns)
