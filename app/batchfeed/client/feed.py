@@ -12,9 +12,10 @@ from batchfeed.client.finisher import Finisher
 from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, LongWait
 from batchfeed.client.runtime import Threads
-from batchfeed.errors import BatchfeedError, DeadlineExceeded
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
 from batchfeed.protocol import Fetch, QueueBackend, Steps, Wait
 from batchfeed.records.batch import Batch
+from batchfeed.schema.batch import ConsumerSpec
 
 _log = logging.getLogger("batchfeed")
 
@@ -28,8 +29,15 @@ class Feed:
     """`on_loop_end` is awaited if the event loop cancels the jobs before `stop` does."""
 
     def __init__(
-        self, link: Link, finisher: Finisher, cursor: Cursor, timeout: float, on_loop_end: Callable[[], Awaitable[None]]
+        self,
+        link: Link,
+        spec: ConsumerSpec,
+        finisher: Finisher,
+        cursor: Cursor,
+        timeout: float,
+        on_loop_end: Callable[[], Awaitable[None]],
     ) -> None:
+        self._spec = spec
         self._finisher = finisher
         self._link = link
         self._cursor = cursor
@@ -98,17 +106,22 @@ class Feed:
                 self._arrived.notify()
 
     async def _fetch_next(self) -> None:
-        cursor, long_wait = self._cursor, LongWait(self._link.name)
+        cursor, long_wait = self._cursor, LongWait(self._link.name, self._spec.lease)
         while True:
             with self._lock:
                 fetch = cursor.next_fetch()
                 waited = time.monotonic() - cursor.asked_at if cursor.is_starved and cursor.asked_at else 0.0
             left = max(0.0, self._timeout - waited)
-            idle = not fetch.prefetch and fetch.ack_before == fetch.step
+            # A length-aware consumer holds a window of records that its trainer has not seen.
+            idle = not fetch.prefetch and fetch.ack_before == fetch.step and not self._spec.is_length_aware
             wait = long_wait.poll(left, lazy=idle)
+            attempt = partial(self._fetch, fetch, wait, long_wait.is_lazy)
             try:
-                steps = await self._link.retries.run(partial(self._fetch, fetch, wait, idle), Deadline(left))
+                steps = await (attempt() if long_wait.is_lazy else self._link.retries.run(attempt, Deadline(left)))
             except Exception as error:
+                if isinstance(error, Unavailable) and long_wait.is_lazy:
+                    long_wait.may_be_lazy = False  # A proxy may not wait that long.
+                    continue
                 if isinstance(error, DeadlineExceeded) and wait.keep_place:
                     if cursor.is_starved:
                         long_wait.log(error)
@@ -119,12 +132,12 @@ class Feed:
                 self._received(fetch, steps)
             return
 
-    async def _fetch(self, fetch: Fetch, wait: Wait, idle: bool) -> Steps:
+    async def _fetch(self, fetch: Fetch, wait: Wait, lazy: bool) -> Steps:
         cursor, finisher = self._cursor, self._finisher
         if finisher.is_here:
             await finisher.prepare(wait)
         # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
-        if idle and isinstance(self._link.runtime, Threads):
+        if lazy and isinstance(self._link.runtime, Threads):
             cursor.parked_until = time.monotonic() + (wait.timeout or 0)
         try:
             steps = await finisher.fetch(cursor.seat, fetch, wait)

@@ -133,7 +133,7 @@ class Session:
             if self.is_closed:  # By another thread or task, while this one was joining.
                 await self.pause()
                 break
-            self._feed = self._feed or Feed(self.link, self._finisher, cursor, self._timeout, self.pause)
+            self._feed = self._feed or Feed(self.link, self._spec, self._finisher, cursor, self._timeout, self.pause)
             try:
                 return await self._feed.next()
             except OutOfRange as end:
