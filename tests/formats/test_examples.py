@@ -201,3 +201,17 @@ def test_features_are_inferred():
     assert infer_features(serialized[:2])[0]["pair"] == bf.VarLenFeature("float32")
     with pytest.raises(InvalidArgument, match="record 1, feature 'id': it holds string, but held int64"):
         infer_features([serialized[0], bf.make_example({"id": "x"})])
+
+
+def test_records_are_kept_apart_when_their_names_repeat_in_a_pattern():
+    """Joined messages merge, so a record may hold a name twice, and the later value counts."""
+    features = {"a": bf.VarLenFeature("int64"), "absent": bf.VarLenFeature("int64")}
+    one = [bf.make_example({"a": number}) for number in range(16)]
+    for payloads, rows in [
+        (one, [[number] for number in range(16)]),
+        ([one[0] + each for each in one], [[number] for number in range(16)]),
+        ([one[1] + one[2], b""] * 8, [[2], [0]] * 8),
+        ([b""] * 16, [[]] * 16),
+    ]:
+        parsed = bf.parse_example(payloads, features)
+        assert (parsed["a"].to_padded().tolist(), parsed["absent"].dense_shape.tolist()) == (rows, [16, 0])

@@ -28,6 +28,10 @@ from batchfeed.schema.feature import (
 _FEWEST_IN_RUN = 8
 _LARGEST_IN_RUN = 8 * 1024
 
+# glibc keeps only twice as much freed memory as the largest block that it has seen freed, and faulting each batch's
+# memory in again would take as long as parsing it. This block is never touched, and overrides no setting.
+np.empty(16 * 2**20, np.uint8)
+
 
 @dataclass(slots=True)
 class Lists:

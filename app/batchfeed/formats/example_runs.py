@@ -94,16 +94,20 @@ def _pick(flat: Any, entries: int, records: int, names: Sequence[bytes]) -> list
     # Every entry has a key and a value, so equal counts mean one of each, and the two lists line up.
     if not entries == len(flat.keys) == len(flat.values):
         return None
+    keys, values = flat.keys[:], flat.values[:]
+    # Most writers give every record the same names in the same order, so that a name's cells are evenly spaced.
+    first = keys[: (entries - 1) // max(records, 1)]
+    if first[:1] == [MARK] and len(set(first)) == len(first) and keys == [*first * records, MARK]:
+        return [values[first.index(name) : -1 : len(first)] if name in first else [None] * records for name in names]
     other, mark = len(names), len(names) + 1
     columns = {name: column for column, name in enumerate(names)} | {MARK: mark}
-    column_of = np.fromiter(map(columns.get, flat.keys[:], repeat(other)), np.intp, entries)
+    column_of = np.fromiter(map(columns.get, keys, repeat(other)), np.intp, entries)
     row_of = np.cumsum(column_of == mark) - 1
     if row_of[-1] != records:
         return None
     # Of two entries with one name the later is assigned last, and counts, as in any protobuf map.
     table = np.full((mark + 1, records + 1), entries)
     table[column_of, row_of] = np.arange(entries)
-    values = flat.values[:]
     values.append(None)
     return [list(map(values.__getitem__, row)) for row in table[:other, :records].tolist()]
 
