@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from batchfeed.batching.recipe import PACKING_BYTES, PLAIN, Recipe
 from batchfeed.errors import TooLarge
 from batchfeed.records.records import Records
@@ -32,7 +34,7 @@ def padded_shapes(records: Records, recipe: Recipe) -> Shapes:
         form = column.form
         if form.variable_axes and form.name not in recipe.packed:
             # A batch of fillers alone still gets one position, since few models can take none.
-            first, *others = column.lengths.max(axis=0, initial=int(rows > 0 and not len(column.lengths))).tolist()
+            first, *others = np.maximum.reduce(column.lengths, initial=int(rows > 0 == len(column.lengths))).tolist()
             shapes[form.name] = (rows, *form.shape_with([recipe.shapings.get(form.name, PLAIN).padded(first), *others]))
     return shapes
 

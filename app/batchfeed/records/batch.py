@@ -108,9 +108,11 @@ class Batch(_Arrays):
         self.layout = layout
         self.step = step
         self.skipped = skipped
-        self.segment_ids = {name: packing.segment_ids for name, packing in packings.items()}
-        self.positions = {name: packing.positions for name, packing in packings.items()}
-        self.cumulative_lengths = {name: packing.cumulative_lengths for name, packing in packings.items()}
+        self.segment_ids: dict[str, NDArray[np.int32]] = {}
+        self.positions: dict[str, NDArray[np.int32]] = {}
+        self.cumulative_lengths: dict[str, NDArray[np.int32]] = {}
+        for name, packing in packings.items():
+            self.segment_ids[name], self.positions[name], self.cumulative_lengths[name] = packing
 
     @property
     def count(self) -> int:

@@ -91,6 +91,10 @@ class Column:
             return self.values.nbytes // self.form.dtype.itemsize
         return self.sizes.nbytes // SIZE_BYTES
 
+    def slice(self, start: int, stop: int) -> "Column":
+        sizes = None if self.sizes is None else self.sizes.slice(start, stop)
+        return Column(self.form, self.lengths[start:stop], self.values.slice(start, stop), sizes)
+
     def elements(self) -> Array:
         """Every record's elements, end to end."""
         if self.sizes is None:
@@ -135,10 +139,7 @@ class Records:
     def slice(self, start: int, stop: int) -> "Records":
         if start == 0 and stop == len(self):
             return self
-        columns = [
-            Column(column.form, column.lengths[start:stop], *(part.slice(start, stop) for part in column.parts))
-            for column in self.columns
-        ]
+        columns = [column.slice(start, stop) for column in self.columns]
         return Records(columns, None if self.ids is None else self.ids[start:stop])
 
     def split(self, max_bytes: int, max_records: int = 2**20) -> Iterator["Records"]:

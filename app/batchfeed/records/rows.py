@@ -35,12 +35,13 @@ def offsets_of(sizes: Ints) -> Ints:
 class Rows:
     """Either packed end to end in one array, as on the wire, or a list with one buffer for each row, as stored."""
 
-    __slots__ = ("_data", "_offsets", "sizes")
+    __slots__ = ("_data", "_nbytes", "_offsets", "sizes")
 
     def __init__(self, sizes: Ints, data: Bytes | list[Buffer]) -> None:
         self.sizes = sizes
         self._data = data
         self._offsets: Ints | None = None
+        self._nbytes = None if isinstance(data, list) else len(data)
 
     @classmethod
     def of(cls, pieces: list[Buffer]) -> Self:
@@ -57,7 +58,9 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        return int(self.sizes.sum()) if isinstance(self._data, list) else len(self._data)
+        if self._nbytes is None:
+            self._nbytes = int(self.sizes.sum())
+        return self._nbytes
 
     @property
     def is_packed(self) -> bool:
@@ -65,12 +68,13 @@ class Rows:
 
     @property
     def are_large(self) -> bool:
-        return self.nbytes >= LARGE_ROW * len(self)
+        return self.nbytes >= LARGE_ROW * len(self.sizes)
 
     def slice(self, start: int, stop: int) -> "Rows":
         if isinstance(self._data, list):
             return Rows(self.sizes[start:stop], self._data[start:stop])
-        return Rows(self.sizes[start:stop], self._data[self.offsets[start] : self.offsets[stop]])
+        offset = self.offsets.item
+        return Rows(self.sizes[start:stop], self._data[offset(start) : offset(stop)])
 
     def take(self, indices: Ints) -> "Rows":
         pieces = self.pieces()
@@ -105,7 +109,8 @@ class Rows:
         if self.are_large:
             return self._padded_in_place(count, width, fill, left)
         rows: Iterable[bytes] = map(bytes, self._data) if isinstance(self._data, list) else self.read()
-        rows = chain(rows, repeat(b"", count - len(self)))
+        if fillers := count - len(self.sizes):
+            rows = chain(rows, repeat(b"", fillers))
         if left or any(fill):
             blank = fill * (width // len(fill))
             rows = (blank[len(row) :] + row if left else row + blank[len(row) :] for row in rows)

@@ -165,8 +165,10 @@ class Form:
         """The shape of a record whose variable axes have these lengths."""
         if self.shape is None:
             return tuple(length for length in lengths if length >= 0)
-        sizes = iter(lengths)
-        return tuple(next(sizes) if size == VARIABLE else size for size in self.shape)
+        shape = [*self.shape]
+        for axis, length in zip(self.variable_axes, lengths, strict=False):
+            shape[axis] = length
+        return tuple(shape)
 
     def place_of(self, own: Sequence[int], padded: Sequence[int], left: bool) -> tuple[Any, ...]:
         """The index of a record's real values in its padded row. Left padding is along the first variable axis."""

@@ -108,7 +108,7 @@ class Slab:
 
     def get(self, slots: Ints) -> Records:
         columns = [
-            Column(form, lengths[slots], *(strip.get(slots) for strip in strips))
+            Column(form, lengths.take(slots, axis=0), *(strip.get(slots) for strip in strips))
             for form, lengths, strips in zip(self.forms, self._lengths, self._columns, strict=True)
         ]
         return Records(columns, self.ids[slots])
@@ -118,7 +118,8 @@ class Slab:
         for strip in self._strips:
             strip.free(slots)
         self._free.frombytes(slots.tobytes())
-        self._release_some()
+        if self._discarded:
+            self._release_some()
 
     def _release_some(self) -> None:
         """Giving hundreds of megabytes back to the system at once would hold up every caller."""
