@@ -1,6 +1,9 @@
 """Requests as they come over a socket: in pieces, cut, several at once, and with headers that other clients add."""
 
+import os
+
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 
@@ -108,3 +111,28 @@ def test_a_stop_in_the_middle_of_a_body_is_clean(own_server, upload, container):
             assert queue.size() == 0
             server.stop()
     assert "ERROR" not in "".join(server.log)
+
+
+def test_a_body_is_freed_with_its_request_and_needs_no_garbage_collection(own_server, tmp_path, head, container):
+    (tmp_path / "sitecustomize.py").write_text("import gc; gc.disable()")
+    server = own_server(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])})
+    body = safetensors.numpy.save({"x": np.ones((40, SIZE), np.uint8)})  # Too large for the allocator to keep.
+    process = psutil.Process(server.process.pid)
+
+    def send(media_type):
+        return connect(
+            server, head("POST", "enqueue", f"Content-Type: {media_type}", f"Content-Length: {len(body)}") + body
+        )
+
+    with bf.Client(server.url) as client:
+        queue = client.create_queue(
+            "q", container=container, components=[bf.Component("x", "uint8", [SIZE])], capacity=1
+        )
+        queue.enqueue_many({"x": DATA})
+        most = process.memory_info().rss + len(body) // 2
+        with send(SAFETENSORS):
+            until(lambda: queue.info().waiters)
+        until(lambda: process.memory_info().rss < most)
+        with send("application/json") as kept_open:
+            assert answer_on(kept_open).status == 400
+            until(lambda: process.memory_info().rss < most)

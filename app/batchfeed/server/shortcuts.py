@@ -65,6 +65,7 @@ class DirectConnection(HttpToolsProtocol):
             self._is_deaf, self.cycle.keep_alive = True, False  # The parser has lost its place.
             raise
         finally:
+            inflow.rest = memoryview(b"")  # uvloop holds on to the stand-in, and even an empty slice keeps the body.
             if not self.transport.is_closing():
                 self.transport.set_protocol(self)
         self._restart_parser()

@@ -95,7 +95,10 @@ class Workers:
                 self._busy.remove(worker)
             self._idle[worker] = loop.call_later(IDLE_SECONDS, self._retire, worker)
         if isinstance(outcome, Exception):
-            raise outcome
+            try:
+                raise outcome
+            finally:
+                del outcome  # Its traceback leads back here, a cycle that would keep the arguments in memory.
         return outcome
 
     def stop(self) -> None:

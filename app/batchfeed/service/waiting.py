@@ -134,6 +134,7 @@ class Place(Generic[Want]):
         self.dismiss(CallerLeft("the caller went away"))
 
     def disarm(self) -> None:
+        self._error = None  # Its traceback leads back here, a cycle that would keep the caller's records in memory.
         if self._has_slept:
             self.line.waits.stop(time.monotonic())
         for alarm in self._alarms:
