@@ -48,7 +48,10 @@ for _command in (
 def demo(
     records: Annotated[int, typer.Option(envvar="BATCHFEED_RECORDS", min=1, help="How many to send.")] = 1_000_000,
 ) -> None:
-    """Run a server, two producers and two trainers, and check that every record arrives once."""
+    """Run a server, two producers and two trainers.
+
+    It checks that every record arrives once.
+    """
     from batchfeed.cli.demo import run_demo
 
     run_demo(records)

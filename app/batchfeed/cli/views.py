@@ -126,7 +126,7 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
             f"{rank.rank} of {each.world_size}",
             f"{rank.acked:,}",
             "-" if rank.asked is None else f"{rank.asked:,}",
-            f"{rank.lag:,} steps, {rank.lag_seconds:.0f} s" if rank.lag else "",
+            f"{rank.lag:,} step{'s' * (rank.lag > 1)}, {rank.lag_seconds:.0f} s" if rank.lag else "",
         )
         for each in queue.consumers
         for index, rank in enumerate(each.ranks)
