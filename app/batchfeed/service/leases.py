@@ -9,6 +9,8 @@ from batchfeed.stores.base import Store
 
 _log = logging.getLogger("batchfeed")
 _RETRY_SECONDS = 1.0
+# A check walks all leases, so those that fall due this close together share one.
+_LEAST_SECONDS = 0.25
 
 
 class LeaseTimer:
@@ -29,7 +31,7 @@ class LeaseTimer:
             delay = _RETRY_SECONDS
         self._disarm()
         if delay is not None and not self._stopped:
-            self._timer = asyncio.get_running_loop().call_later(delay, self._fire)
+            self._timer = asyncio.get_running_loop().call_later(max(delay, _LEAST_SECONDS), self._fire)
 
     def stop(self) -> None:
         self._stopped = True
