@@ -193,3 +193,10 @@ def test_a_parquet_column_of_nulls_alone_is_left_out(read):
     loaded = read(parquet({"image": pa.array([{"bytes": b"\x89PNG", "path": None}], kind)}))
     assert (loaded.error, loaded.records) == (None, [{"image.bytes": b"\x89PNG"}])
     assert "'image.path' shows no value" in loaded.notes[0]
+
+
+def test_a_feature_that_goes_missing_beyond_the_sample_names_the_option(read, monkeypatch):
+    monkeypatch.setattr("batchfeed.formats.inference._MAX_EXAMPLES", 2)
+    loaded = read(tfrecord([bf.make_example({"y": 1}), bf.make_example({})]))
+    assert loaded.records == [{"y": 1}]
+    assert "record 2" in str(loaded.error) and "pass --features" in str(loaded.error)

@@ -164,6 +164,8 @@ def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | No
             continue
         first = min(faults)
         cause = re.sub(r"^record \d+[,:] ", "", str(faults[first]))
+        if "feature" in faults[first].details:
+            cause += "; pass --features for a new queue, or --on-error skip to leave such records out"
         place = Place(chunk.offsets[first], "record", chunk.first + first + 1)
         yield records.slice(0, first)
         yield Fault(file.error(InvalidArgument, place, cause), len(faults))
