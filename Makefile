@@ -10,7 +10,7 @@ demo: .venv/.run
 	$(BIN)/batchfeed demo
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 # Installs the peers into .peers (or BENCH_PEERS) when first run. ARGS=--help lists the options.
 bench: .venv/.dev

@@ -167,3 +167,8 @@ def test_a_table_in_one_object_does_not_become_one_record_silently(read):
     for content in ('{"a": {"3": 1, "7": 2}}', '{"columns": ["a"], "index": [0, 1], "data": [[1], [2]]}'):
         assert 'orient="records"' in str(read(content, "t.json").error)
     assert "so one record" in read('{"a": [1, 2], "b": [3, 4]}', "t.json").notes[0]
+
+
+def test_a_column_that_is_both_dotted_and_nested_is_refused(read):
+    loaded = read('{"a.b": 1, "a": {"b": 2}}\n')
+    assert (loaded.records, "{'both dotted and nested': [1, 2]}" in str(loaded.error)) == ([], True)

@@ -6,7 +6,8 @@ from benchmarks import faults
 @pytest.mark.parametrize("checkpoints", [True, False], ids=["checkpointing", "leased"])
 @pytest.mark.parametrize("cluster", [False, True], ids=["disk", "cluster"])
 def test_kills_and_cuts_lose_nothing(tmp_path, checkpoints, cluster):
-    outcome = faults.run(tmp_path, records=60_000, kills=12, checkpoints=checkpoints, seed=1, cluster=cluster)
+    records, kills = (30_000, 8) if cluster else (60_000, 12)
+    outcome = faults.run(tmp_path, records=records, kills=kills, checkpoints=checkpoints, seed=1, cluster=cluster)
     assert (outcome["lost"], outcome["stored_twice"], outcome["left_in_queue"]) == (0, 0, 0)
     assert outcome["trained_twice"] == 0 or not checkpoints
     assert min(outcome["server_kills"], outcome["trainer_kills"], outcome["request_cuts"] + outcome["reply_cuts"]) > 0

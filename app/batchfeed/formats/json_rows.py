@@ -1,6 +1,6 @@
 """JSON values as rows. Nested objects give columns with dotted names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -37,21 +37,27 @@ def _is_nested(value: Any) -> bool:
 
 def _flat(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     """{"a": {"b": 1}} has the column a.b, and so has {"a": [{"b": 1}, {"b": 2}]}, with the value [1, 2]."""
-    flat = {}
+    flat: dict[str, Any] = {}
+    for name, value in _columns(record, depth):
+        # No component takes an object, so a column that is spelled both ways is refused, with its line.
+        flat[name] = {"both dotted and nested": [flat[name], value]} if name in flat else value
+    return flat
+
+
+def _columns(record: dict[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         if depth == MAX_RANK or not _is_nested(value):
-            flat[key] = value
+            yield key, value
         elif isinstance(value, dict):
-            flat |= {f"{key}.{name}": inner for name, inner in _flat(value, depth + 1).items()}
+            yield from ((f"{key}.{name}", inner) for name, inner in _flat(value, depth + 1).items())
         else:
             items = [_flat(item, depth + 1) if isinstance(item, dict) else {} for item in value]
             names = dict.fromkeys(chain.from_iterable(items))
             # Items that share hardly any names make no table, and would take names times items of memory.
             if len(names) * len(items) > _MAX_SPARSENESS * sum(map(len, items)):
-                flat[key] = value
+                yield key, value
             else:
-                flat |= {f"{key}.{name}": [item.get(name) for item in items] for name in names}
-    return flat
+                yield from ((f"{key}.{name}", [item.get(name) for item in items]) for name in names)
 
 
 def _absent(record: dict[str, Any], name: str) -> list[Any] | None:
