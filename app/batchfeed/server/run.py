@@ -43,6 +43,8 @@ _GRACE_SECONDS = 0.7
 # Connections may take this share of the open files. The rest is for journals, sources and the store.
 _CONNECTIONS_SHARE = 0.9
 _LEAST_WORKER_BYTES = 2**29
+# Ten times Python's own. A full garbage collection walks every parked call, while all callers wait.
+_COLLECTIONS_PER_FULL_ONE = 100
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Server(uvicorn.Server):
         if (self._settings.token_file or self._tls) and hasattr(signal, "SIGHUP"):
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
         gc.freeze()  # Every full collection would otherwise walk all that was imported, and stall all callers.
+        gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
         host, port = listener.getsockname()[:2]
         self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         _log.info("serving on %s", self.url)
