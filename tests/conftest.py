@@ -38,6 +38,11 @@ def pytest_make_collect_report():
     return fail_if_skipped((yield))
 
 
+def pytest_make_parametrize_id(val, argname):
+    """An archive's bytes hold the time, and parallel workers must agree on the tests' names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_generate_tests(metafunc):
     """Tests marked `every_store` run on Valkey too; with EVERY_STORE set, all that use the shared server do."""
     on_valkey = metafunc.definition.get_closest_marker("every_store") or os.environ.get("EVERY_STORE")

@@ -6,6 +6,7 @@ import pytest
 import batchfeed as bf
 from tests.conftest import LOCAL_KINDS
 from tests.support.model import draw, philox
+from tests.support.staging import eventually
 
 COMPONENTS = [bf.Component("x", "int64"), bf.Component("tokens", "int32", [-1])]
 
@@ -21,7 +22,8 @@ async def test_a_drained_queue_gives_its_memory_back_and_keeps_its_order(kind):
         async with queue.batches(10, prefetch=0) as holder:
             held = await anext(holder)
             await queue.dequeue_many(count - 20)
-            assert tracemalloc.get_traced_memory()[0] < full / 20
+            # The thread that built the batch lets go of it a moment later.
+            await eventually(lambda: tracemalloc.get_traced_memory()[0] < full / 20)
             assert held.ids.tolist() == expected[:10]
             assert (await queue.dequeue_many(10))["tokens"][:, 0].tolist() == expected[-10:]
         assert sorted((await queue.dequeue_many(10))["tokens"][:, 0].tolist()) == sorted(expected[:10])

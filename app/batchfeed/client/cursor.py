@@ -8,7 +8,7 @@ from batchfeed.records.records import Records
 
 # Left to itself, a cursor holds what the trainer uses in this time, so that a slow trainer hoards nothing.
 PREFETCH_SECONDS = 0.1
-MIN_PREFETCH, MAX_PREFETCH = 2, 128
+MIN_PREFETCH, MAX_PREFETCH = 2, 512
 MAX_PREFETCH_BYTES = 32 * 2**20
 
 

@@ -21,7 +21,7 @@ def is_array(value: object) -> bool:
 
 
 def as_array(value: Any) -> Array:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgument("the array has masked elements; fill them first")
     try:
         # If a tensor exists, PyTorch has been imported.

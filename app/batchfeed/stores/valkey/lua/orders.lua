@@ -2,7 +2,7 @@
 -- A shuffled queue is an array, from which it draws as TensorFlow does. It is kept as a hash of small pages, since a
 -- command costs more for each value than for its bytes.
 
-local PAGE = 8
+local PAGE = 4
 
 local function page_name(page) return pack('>I4', page) end
 
@@ -52,35 +52,32 @@ end
 
 local function take_shuffled(count)
   local size, width, first = state.ready, state.width, 4 * (state.samples_used - state.samples_from)
-  local samples = call('GETRANGE', RANDOM, first, first + 4 * count - 1)
-  local picks, pages, numbers, names = {}, {}, {}, {}
-  local function want(place)
-    local page = (place - place % PAGE) / PAGE
-    if not pages[page] then pages[page], numbers[#names + 1], names[#names + 1] = true, page, page_name(page) end
-  end
+  local samples, left = call('GETRANGE', RANDOM, first, first + 4 * count - 1), state.ready - count
+  -- The tail, from which records move into the places of those taken, begins with the page that `left` falls in.
+  local tail_start, tail_names = left - left % PAGE, {}
+  for page = tail_start / PAGE, (size - 1) / PAGE do tail_names[#tail_names + 1] = page_name(page) end
+  local tail = split(table.concat(in_parts('HMGET', READY, tail_names)))
+  local picks, names, index_of = {}, {}, {}
   for turn = 1, count do
-    picks[turn] = read('>I4', samples, 4 * turn - 3) % (size - turn + 1)
-    want(picks[turn])
-    want(size - turn)
+    local pick = read('>I4', samples, 4 * turn - 3) % (size - turn + 1)
+    local page = (pick - pick % PAGE) / PAGE
+    picks[turn] = pick
+    if pick < tail_start and not index_of[page] then index_of[page], names[#names + 1] = #names + 1, page_name(page) end
   end
-  for index, text in ipairs(in_parts('HMGET', READY, names)) do pages[numbers[index]] = text end
-  local taken = {}
+  local pages, taken = in_parts('HMGET', READY, names), {}
   for turn = 1, count do
-    local pick, last = picks[turn], size - turn
-    local page, start, last_start = (pick - pick % PAGE) / PAGE, pick % PAGE * width, last % PAGE * width
-    local text, moved = pages[page], sub(pages[(last - last % PAGE) / PAGE], last_start + 1, last_start + width)
-    taken[turn], pages[page] = sub(text, start + 1, start + width), sub(text, 1, start) .. moved .. sub(text, start + width + 1)
-  end
-  local kept, emptied_pages = {}, {}
-  for index, page in ipairs(numbers) do
-    local left = size - count - page * PAGE
-    if left > 0 then
-      kept[#kept + 1], kept[#kept + 2] = names[index], left < PAGE and sub(pages[page], 1, left * width) or pages[page]
+    local pick, moved = picks[turn], tail[size - turn - tail_start + 1]
+    if pick >= tail_start then
+      taken[turn], tail[pick - tail_start + 1] = tail[pick - tail_start + 1], moved
     else
-      emptied_pages[#emptied_pages + 1] = names[index]
+      local index, start = index_of[(pick - pick % PAGE) / PAGE], pick % PAGE * width
+      local text = pages[index]
+      taken[turn], pages[index] = sub(text, start + 1, start + width), sub(text, 1, start) .. moved .. sub(text, start + width + 1)
     end
   end
-  in_parts('HDEL', READY, emptied_pages)
+  local kept = left > tail_start and { tail_names[1], table.concat(tail, '', 1, left - tail_start) } or {}
+  for index, name in ipairs(names) do kept[#kept + 1], kept[#kept + 2] = name, pages[index] end
+  in_parts('HDEL', READY, tail_names)
   in_parts('HSET', READY, kept)
   state.samples_used = state.samples_used + count
   return table.concat(taken)
