@@ -3,7 +3,7 @@
 import heapq
 from array import array
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from batchfeed.core.philox import Philox
 from batchfeed.records.rows import Ints
 from batchfeed.schema.queue import QueueSpec
+
+_MANY_DRAWS = 512  # From here on, the fixed cost of arrays is below that of a loop.
 
 
 class SlotTable(Protocol):
@@ -107,7 +109,9 @@ class RandomOrder:
     def take(self, count: int) -> Ints:
         slots, size = self._slots, len(self._slots)
         picks = self._random.take(count) % np.arange(size, size - count, -1)
-        taken = _draw(np.frombuffer(slots, np.int64), picks) if count else _ints([])
+        taken = (
+            _draw_in_turn(slots, picks) if count < _MANY_DRAWS else _draw_at_once(np.frombuffer(slots, np.int64), picks)
+        )
         del slots[size - count :]
         return taken
 
@@ -118,8 +122,16 @@ class RandomOrder:
         return _ints(self._slots)
 
 
-def _draw(slots: Ints, picks: Ints) -> Ints:
-    """All turns at once. In turn i, the slot at `picks[i]` is taken, and the last one still there moves in."""
+def _draw_in_turn(slots: MutableSequence[int], picks: Ints) -> Ints:
+    taken = []
+    for last, pick in zip(range(len(slots) - 1, -1, -1), picks.tolist(), strict=False):
+        taken.append(slots[pick])
+        slots[pick] = slots[last]
+    return _ints(taken)
+
+
+def _draw_at_once(slots: Ints, picks: Ints) -> Ints:
+    """The same outcome with no loop over the turns."""
     count, left = len(picks), len(slots) - len(picks)
     by_place, turns = np.divmod(np.sort(picks * count + np.arange(count)), count)
     is_repeat = by_place[1:] == by_place[:-1]
