@@ -44,6 +44,8 @@ class Consuming(Producing):
         self._holds: dict[int, str] = {}
         # Each consumer as a fetch last found it with nothing to read.
         self._awaited: dict[str, SharedConsumer] = {}
+        # The service reads straight after it begins a fetch or deals, so those scripts read too and save it a trip.
+        self._read_ahead: tuple[Fetch, Reply] | None = None
 
     async def check_can_fill(self, count: int, enqueues_waiting: bool) -> None:
         spec = self.identity.spec
@@ -144,16 +146,21 @@ class Consuming(Producing):
             raise BatchfeedError(f"the store refused to {operation}, and no rule says why")
         return reply
 
+    async def _run_for(self, seat: Seat, fetch: Fetch, operation: str, blob: bytes = b"", /, **more: Any) -> Reply:
+        wanted = {"step": fetch.step, "max_steps": fetch.max_steps, "max_bytes": dealing.MAX_FETCH_BYTES}
+        return await self._run_seated(seat, operation, blob, **wanted, **more)
+
     async def ack(self, seat: Seat, before: int | None) -> None:
         await self._run_seated(seat, "ack", before=before)
 
     async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
         rules.check_acknowledges_only_seen(fetch)
-        reply = await self._run_seated(seat, "ack", step=fetch.step, before=fetch.ack_before)
+        reply = await self._run_for(seat, fetch, "begin_fetch", before=fetch.ack_before)
+        self._read_ahead = fetch, reply
         return SharedConsumer.read(reply["consumer"]).spec
 
     async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
-        run = partial(self._run_seated, seat, step=fetch.step)
+        run = partial(self._run_for, seat, fetch)
         known = self._awaited.get(seat.consumer)
         if known is None or known.generation != seat.generation:
             known = SharedConsumer.read((await run("survey"))["consumer"])
@@ -164,6 +171,7 @@ class Consuming(Producing):
         if not needs_planning(recipe, spec):
             or_fewer = spec.ending != "leave"
             reply = await run("deal", size=spec.step_size, steps=steps, or_fewer=or_fewer, rivals=now.rivals)
+            self._read_ahead = (fetch, reply) if reply["counts"] else None
         else:
             reply = await run("survey")
             now = now._replace(enqueues_waiting=reply.enqueues_waiting, out_of_bytes=bool(reply["full"]))
@@ -177,9 +185,10 @@ class Consuming(Producing):
         return consumer.ended or fetch.step < consumer.next_step
 
     async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
-        run = partial(self._run_seated, seat, step=fetch.step)
+        run = partial(self._run_for, seat, fetch)
         while True:
-            reply = await run("read", max_steps=fetch.max_steps, max_bytes=dealing.MAX_FETCH_BYTES)
+            ahead, self._read_ahead = self._read_ahead, None
+            reply = ahead[1] if ahead and ahead[0] is fetch else await run("read")
             consumer, counts = SharedConsumer.read(reply["consumer"]), list(reply["counts"])
             if not counts:
                 if consumer.ended:

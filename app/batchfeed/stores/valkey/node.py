@@ -9,6 +9,7 @@ import libvalkey
 from valkey.asyncio.connection import Connection, SSLConnection
 from valkey.exceptions import ResponseError
 
+from batchfeed.errors import Unavailable
 from batchfeed.records.rows import LARGE_ROW
 from batchfeed.stores.valkey.address import Host, StoreAddress
 
@@ -33,6 +34,8 @@ class Node:
         self.host = host
         self._address = address
         self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._is_closed = False
         self._turns = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._waits: list[Arguments] | None = None
         self._waits_until = 0.0
@@ -65,7 +68,10 @@ class Node:
         packed = [piece for command in (*commands, *waits) for piece in _pack(command)]
         seconds = _ANSWER_SECONDS + (sum(map(len, packed)) + reply_bytes) / _SLOWEST_BYTES_PER_SECOND
         async with self._turns:
+            if self._is_closed:
+                raise Unavailable("the server is shutting down")
             connection = self._idle.pop() if self._idle else self.connection()
+            self._busy.add(connection)
             try:
                 async with asyncio.timeout(seconds):
                     await connection.send_packed_command(packed, check_health=False)
@@ -73,9 +79,12 @@ class Node:
             except BaseException as error:
                 await connection.disconnect(nowait=True)
                 if isinstance(error, Exception):
-                    await self.disconnect()  # The idle ones have most likely met the same fate.
+                    await self._drop_idle()  # The idle ones have most likely met the same fate.
                 raise
-            self._idle.append(connection)
+            else:
+                self._idle.append(connection)
+            finally:
+                self._busy.discard(connection)
         for (_, wanted, *_), reply in zip(waits, replies[len(commands) :], strict=True):
             if isinstance(reply, ResponseError) or (reply[0] if isinstance(reply, list) else reply) < wanted:
                 self._waits_until = 0.0
@@ -96,7 +105,14 @@ class Node:
             self._waits, self._waits_until = waits if on_disk or replicas else None, time.monotonic() + _FACTS_SECONDS
         return self._waits
 
-    async def disconnect(self) -> None:
+    async def aclose(self) -> None:
+        """Let the requests under way end, each within its own time limit."""
+        self._is_closed = True
+        while self._busy:
+            await asyncio.sleep(0.001)
+        await self._drop_idle()
+
+    async def _drop_idle(self) -> None:
         self._waits_until = 0.0
         while self._idle:
             await self._idle.pop().disconnect(nowait=True)

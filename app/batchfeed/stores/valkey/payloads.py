@@ -6,6 +6,7 @@ from itertools import chain, pairwise, takewhile
 import numpy as np
 
 from batchfeed.records.records import Records
+from batchfeed.records.rows import Ints
 from batchfeed.stores.valkey import keys
 from batchfeed.stores.valkey.entries import Entries, Layout
 from batchfeed.stores.valkey.shards import Command, Shards
@@ -40,22 +41,36 @@ class Payloads:
         """None stands for a payload that is not there."""
         if not len(entries):
             return []
-        order = np.argsort(entries["chunk"], kind="stable")
-        commands = [self._command("HMGET", chunk, *fields) for chunk, fields in _by_chunk(entries[order])]
+        order = _chunk_order(entries)
+        commands = [self._command("HMGET", chunk, *fields) for chunk, fields in _by_chunk(entries.take(order))]
         replies = await self._shards.run(commands, reply_bytes=int(entries["size"].sum()))
-        found = list(chain.from_iterable(replies))
-        return [found[place] for place in np.argsort(order).tolist()]
+        found = np.empty(len(entries), object)
+        found[order] = np.fromiter(chain.from_iterable(replies), object, len(entries))
+        return list(found.tolist())
 
     async def delete(self, entries: Entries, whole_chunks: Collection[bytes]) -> None:
         commands = [self._command("UNLINK", chunk) for chunk in whole_chunks]
-        for chunk, fields in _by_chunk(entries[np.argsort(entries["chunk"], kind="stable")]):
+        for chunk, fields in _by_chunk(entries.take(_chunk_order(entries))):
             if chunk not in whole_chunks:
                 commands.append(self._command("HDEL", chunk, *fields))
         await self._shards.run(commands)
 
 
+def _chunk_numbers(entries: Entries) -> tuple[Ints, Ints]:
+    """A chunk's id as two numbers, which NumPy compares far faster than bytes."""
+    halves = entries["chunk"].copy().view([("request", "i8"), ("number", "i2")])
+    return halves["request"].copy(), halves["number"].astype(np.int64)
+
+
+def _chunk_order(entries: Entries) -> Ints:
+    """Brings each chunk's entries together. Should two sums be equal, that only costs further commands."""
+    order: Ints = np.argsort(np.add(*_chunk_numbers(entries)))
+    return order
+
+
 def _by_chunk(entries: Entries) -> Iterator[tuple[bytes, list[bytes]]]:
-    chunks, fields = entries["chunk"], entries["field"].tolist()
-    starts = [0, *(np.flatnonzero(chunks[1:] != chunks[:-1]) + 1).tolist(), len(fields)] if fields else []
+    chunks, fields, (requests, numbers) = entries["chunk"], entries["field"].tolist(), _chunk_numbers(entries)
+    is_new = (requests[1:] != requests[:-1]) | (numbers[1:] != numbers[:-1])
+    starts = [0, *(np.flatnonzero(is_new) + 1).tolist(), len(fields)] if fields else []
     for start, stop in pairwise(starts):
         yield chunks[start].tobytes(), fields[start:stop]

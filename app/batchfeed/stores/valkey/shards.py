@@ -134,7 +134,8 @@ class Shards:
         return Unavailable(f"the store at {self.address} cannot be used: {str(cause) or 'it did not answer in time'}")
 
     async def _try(self, commands: Sequence[Command], replies: dict[int, Any], safe: bool, reply_bytes: int) -> None:
-        await self.primaries()
+        if self._is_stale:
+            await self.primaries()
         groups: dict[Node, list[int]] = {}
         for index, command in enumerate(commands):
             if index not in replies:
@@ -150,6 +151,7 @@ class Shards:
 
         if len(groups) == 1:
             await send(*groups.popitem())
+            return
         for outcome in await asyncio.gather(*map(send, groups, groups.values()), return_exceptions=True):
             if outcome is not None:
                 raise outcome
@@ -180,4 +182,4 @@ class Shards:
         if self._mapping is not None and self._mapping.cancel():
             await asyncio.wait([self._mapping])
         for node in self._nodes.values():
-            await node.disconnect()
+            await node.aclose()

@@ -186,16 +186,15 @@ local function seated(operation)
   end
 end
 
-operations.ack = seated(function(consumer)
+local function ack(consumer)
   renew(consumer)
-  consumer.asked[args.rank + 1] = args.step or consumer.asked[args.rank + 1]
   if (args.before or 0) > consumer.acked[args.rank + 1] then
     consumer.acked[args.rank + 1] = args.before
     drop_acknowledged(consumer)
   end
-end)
+end
 
-operations.read = seated(function(consumer)
+local function read_steps(consumer)
   local parts, total, rank = {}, 0, args.rank + 1
   reply.counts = {}
   for step = args.step, math.min(consumer.next_step, args.step + args.max_steps) - 1 do
@@ -213,6 +212,14 @@ operations.read = seated(function(consumer)
   consumer.waiting_until = #parts == 0 and not consumer.ended and now + RECHECKS_MS or nil
   renew(consumer)
   answer = table.concat(parts)
+end
+
+operations.ack, operations.read = seated(ack), seated(read_steps)
+
+operations.begin_fetch = seated(function(consumer)
+  consumer.asked[args.rank + 1] = args.step
+  ack(consumer)
+  read_steps(consumer)
 end)
 
 -- Take the entries in the blob, whose payloads are lost, out of a step.

@@ -86,6 +86,7 @@ operations.deal = dealing(function(consumer)
   end
   local entries, span = take_ready(steps * size), size * state.width
   for step = 1, steps do hold_step(consumer, sub(entries, (step - 1) * span + 1, step * span), shares) end
+  read_steps(consumer)
 end)
 
 operations.survey = dealing(function(consumer) reclaim_pools(consumer.name) end)
