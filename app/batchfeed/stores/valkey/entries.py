@@ -3,6 +3,7 @@
 Both are part of the stored layout.
 """
 
+import io
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import LARGE_ROW, Ints, Rows, as_bytes
+from batchfeed.records.rows import LARGE_ROW, Buffer, Ints, Rows, as_bytes
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec, forms_of
 
@@ -69,19 +70,24 @@ class Layout:
         headers = np.frombuffer(b"".join([payload[:width] for payload in payloads]), _HEADER)
         table = headers.reshape(-1, width // _HEADER.itemsize).astype(np.int64)
         sizes = np.ascontiguousarray(table[:, self._axes[-1] :].T)
-        # A small piece is cheaper to copy than to view.
-        are_large = entries["size"].sum() >= LARGE_ROW * len(entries)
-        wholes = [memoryview(payload) for payload in payloads] if are_large else payloads
-        bounds = [[width] * len(wholes), *(width + np.cumsum(sizes, axis=0)).tolist()]
-        parts = (
-            Rows(own, [whole[start:stop] for whole, start, stop in zip(wholes, starts, stops, strict=True)])
-            for own, (starts, stops) in zip(sizes, pairwise(bounds), strict=True)
-        )
+        pieces = _cut(payloads, np.column_stack([np.full(len(table), width), sizes.T]))
+        parts = (Rows(own, pieces[number :: 1 + len(sizes)]) for number, own in enumerate(sizes, 1))
         columns = [
             Column(form, table[:, start:stop], *[next(parts) for _ in range(1 + form.is_string)])
             for form, (start, stop) in zip(self.forms, pairwise(self._axes), strict=True)
         ]
         return Records(columns, ids_of(entries))
+
+
+def _cut(payloads: Sequence[bytes], sizes: Ints) -> list[Buffer]:
+    """Each payload's pieces in turn, given a row of sizes for each. A small piece is cheaper to copy than to view."""
+    if sizes.sum() < LARGE_ROW * len(sizes):
+        return list(map(io.BytesIO(b"".join(payloads)).read, sizes.ravel().tolist()))
+    return [
+        piece
+        for payload, own in zip(payloads, sizes, strict=True)
+        for piece in Rows(own, np.frombuffer(payload, np.uint8)).pieces()
+    ]
 
 
 def ids_of(entries: Entries) -> Ints:

@@ -3,14 +3,13 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import libvalkey
 from valkey.asyncio.connection import Connection, SSLConnection
 from valkey.exceptions import ResponseError
 
 from batchfeed.errors import Unavailable
-from batchfeed.records.rows import LARGE_ROW
 from batchfeed.stores.valkey.address import Host, StoreAddress
 
 Arguments = tuple[Any, ...]
@@ -23,6 +22,13 @@ _SAFE_MILLISECONDS = 3000
 _FACTS_SECONDS = 1.0
 _MAX_CONNECTIONS = 64
 _READ_BYTES = 2**20
+
+
+class Framed(NamedTuple):
+    """A command's last arguments, already in the store's protocol. The packer would take longer than all the rest."""
+
+    arguments: int
+    pieces: Sequence[bytes]
 
 
 class NotSafe(ConnectionError):
@@ -123,14 +129,10 @@ def version_of(info: dict[str, str]) -> tuple[int, ...]:
 
 
 def _pack(command: Arguments) -> list[bytes]:
-    """The packer in C copies every value, so large ones are framed here and sent from where they lie."""
-    if not isinstance(command[-1], bytes) or len(command[-1]) < LARGE_ROW:
+    if not isinstance(rest := command[-1], Framed):
         return [libvalkey.pack_command(command)]
-    pieces = [b"*%d" % len(command)]
-    for argument in command:
-        value = argument if isinstance(argument, bytes) else str(argument).encode()
-        pieces += b"\r\n$%d\r\n" % len(value), value
-    return [*pieces, b"\r\n"]
+    _, _, first = libvalkey.pack_command(command[:-1]).partition(b"\r\n")
+    return [b"*%d\r\n%b" % (len(command) - 1 + rest.arguments, first), *rest.pieces]
 
 
 async def _read(connection: Connection) -> Any:
