@@ -13,7 +13,17 @@ from batchfeed.schema.queue import QueueSpec, record_limit
 AnyConsumer = TypeVar("AnyConsumer", bound=Progress)
 
 
-class Facts(Protocol):
+class Remains(Protocol):
+    """What a queue's end tells of."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    @property
+    def ready(self) -> int: ...
+
+
+class Facts(Remains, Protocol):
     """As much of a queue as most rules need, which a store that keeps it elsewhere can also tell."""
 
     @property
@@ -21,12 +31,6 @@ class Facts(Protocol):
 
     @property
     def closed(self) -> bool: ...
-
-    @property
-    def error(self) -> str | None: ...
-
-    @property
-    def ready(self) -> int: ...
 
 
 def room(core: Facts) -> int:
@@ -89,7 +93,7 @@ def drawable(core: QueueCore, count: int, *, or_fewer: bool, enqueues_waiting: b
     raise the_end(core)
 
 
-def the_end(core: Facts, **details: int) -> OutOfRange | ProducerFailed:
+def the_end(core: Remains, **details: int) -> OutOfRange | ProducerFailed:
     remaining = core.ready
     if core.error is not None:
         return ProducerFailed(f"the queue was closed with the error {core.error!r}", error=core.error, **details)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from batchfeed.errors import BatchfeedError, OutOfRange, ProducerFailed
+from batchfeed.core import rules
+from batchfeed.errors import BatchfeedError
 from batchfeed.records.records import Records
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import record_limit
@@ -74,9 +75,7 @@ class Fitter:
             await self._store.sync()
             return records if len(records) else None
         if status.sealed and not _may_come_back(status) and not await self.load():
-            if status.error is not None:
-                raise ProducerFailed(f"the queue was closed with the error {status.error!r}", error=status.error)
-            raise OutOfRange("the queue is closed, and has 0 records left", remaining=0)
+            raise rules.the_end(status)
         return None
 
     async def _fit(self, sample: Records) -> Exception | None:

@@ -22,7 +22,7 @@ from batchfeed.service.waiting import KEEP_PLACE_SECONDS, CallerLeft, Place
 from batchfeed.stores.base import Undone
 from batchfeed.transforms.checks import check_records
 
-_PIECE_BYTES, _PIECE_RECORDS = 16 * 2**20, 2**14
+_PIECE_BYTES, _PIECE_RECORDS = 16 * 2**20, 2**13
 
 
 class Intake(QueueCalls):

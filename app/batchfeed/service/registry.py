@@ -94,10 +94,6 @@ class Service:
         """The container and name of every queue."""
         return await self._stores.places()
 
-    async def containers(self) -> list[str]:
-        """Those that have a queue."""
-        return sorted({container for container, _ in await self._stores.places()})
-
     async def list_queues(self, container: str) -> list[QueueInfo]:
         infos = []
         for queue in await self._queues_in(container):

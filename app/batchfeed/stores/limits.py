@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchfeed.records.records import Records, too_large
+from batchfeed.records.records import Records, check_largest
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.stores.base import Full
 from batchfeed.stores.budget import MemoryBudget, Share
@@ -67,10 +67,7 @@ class ByteLimits:
 
     def check_each_fits(self, records: Records) -> None:
         for limit in self._limits:
-            if records.nbytes + limit.per_record > limit.nbytes and len(records):
-                sizes = records.sizes()
-                if sizes.max() + limit.per_record > limit.nbytes:
-                    raise too_large(int(sizes.argmax()), int(sizes.max()), limit.setting)
+            check_largest(records, limit.nbytes - limit.per_record, limit.setting)
 
     def admit(self, records: Records) -> int:
         """How many of the records, from the first on, fit now."""

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,11 @@ from batchfeed.core import rules
 from batchfeed.core.producers import MAX_AUTOMATIC, MAX_REPORTS
 from batchfeed.errors import BatchfeedError, Unavailable
 from batchfeed.protocol import AUTOMATIC_PREFIX, Identity, Origin, fresh_id
-from batchfeed.records.records import Records, too_large
+from batchfeed.records.records import Records, check_largest
 from batchfeed.schema.status import ProducerInfo
 from batchfeed.stores.base import Appended
 from batchfeed.stores.valkey.script import QueueScript
 from batchfeed.stores.valkey.shards import Shards
-
-# A script holds up its whole shard, so a large enqueue goes in parts.
-_RECORDS_AT_ONCE = 8192
-_BYTES_AT_ONCE = 16 * 2**20
 
 
 def _about(producer: str | None) -> dict[str, Any]:
@@ -36,8 +31,7 @@ class Producing(QueueScript):
 
     async def check_sizes(self, records: Records) -> None:
         self._limits.check_each_fits(records)
-        if records.nbytes > self._max_record_bytes and (sizes := records.sizes()).max() > self._max_record_bytes:
-            raise too_large(int(sizes.argmax()), int(sizes.max()), f"the store's limit of {self._max_record_bytes}")
+        check_largest(records, self._max_record_bytes, f"the store's limit of {self._max_record_bytes}")
 
     async def arrive(self, waiter: str, has_place: bool) -> bool:
         if in_time := waiter in self._waiters or bool((await self._run("arrive", waiter=waiter))["in_time"]):
@@ -52,26 +46,16 @@ class Producing(QueueScript):
                 await self._run("depart", waiter=waiter, keep=round(keep_seconds * 1000))
 
     async def append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended:
-        accepted = skipped = 0
-        for part in records.split(_BYTES_AT_ONCE, _RECORDS_AT_ONCE):
-            rest = origin and replace(origin, offset=origin.offset + accepted + skipped)
-            try:
-                while (appended := await self._append_part(part, rest, waiter)) is None:
-                    pass
-            except Unavailable as error:
-                error.details["accepted"] = None
-                raise
-            except BatchfeedError:
-                if not accepted:
-                    raise
-                self.listeners.changed()  # The next turn meets it again, with the accepted ones counted.
-                break
-            accepted, skipped, next_offset = accepted + appended.accepted, skipped + appended.skipped, appended[2]
-            if appended.accepted + appended.skipped < len(part):
-                break
-        return Appended(accepted, skipped, next_offset)
+        """One script takes them all, and holds up its shard meanwhile: the service sends a large enqueue in pieces."""
+        try:
+            while (appended := await self._try_append(records, origin, waiter)) is None:
+                pass
+        except Unavailable as error:
+            error.details["accepted"] = None
+            raise
+        return appended
 
-    async def _append_part(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended | None:
+    async def _try_append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended | None:
         """Decide, write the payloads, and commit. None if another server has changed what the decision rested on."""
         producer = origin.producer if origin else None
         arguments = {"request": fresh_id(), "waiter": waiter, **_about(producer)}
