@@ -1,3 +1,7 @@
+import asyncio
+import signal
+
+import psutil
 import pytest
 import trustme
 
@@ -53,17 +57,38 @@ async def test_a_store_that_is_not_there_is_named(serve):
         await serve(f"valkey://127.0.0.1:{port}")
 
 
-async def test_tls_and_a_password(tmp_path, own_valkey, serve):
+@pytest.fixture
+def tls_store(tmp_path, own_valkey):
+    """A store, and its address with the authority to trust."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own := tmp_path / "own.pem")
     flags = "--port", 0, "--tls-cert-file", own, "--tls-key-file", own, "--tls-auth-clients", "no"
-    place = f"127.0.0.1:{own_valkey(*flags, '--requirepass', 'right', port_flag='--tls-port').port}"
+    store = own_valkey(*flags, "--requirepass", "right", port_flag="--tls-port")
+    return store, f"127.0.0.1:{store.port}?ssl_ca_certs={ca}"
+
+
+def connections_to(store):
+    return [each for each in psutil.Process().net_connections("tcp") if each.raddr and each.raddr.port == store.port]
+
+
+async def test_tls_and_a_password(tls_store, serve):
+    store, place = tls_store
     with pytest.raises(Unavailable, match="certificate"):
-        await serve(f"valkeys://:right@{place}")
+        await serve(f"valkeys://:right@127.0.0.1:{store.port}")
     with pytest.raises(Unavailable, match="password") as error:
-        await serve(f"valkeys://:wrong-one@{place}?ssl_ca_certs={ca}")
+        await serve(f"valkeys://:wrong-one@{place}")
     assert "wrong-one" not in str(error.value)
-    queue = await (await serve(f"valkeys://:right@{place}?ssl_ca_certs={ca}")).queue()
+    queue = await (await serve(f"valkeys://:right@{place}")).queue()
     await queue.enqueue([5])
     assert xs(await queue.dequeue_many(1)) == [5]
+
+
+async def test_closing_leaves_no_tls_connection_waiting_for_the_store(tls_store, serve):
+    store, place = tls_store
+    server = await serve(f"valkeys://:right@{place}")
+    assert connections_to(store)
+    store.process.send_signal(signal.SIGSTOP)
+    await server.service.aclose()
+    await asyncio.sleep(0)
+    assert not connections_to(store)

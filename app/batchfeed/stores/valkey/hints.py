@@ -31,4 +31,4 @@ async def _listen_once(shards: Shards, on_hint: Callable[[str, str, str], None],
             elif message[0] == b"message" and len(words := message[2].decode(errors="replace").split(" ")) == 3:
                 on_hint(*words)
     finally:
-        await connection.disconnect(nowait=True)
+        await connection.disconnect()

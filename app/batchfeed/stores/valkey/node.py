@@ -35,6 +35,18 @@ class NotSafe(ConnectionError):
     """A write was made, but has not reached the disk or the replicas."""
 
 
+class _Connection(Connection):
+    async def disconnect(self, nowait: bool = False) -> None:
+        """At once. An orderly close stays open until the store has read all or, under TLS, answered."""
+        if self._writer is not None:
+            self._writer.transport.abort()
+        await super().disconnect(nowait=True)
+
+
+class _TlsConnection(_Connection, SSLConnection):
+    pass
+
+
 class Node:
     def __init__(self, address: StoreAddress, host: Host) -> None:
         self.host = host
@@ -47,7 +59,7 @@ class Node:
         self._waits_until = 0.0
 
     def connection(self) -> Connection:
-        return (SSLConnection if self._address.tls else Connection)(
+        return (_TlsConnection if self._address.tls else _Connection)(
             host=self.host.name,
             port=self.host.port,
             socket_timeout=None,
@@ -83,7 +95,7 @@ class Node:
                     await connection.send_packed_command(packed, check_health=False)
                     replies = [await _read(connection) for _ in (*commands, *waits)]
             except BaseException as error:
-                await connection.disconnect(nowait=True)
+                await connection.disconnect()
                 if isinstance(error, Exception):
                     await self._drop_idle()  # The idle ones have most likely met the same fate.
                 raise
@@ -121,7 +133,7 @@ class Node:
     async def _drop_idle(self) -> None:
         self._waits_until = 0.0
         while self._idle:
-            await self._idle.pop().disconnect(nowait=True)
+            await self._idle.pop().disconnect()
 
 
 def version_of(info: dict[str, str]) -> tuple[int, ...]:
