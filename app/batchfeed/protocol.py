@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -103,10 +104,14 @@ class Steps:
     skipped: int
 
     def __iter__(self) -> Iterator[tuple[int, Records]]:
-        start = 0
-        for step, count in enumerate(self.counts, self.first):
-            yield step, self.records.slice(start, start + count)
-            start += count
+        return ((step, self.records_of(step, start)) for step, start in self.starts())
+
+    def starts(self) -> Iterator[tuple[int, int]]:
+        """Each step, and where its records start."""
+        return enumerate(accumulate(self.counts[:-1], initial=0), self.first)
+
+    def records_of(self, step: int, start: int) -> Records:
+        return self.records.slice(start, start + self.counts[step - self.first])
 
     @property
     def nbytes(self) -> int:

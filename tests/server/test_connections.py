@@ -116,7 +116,7 @@ def test_a_stop_in_the_middle_of_a_body_is_clean(own_server, upload, container):
 def test_a_body_is_freed_with_its_request_and_needs_no_garbage_collection(own_server, tmp_path, head, container):
     (tmp_path / "sitecustomize.py").write_text("import gc; gc.disable()")
     server = own_server(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])})
-    body = safetensors.numpy.save({"x": np.ones((40, SIZE), np.uint8)})  # Too large for the allocator to keep.
+    body = safetensors.numpy.save({"x": np.ones((1, 40 * SIZE), np.uint8)})  # Too large for the allocator to keep.
     process = psutil.Process(server.process.pid)
 
     def send(media_type):
@@ -125,9 +125,7 @@ def test_a_body_is_freed_with_its_request_and_needs_no_garbage_collection(own_se
         )
 
     with bf.Client(server.url) as client:
-        queue = client.create_queue(
-            "q", container=container, components=[bf.Component("x", "uint8", [SIZE])], capacity=1
-        )
+        queue = client.create_queue("q", container=container, components=[bf.Component("x", "uint8", [-1])], capacity=1)
         queue.enqueue_many({"x": DATA})
         most = process.memory_info().rss + len(body) // 2
         with send(SAFETENSORS):

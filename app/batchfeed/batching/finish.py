@@ -6,8 +6,8 @@ import numpy as np
 
 from batchfeed.batching.fitting import fit
 from batchfeed.batching.packing import pack, rows_in_order
-from batchfeed.batching.recipe import PLAIN, Recipe, Shaping
-from batchfeed.batching.sizes import check_finished, check_transformed, padded_shapes, row_count
+from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.sizes import check_finished, check_transformed, padded_shapes
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, detached, offsets_of
@@ -32,42 +32,34 @@ def finish(
     limits: Limits | None = None,
 ) -> Batch:
     """Transform, fit to the limits on length, and then pad, pack or sparsify. Only a server has `limits`."""
-    records, skipped = fit(transformed(records, recipe, constants, limits), recipe)
+    if recipe.transforms:
+        records = transformed(records, recipe, constants, limits)
+    records, skipped = fit(records, recipe)
     assert records.ids is not None
     shapes = padded_shapes(records, recipe)
     check_finished(records, recipe, shapes, limits)
-    spec, rows = recipe.spec, row_count(records, recipe)
+    layout, rows = recipe.spec.layout, max(len(records.ids), recipe.least_rows)
     arrays: dict[str, Array | SparseTensor] = {}
     lengths, packings = {}, {}
     packed = _packed(records, recipe) if recipe.packed else {}
     for column in records.columns:
-        form, table = column.form, _extended(column.lengths, rows, 0)
-        if form.variable_axes:
-            lengths[form.name] = published_lengths(form, table)
-        if form.name in packed:
-            arrays[form.name], packings[form.name] = packed[form.name]
-        elif spec.layout == "padded" or not form.variable_axes:
-            shape = shapes.get(form.name) or (rows, *form.shape_with(()))
-            arrays[form.name] = _pad(column, shape, recipe.shapings.get(form.name, PLAIN))
-        elif spec.layout == "sparse":
+        form, name = column.form, column.form.name
+        if not form.variable_axes:
+            arrays[name] = _pad(column, (rows, *(form.shape or ())), False)
+            continue
+        table = _extended(column.lengths, rows, 0)
+        lengths[name] = published_lengths(form, table)
+        if name in packed:
+            arrays[name], packings[name] = packed[name]
+        elif layout == "padded":
+            arrays[name] = _pad(column, shapes[name], name in recipe.padded_left)
+        elif layout == "sparse":
             dense_shape = np.array(padded_shape(form, table), np.int64)
-            arrays[form.name] = SparseTensor(_positions(column), detached(column.elements()), dense_shape)
+            arrays[name] = SparseTensor(_positions(column), detached(column.elements()), dense_shape)
         else:
-            arrays[form.name] = detached(column.elements())
-    return assemble(recipe, arrays, lengths, _extended(records.ids, rows, FILLER_ID), skipped, packings, step)
-
-
-def assemble(
-    recipe: Recipe,
-    arrays: dict[str, Array | SparseTensor],
-    lengths: dict[str, Ints],
-    ids: Ints,
-    skipped: Ints,
-    packings: dict[str, Packing],
-    step: int | None,
-) -> Batch:
-    left = {name for name, shaping in recipe.shapings.items() if shaping.pad_side == "left"}
-    return Batch(recipe.forms, arrays, lengths, ids, recipe.spec.layout, step, skipped, packings, left)
+            arrays[name] = detached(column.elements())
+    ids = _extended(records.ids, rows, FILLER_ID)
+    return Batch(recipe.forms, arrays, lengths, ids, layout, step, skipped, packings, recipe.padded_left)
 
 
 def finish_one(
@@ -93,11 +85,10 @@ def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]
     }
 
 
-def _pad(column: Column, shape: tuple[int, ...], shaping: Shaping) -> Array:
+def _pad(column: Column, shape: tuple[int, ...], left: bool) -> Array:
     form, count = column.form, len(column.lengths)
     if (not form.variable_axes and shape[0] == count) or column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
-    left = shaping.pad_side == "left"
     if form.variable_axes == [0] and not form.is_string:
         # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
         width = shape[1] * form.fixed_elements * form.dtype.itemsize

@@ -10,18 +10,20 @@ from batchfeed.records.rows import Ints, Rows, as_bytes
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array
 
+NO_IDS: Ints = np.empty(0, np.int64)
+
 
 def fit(records: Records, recipe: Recipe) -> tuple[Records, Ints]:
     """Records that are within the recipe's limits, and the ids of those skipped."""
     assert records.ids is not None
     if not recipe.limits:
-        return records, records.ids[:0].copy()
+        return records, NO_IDS
     lengths = {
         column.form.name: column.lengths[:, 0] for column in records.columns if column.form.name in recipe.limits
     }
     over = recipe.too_long(lengths, len(records))
     if not over.any() or recipe.spec.too_long == "truncate":
-        return Records([_truncated(column, recipe) for column in records.columns], records.ids), records.ids[:0].copy()
+        return Records([_truncated(column, recipe) for column in records.columns], records.ids), NO_IDS
     if recipe.spec.too_long == "skip":
         return records.take(np.flatnonzero(~over)), records.ids[over]
     first, ids = int(over.argmax()), records.ids[over].tolist()

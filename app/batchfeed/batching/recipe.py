@@ -1,6 +1,6 @@
 """A batch spec checked against a queue's components, with its options sorted out by component."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from batchfeed.schema.limits import Limits
 PACKING_BYTES = 9  # A segment id, a position and a mask.
 
 _MAX_PACKED_BYTES = Limits().batch_bytes
+_RECIPES_KEPT = 128
 _SIDES = ("pad_side", "truncate_side")
 _PADDING = ("pad_to", "pad_to_multiple_of", "pad_side")
 _OPTIONS = ("max_length", "max_tokens", "pack_to", "truncate_side", *_PADDING)
@@ -74,6 +75,11 @@ class Recipe:
         self.limits = {name: each.limit for name, each in self.shapings.items() if each.limit is not None}
         self.budgets = {name: each.max_tokens for name, each in self.shapings.items() if each.max_tokens}
         self.packed = {name: each.pack_to for name, each in self.shapings.items() if each.pack_to}
+        self.padded_left = {name for name, each in self.shapings.items() if each.pad_side == "left"}
+        # Fillers bring a batch up to this.
+        self.least_rows = (
+            (1 if self.budgets else spec.batch_size or 0) if spec.ending == "pad" and not self.packed else 0
+        )
         self.group_by: str | None = getattr(spec, "group_by", None)
         if self.group_by is not None:
             self._check_variable("group_by", self.group_by)
@@ -158,6 +164,24 @@ class Recipe:
         if shaping.max_tokens and shaping.padded(1) > shaping.max_tokens:
             raise InvalidArgument(f"max_tokens of {name!r} is below the length of one padded row")
         return shaping
+
+
+class Recipes:
+    """The latest recipes for one queue's components. Callers ask for the same few again and again."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Recipe] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Recipe]) -> Recipe:
+        if (recipe := self._made.get(key)) is None:
+            if len(self._made) >= _RECIPES_KEPT:
+                self._made.clear()
+            recipe = self._made[key] = make()
+        return recipe
+
+    def of(self, spec: BatchSpec, forms: Sequence[Form]) -> Recipe:
+        """A recipe keeps its spec alive, so no other can have the same id meanwhile."""
+        return self.get(id(spec), lambda: Recipe(spec, forms))
 
 
 def peek_recipe(forms: Sequence[Form], count: int, layout: Layout | None) -> Recipe:

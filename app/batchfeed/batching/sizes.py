@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
-
-from batchfeed.batching.recipe import PACKING_BYTES, PLAIN, Recipe
+from batchfeed.batching.recipe import PACKING_BYTES, Recipe
 from batchfeed.errors import TooLarge
 from batchfeed.records.records import Records
+from batchfeed.records.rows import largest
 from batchfeed.schema.base import brief
 from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import transformed_bytes
@@ -17,25 +16,25 @@ _DEFAULT_BYTES = Limits().batch_bytes
 _INDEX_BYTES = 8
 
 
-def row_count(records: Records, recipe: Recipe) -> int:
-    """Fillers included."""
-    spec = recipe.spec
-    if spec.ending == "pad" and not recipe.packed:
-        return max(len(records), 1 if recipe.budgets else spec.batch_size or 0)
-    return len(records)
-
-
 def padded_shapes(records: Records, recipe: Recipe) -> Shapes:
     """The shape of each variable component that is to be padded."""
     if recipe.spec.layout != "padded":
         return {}
-    rows, shapes = row_count(records, recipe), {}
+    count, shapes = len(records), {}
+    rows = max(count, recipe.least_rows)
     for column in records.columns:
         form = column.form
         if form.variable_axes and form.name not in recipe.packed:
-            # A batch of fillers alone still gets one position, since few models can take none.
-            first, *others = np.maximum.reduce(column.lengths, initial=int(rows > 0 == len(column.lengths))).tolist()
-            shapes[form.name] = (rows, *form.shape_with([recipe.shapings.get(form.name, PLAIN).padded(first), *others]))
+            if not count:
+                # A batch of fillers alone still gets one position, since few models can take none.
+                longest = [int(rows > 0)] * len(form.variable_axes)
+            elif len(form.variable_axes) == 1:
+                longest = [largest(column.lengths)]
+            else:
+                longest = column.lengths.max(axis=0, initial=0).tolist()
+            if form.name in recipe.shapings:
+                longest[0] = recipe.shapings[form.name].padded(longest[0])
+            shapes[form.name] = (rows, *form.shape_with(longest))
     return shapes
 
 
@@ -46,7 +45,7 @@ def _positions(shape: tuple[int, ...]) -> int:
 
 def finished_bytes(records: Records, recipe: Recipe, shapes: Shapes | None = None) -> int:
     """The size of the batch that records in their delivered forms make."""
-    rows, layout = row_count(records, recipe), recipe.spec.layout
+    rows, layout = max(len(records), recipe.least_rows), recipe.spec.layout
     shapes = padded_shapes(records, recipe) if shapes is None else shapes
     total = rows * _INDEX_BYTES
     for column in records.columns:

@@ -8,6 +8,7 @@ import aiohttp
 import numpy as np
 
 from batchfeed.client.transport import CONNECT_SECONDS, REUSE_SECONDS, Address, Request, Response, unreachable
+from batchfeed.records.buffers import allocate
 from batchfeed.records.rows import Bytes
 
 _Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, None]]
@@ -69,7 +70,7 @@ async def _stream(pieces: Sequence[memoryview]) -> AsyncIterator[memoryview]:
 async def _read(answer: aiohttp.ClientResponse) -> Bytes:
     if not answer.content_length:
         return np.frombuffer(bytearray(await answer.read()), np.uint8)
-    body = np.empty(answer.content_length, np.uint8)
+    body = allocate(answer.content_length)
     view, filled = body.data, 0
     async for chunk, _ in answer.content.iter_chunks():
         view[filled : filled + len(chunk)] = chunk

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import httptools
-import numpy as np
 
 from batchfeed.client.transport import CONNECT_SECONDS, Address, Request, Response
+from batchfeed.records.buffers import allocate
 from batchfeed.records.rows import Bytes
 
 _HEAD_BYTES = 16 * 1024
@@ -131,7 +131,7 @@ class Connection:
         finally:
             del answer.parser  # The two refer to each other.
         start = b"".join(answer.pieces)
-        body = np.empty(answer.length or len(start), np.uint8)
+        body = allocate(answer.length or len(start))
         body.data[: len(start)] = start
         self._fill(body[len(start) :])
         self.is_reusable = answer.keep_alive

@@ -1,6 +1,7 @@
 """A trainer's place in a consumer's steps: what to fetch and what to acknowledge. No I/O; it is told the time."""
 
 from collections import deque
+from itertools import repeat
 
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import Fetch, Seat, Steps
@@ -23,7 +24,7 @@ class Cursor:
         self.parked_until = 0.0  # While a fetch waits on the server, that keeps the lease alive.
         self.auto_ack = auto_ack
         self._prefetch = prefetch
-        self._ready: deque[tuple[int, Records]] = deque()
+        self._ready: deque[tuple[Steps, tuple[int, int]]] = deque()
         self._held_off = False
         self._handed_at: float | None = None
         self._pace = PREFETCH_SECONDS
@@ -46,7 +47,8 @@ class Cursor:
     def upcoming(self) -> tuple[int, Records] | None:
         """The next step; else the failure that came after the last one, once; else None."""
         if self._ready:
-            return self._ready[0]
+            steps, (step, start) = self._ready[0]
+            return step, steps.records_of(step, start)
         if self.failure is not None:
             failure, self.failure, self.asked_at, self._held_off = self.failure, None, None, True
             raise failure
@@ -79,7 +81,7 @@ class Cursor:
         return Fetch(self.step + len(self._ready), max(1, room), self.ack_due, prefetch=not self.is_starved)
 
     def received(self, fetch: Fetch, steps: Steps) -> None:
-        self._ready.extend(steps)
+        self._ready.extend(zip(repeat(steps), steps.starts()))
         self.skipped = steps.skipped
         self._held_off = False
         self._batch_bytes = 1 + steps.nbytes // len(steps.counts)

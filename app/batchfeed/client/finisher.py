@@ -1,6 +1,6 @@
 """Finishing in the client: getting a queue's statistics, fitting them where only the client can, and transforming."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -44,8 +44,8 @@ class _ReadySteps(Steps):
 
     parts: Sequence[Records]
 
-    def __iter__(self) -> Iterator[tuple[int, Records]]:
-        return enumerate(self.parts, self.first)
+    def records_of(self, step: int, start: int) -> Records:
+        return self.parts[step - self.first]
 
     @property
     def nbytes(self) -> int:

@@ -162,13 +162,17 @@ def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
 class _ThreadCondition:
     def __init__(self, lock: Any) -> None:
         self._condition = threading.Condition(lock)
+        self._is_awaited = False
 
     async def wait(self, timeout: float | None = None) -> None:
+        self._is_awaited = True
         with interruptible(self._interrupt):
             self._condition.wait(timeout)
 
     def notify(self) -> None:
-        self._condition.notify_all()
+        if self._is_awaited:
+            self._condition.notify_all()
+            self._is_awaited = False
 
     def _interrupt(self) -> None:
         with self._condition:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from batchfeed.errors import InvalidArgument, TooLarge
-from batchfeed.records.rows import Ints, Rows, as_bytes, offsets_of
+from batchfeed.records.rows import Ints, Rows, as_bytes, largest, offsets_of, repeated
 from batchfeed.schema.component import MAX_ELEMENTS, Form
 from batchfeed.schema.dtypes import Array
 
@@ -45,6 +45,8 @@ def blaming(form: Form, record: int | None = None) -> Iterator[None]:
 
 def element_counts(form: Form, lengths: Ints) -> Ints:
     """How many elements each record has."""
+    if not form.variable_axes:
+        return repeated(form.fixed_elements, len(lengths))
     counts: Ints = lengths[:, 0] if len(form.variable_axes) == 1 else np.abs(lengths).prod(axis=1)
     return counts * form.fixed_elements
 
@@ -52,7 +54,8 @@ def element_counts(form: Form, lengths: Ints) -> Ints:
 def check_lengths(form: Form, lengths: Ints) -> None:
     """Refuse lengths that no record can have. Empty axes count as 1, since padding would fill them."""
     if not lengths.size or (
-        lengths.min() >= 0 and max(1, int(lengths.max())) ** lengths.shape[1] * form.fixed_elements <= MAX_ELEMENTS
+        lengths.item(lengths.argmin()) >= 0
+        and max(1, largest(lengths)) ** lengths.shape[1] * form.fixed_elements <= MAX_ELEMENTS
     ):
         return
     absent = lengths < 0
@@ -135,7 +138,10 @@ class Records:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for column in self.columns for part in column.parts)
+        nbytes = 0
+        for column in self.columns:
+            nbytes += column.values.nbytes + (0 if column.sizes is None else column.sizes.nbytes)
+        return nbytes
 
     def sizes(self) -> Ints:
         """The bytes that each record counts for."""

@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from batchfeed.records.buffers import allocate
+
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 Buffer = Any  # Anything flat with the buffer protocol. NumPy's stubs declare that protocol only from Python 3.12.
@@ -18,7 +20,7 @@ LARGE_ROW = 32 * 1024
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
     """An array's elements in row-major order; a view if it is contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.ravel().view(np.uint8)
 
 
 def detached(view: NDArray[Any]) -> NDArray[Any]:
@@ -28,17 +30,32 @@ def detached(view: NDArray[Any]) -> NDArray[Any]:
 
 def offsets_of(sizes: Ints) -> Ints:
     offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=offsets[1:])
+    np.add.accumulate(sizes, out=offsets[1:])
     return offsets
 
 
+def repeated(number: int, count: int) -> Ints:
+    numbers = np.empty(count, np.int64)
+    numbers.fill(number)
+    return numbers
+
+
+def largest(numbers: Ints) -> int:
+    """Of at least one. For a batch's worth, this takes a quarter of the time of `max`."""
+    return numbers.item(numbers.argmax())
+
+
 class Rows:
-    """Either packed end to end in one array, as on the wire, or a list with one buffer for each row, as stored."""
+    """Either packed end to end in one array, as on the wire, or a list with one buffer for each row, as stored.
 
-    __slots__ = ("_data", "_nbytes", "_offsets", "sizes")
+    `are_own` says that each buffer was made for its row alone and never changes, so that a store may keep it.
+    """
 
-    def __init__(self, sizes: Ints, data: Bytes | list[Buffer]) -> None:
+    __slots__ = ("_are_own", "_data", "_nbytes", "_offsets", "sizes")
+
+    def __init__(self, sizes: Ints, data: Bytes | list[Buffer], are_own: bool = False) -> None:
         self.sizes = sizes
+        self._are_own = are_own
         self._data = data
         self._offsets: Ints | None = None
         self._nbytes = None if isinstance(data, list) else len(data)
@@ -59,7 +76,7 @@ class Rows:
     @property
     def nbytes(self) -> int:
         if self._nbytes is None:
-            self._nbytes = int(self.sizes.sum())
+            self._nbytes = int(np.add.reduce(self.sizes))
         return self._nbytes
 
     @property
@@ -72,7 +89,7 @@ class Rows:
 
     def slice(self, start: int, stop: int) -> "Rows":
         if isinstance(self._data, list):
-            return Rows(self.sizes[start:stop], self._data[start:stop])
+            return Rows(self.sizes[start:stop], self._data[start:stop], self._are_own)
         offset = self.offsets.item
         return Rows(self.sizes[start:stop], self._data[offset(start) : offset(stop)])
 
@@ -81,7 +98,11 @@ class Rows:
         return Rows(self.sizes[indices], [pieces[index] for index in indices.tolist()])
 
     def packed(self) -> Bytes:
-        return np.frombuffer(bytearray().join(self._data), np.uint8) if isinstance(self._data, list) else self._data
+        if not isinstance(self._data, list):
+            return self._data
+        if self._data and self.are_large:
+            return np.concatenate([np.frombuffer(piece, np.uint8) for piece in self._data], out=allocate(self.nbytes))
+        return np.frombuffer(bytearray().join(self._data), np.uint8)
 
     def pieces(self) -> Sequence[Buffer]:
         """One buffer for each row, without copying."""
@@ -91,35 +112,37 @@ class Rows:
         return [view[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def copies(self) -> list[bytes]:
-        """One `bytes` for each row, so that a row that is kept does not keep its neighbours' memory."""
-        return list(map(bytes, self.pieces()) if self._is_read_as_views else self.read())
+        return list(self._as_bytes())
 
-    @property
-    def _is_read_as_views(self) -> bool:
-        return isinstance(self._data, list) or self.are_large
+    def to_keep(self) -> Iterable[Buffer]:
+        """A buffer for each row that neither changes nor keeps its neighbours' memory."""
+        return self._data if self._are_own else self._as_bytes()
+
+    def _as_bytes(self) -> Iterable[bytes]:
+        if isinstance(self._data, list) or self.are_large:
+            return map(bytes, self.pieces())
+        return map(io.BytesIO(self._data.data).read, self.sizes.tolist())
 
     def read(self) -> Iterable[Buffer]:
         """Each row in turn. For small rows, a copy is cheaper to make than a view."""
-        if self._is_read_as_views:
-            return self.pieces()
-        return map(io.BytesIO(self.packed().data).read, self.sizes.tolist())
+        return self.pieces() if isinstance(self._data, list) or self.are_large else self._as_bytes()
 
-    def padded(self, count: int, width: int, fill: bytes, left: bool) -> Bytes:
-        """`count` rows of `width` bytes, each with `fill` repeated where it has no data. No byte is written twice."""
+    def padded(self, count: int, width: int, fill: bytes, left: bool) -> NDArray[Any]:
+        """`count` rows of `width` bytes end to end, each with `fill` repeated where it has no data."""
         if self.are_large:
             return self._padded_in_place(count, width, fill, left)
-        rows: Iterable[bytes] = map(bytes, self._data) if isinstance(self._data, list) else self.read()
+        rows = self._as_bytes()
         if fillers := count - len(self.sizes):
             rows = chain(rows, repeat(b"", fillers))
         if left or any(fill):
             blank = fill * (width // len(fill))
             rows = (blank[len(row) :] + row if left else row + blank[len(row) :] for row in rows)
         # NumPy fills a short string up with zeros.
-        return np.fromiter(rows, f"S{width}", count).view(np.uint8)
+        return np.fromiter(rows, f"S{width}", count)
 
     def _padded_in_place(self, count: int, width: int, fill: bytes, left: bool) -> Bytes:
         """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
-        padded = np.empty((count, width), np.uint8)
+        padded = allocate(count * width).reshape(count, width)
         value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
         for row, piece in zip(padded, chain(self.pieces(), repeat(b"")), strict=False):
             gap = width - len(piece)

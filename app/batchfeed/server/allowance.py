@@ -19,24 +19,24 @@ class _Pool:
         self._line: Line[int] = Line()
         self._room = WaitingRoom(self._line)
 
-    @asynccontextmanager
-    async def reserve(self, nbytes: int, timeout: float) -> AsyncIterator[None]:
+    async def take(self, nbytes: int, deadline: float) -> None:
         """Wait, in arrival order, for room. A body larger than the whole pool gets it all to itself."""
         nbytes = min(nbytes, self.total)
-        with self._room.join(self._line, nbytes, Wait(timeout)) as place:
-            while await place.turn():
-                if self.used + nbytes <= self.total:
-                    break
-            else:
-                raise DeadlineExceeded(
-                    f"timed out: other enqueues' bodies take {self.used} of the {self.total} bytes allowed for them",
-                    accepted=0,
-                )
-            self.used += nbytes
-        try:
-            yield
-        finally:
-            self.used -= nbytes
+        if self._line.places or self.used + nbytes > self.total:
+            with self._room.join(self._line, nbytes, Wait(max(0.0, deadline - time.monotonic()))) as place:
+                while await place.turn():
+                    if self.used + nbytes <= self.total:
+                        break
+                else:
+                    raise DeadlineExceeded(
+                        f"timed out: other enqueues' bodies take {self.used} of the {self.total} bytes allowed",
+                        accepted=0,
+                    )
+        self.used += nbytes
+
+    def give_back(self, nbytes: int) -> None:
+        self.used -= min(nbytes, self.total)
+        if self._line.places:
             self._room.changed()
 
     def stop(self) -> None:
@@ -60,13 +60,15 @@ class BodyAllowance:
             self._shares[queue] = _Pool(self._whole.total // 4)
         share, deadline = self._shares[queue], time.monotonic() + timeout
         share.callers += 1
+        taken = []
         try:
-            async with (
-                share.reserve(nbytes, timeout),
-                self._whole.reserve(nbytes, max(0.0, deadline - time.monotonic())),
-            ):
-                yield
+            for pool in (share, self._whole):
+                await pool.take(nbytes, deadline)
+                taken.append(pool)
+            yield
         finally:
+            for pool in taken:
+                pool.give_back(nbytes)
             share.callers -= 1
             if not share.callers:
                 del self._shares[queue]

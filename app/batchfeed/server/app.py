@@ -1,7 +1,9 @@
 """The FastAPI application."""
 
+import logging
+import time
 from collections import Counter
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from typing import Any
 
@@ -9,6 +11,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, Unavailable
 from batchfeed.ingest.data_root import DataRoot
@@ -30,15 +33,16 @@ from batchfeed.server import (
 from batchfeed.server.access import Gate
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.documents import Health
-from batchfeed.server.exchange import json_response, problem_response
+from batchfeed.server.exchange import json_response, problem_response, send_response
 from batchfeed.server.queries import Query
-from batchfeed.server.routing import Routes, describe, service_of
+from batchfeed.server.routing import Route, Routes, describe, service_of
 from batchfeed.server.tokens import ROLES
 from batchfeed.server.workers import Workers
 from batchfeed.service.registry import Service
 
 VERSION = version("batchfeed")
 
+_log = logging.getLogger("batchfeed")
 _routes = Routes("server")
 
 
@@ -91,27 +95,49 @@ def _description() -> dict[str, Any]:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    path = request.scope["path"]
-    if error.status_code != 405:
-        return problem_response(NotFound(f"there is no route {brief(path)}; /openapi.json lists them"))
-    methods = ", ".join(route.method for route in ROUTES if route.matches(path)) or "GET"
-    response = problem_response(InvalidArgument(f"{brief(path)} takes {methods}, not {request.method}"), 405)
-    response.headers["allow"] = methods
+    began, path = time.perf_counter(), request.scope["path"]
+    if error.status_code == 405:
+        methods = ", ".join(route.method for route in ROUTES if route.pattern.match(path))
+        response = problem_response(InvalidArgument(f"{brief(path)} takes {methods}, not {request.method}"), 405)
+        response.headers["allow"] = methods
+    else:
+        response = problem_response(NotFound(f"there is no route {brief(path)}; /openapi.json lists them"))
+    metrics.note_request(None, response.status_code, time.perf_counter() - began)
     return response
 
 
-async def _unexpected(request: Request, error: Exception) -> Response:
-    return problem_response(BatchfeedError("batchfeed has a bug; the server's log has the details"))
+@lru_cache(1024)
+def _find(method: str, path: str) -> tuple[Route, dict[str, str]] | None:
+    for route in ROUTES:
+        if route.method == ("GET" if method == "HEAD" else method) and (match := route.pattern.match(path)):
+            return route, match.groupdict()
+    return None
+
+
+class App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A request for a route goes straight to it. FastAPI's layers would only add to its cost."""
+        if (found := _find(scope["method"], scope["path"])) is None:
+            await super().__call__(scope, receive, send)
+            return
+        began, (route, scope["path_params"]), scope["app"] = time.perf_counter(), found, self
+        try:
+            response = await route.endpoint(Request(scope, receive))
+        except Exception:
+            _log.exception("%s %s failed", route.method, route.path)
+            response = problem_response(BatchfeedError("batchfeed has a bug; the server's log has the details"))
+        await send_response(response, scope, send)
+        metrics.note_request(route, response.status_code, time.perf_counter() - began)
 
 
 def create_app(
     service: Service, allowance: BodyAllowance, gate: Gate, workers: Workers, data_root: DataRoot, sources: Sources
 ) -> FastAPI:
-    app = FastAPI(
+    app = App(
         title="batchfeed",
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _no_route, Exception: _unexpected},
+        exception_handlers={HTTPException: _no_route},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service, app.state.allowance = service, allowance
@@ -121,5 +147,4 @@ def create_app(
     app.state.sources = sources
     for route in ROUTES:
         app.add_route(route.path, route.endpoint, methods=[route.method])
-    app.add_middleware(metrics.Timing)
     return app

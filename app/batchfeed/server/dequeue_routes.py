@@ -1,5 +1,7 @@
 """The routes that give records with no consumer."""
 
+from collections.abc import Sequence
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -7,6 +9,7 @@ from batchfeed.batching.finish import finish, finish_one
 from batchfeed.batching.recipe import Recipe, dequeue_recipe, peek_recipe, single_recipe
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Records
+from batchfeed.schema.component import Form
 from batchfeed.server import documents, exchange
 from batchfeed.server.queries import DequeueQuery, PeekQuery
 from batchfeed.server.queue_routes import QUEUE
@@ -28,11 +31,14 @@ async def dequeue(request: Request, query: DequeueQuery) -> Response:
     queue, wait = await queue_of(request, query), exchange.wait_for(request, query)
     if await exchange.read_document(request):
         raise InvalidArgument("dequeue takes no body; put its options in the query, as in ?n=64")
-    if query.n is None:
-        recipe = single_recipe(queue.forms, "raw" if query.layout == "raw" else None, query.training)
-    else:
-        recipe = dequeue_recipe(queue.forms, query.n, query.up_to, query.shape_options())
+    recipe = queue.recipes.get(query.batch_key, lambda: _recipe(queue.forms, query))
     return await queue.deliver(_order(request, queue, recipe), wait)
+
+
+def _recipe(forms: Sequence[Form], query: DequeueQuery) -> Recipe:
+    if query.n is None:
+        return single_recipe(forms, "raw" if query.layout == "raw" else None, query.training)
+    return dequeue_recipe(forms, query.n, query.up_to, query.shape_options())
 
 
 @routes.add("GET", QUEUE + "/peek", {200: [documents.BatchAnswer]}, binary=True, role=("observe", "consume"))

@@ -2,21 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.protocol import fresh_id
-from batchfeed.records.records import Records, too_large
+from batchfeed.protocol import Wait, fresh_id
+from batchfeed.records.records import Records, check_largest
 from batchfeed.records.rows import Bytes
-from batchfeed.schema.component import Form
 from batchfeed.schema.limits import Limits
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import Enqueued
 from batchfeed.server import documents, exchange
 from batchfeed.server.allowance import BodyAllowance
+from batchfeed.server.bodies import Body
 from batchfeed.server.exchange import json_response
 from batchfeed.server.queries import EnqueueQuery
 from batchfeed.server.queue_routes import QUEUE
@@ -24,6 +24,7 @@ from batchfeed.server.routing import Routes, queue_of
 from batchfeed.server.workers import Workers
 from batchfeed.service.queue import QueueService
 from batchfeed.wire import binary_records, json, safetensors
+from batchfeed.wire.landing import Landing
 
 _MEDIA_TYPES = json.MEDIA_TYPE, json.LINES_MEDIA_TYPE, safetensors.MEDIA_TYPE, exchange.TFRECORD_MEDIA_TYPE
 # Up to these sizes a body is decoded on the event loop, which takes some milliseconds at most.
@@ -51,19 +52,22 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
         allowance.reserve(queue.identity.incarnation, getattr(limits, limit) if size is None else size, query.timeout),
     ):
         left = max(0.0, query.timeout - (time.monotonic() - began))
-        wait = replace(exchange.wait_for(request, query), timeout=left, waiter=waiter, more=query.more)
-        records = await _decode(request, queue, media_type, await exchange.read_body(request, size, limit))
-        _check_record_sizes(records, limits)
+        wait = Wait(left, waiter, query.keep_place, query.more, partial(exchange.until_abandoned, request))
+        records = await _receive(request, queue, media_type, Body(request, limits, size, limit))
+        check_largest(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
         enqueued = await queue.enqueue(records, query.origin, wait)
-    return json_response(enqueued.model_dump(exclude_none=True))
+    return json_response({name: count for name, count in vars(enqueued).items() if count is not None})
 
 
-async def _decode(request: Request, queue: QueueService, media_type: str, body: Bytes) -> Records:
+async def _receive(request: Request, queue: QueueService, media_type: str, incoming: Body) -> Records:
     forms, limits = queue.forms, exchange.limits_of(request)
+    landing = Landing(forms, _SMALL_JSON_BYTES)
+    body = await incoming.read(landing.buffers_for if media_type == safetensors.MEDIA_TYPE else None)
+    if body is None:
+        return await _read_binary(landing.records, landing.other_bytes <= _SMALL_BINARY_BYTES)
     if media_type == safetensors.MEDIA_TYPE:
-        if len(body) <= _SMALL_BINARY_BYTES and safetensors.header_size(body) <= _SMALL_JSON_BYTES:
-            return _read_binary(forms, body)
-        return await asyncio.to_thread(_read_binary, forms, body)  # NumPy lets go of the GIL.
+        is_small = len(body) <= _SMALL_BINARY_BYTES and safetensors.header_size(body) <= _SMALL_JSON_BYTES
+        return await _read_binary(lambda: binary_records.from_tensors(forms, safetensors.read(body)[0]), is_small)
     if media_type == exchange.TFRECORD_MEDIA_TYPE:
         return await asyncio.to_thread(_read_tfrecord, queue.identity.spec, body, limits)
     read = json.read_records if media_type == json.MEDIA_TYPE else json.read_lines
@@ -73,17 +77,12 @@ async def _decode(request: Request, queue: QueueService, media_type: str, body: 
     return await workers.run(read, forms, body, limits)
 
 
-def _read_binary(forms: Sequence[Form], body: Bytes) -> Records:
-    return Records(binary_records.from_tensors(forms, safetensors.read(body)[0]).columns)
+async def _read_binary(read: Callable[[], Records], is_small: bool) -> Records:
+    records = read() if is_small else await asyncio.to_thread(read)  # NumPy lets go of the GIL.
+    return Records(records.columns)  # Ids are the queue's to give.
 
 
 def _read_tfrecord(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
     from batchfeed.formats.tfrecord_body import read_tfrecord_body  # protobuf is slow to import.
 
     return read_tfrecord_body(spec, body, limits)
-
-
-def _check_record_sizes(records: Records, limits: Limits) -> None:
-    if records.nbytes > limits.record_bytes and (sizes := records.sizes()).max() > limits.record_bytes:
-        record = int((sizes > limits.record_bytes).argmax())
-        raise too_large(record, int(sizes[record]), f"the server's {limits.setting('record_bytes')}")

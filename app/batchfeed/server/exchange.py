@@ -1,29 +1,29 @@
 """Reading requests and writing answers."""
 
-import asyncio
 from collections.abc import Sequence
-from contextlib import aclosing
+from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import orjson
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope, Send
 
-from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable, UnsupportedMediaType
+from batchfeed.errors import BatchfeedError, UnsupportedMediaType
 from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import brief
 from batchfeed.schema.limits import Limits
+from batchfeed.server.bodies import Body
 from batchfeed.server.queries import WaitingQuery
 from batchfeed.server.shortcuts import direct_connection
 from batchfeed.wire import binary_batches, json, problems, safetensors
 
 TFRECORD_MEDIA_TYPE = "application/x-tfrecord"
 
+_BINARY_TYPE = b"content-type", safetensors.MEDIA_TYPE.encode()
 _MEDIA_TYPES = {
     # `curl -d` labels whatever it sends as a form.
     **dict.fromkeys(("", "application/x-www-form-urlencoded", json.MEDIA_TYPE), json.MEDIA_TYPE),
@@ -38,18 +38,26 @@ def limits_of(request: Request) -> Limits:
     return limits
 
 
+def header(request: Request, name: bytes) -> str | None:
+    """Starlette's own lookup raises and catches an error for each absent one."""
+    for given, value in request.scope["headers"]:
+        if given == name:
+            return str(value, "latin-1")
+    return None
+
+
 def body_type(request: Request, allowed: Sequence[str]) -> str:
-    given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    given = (header(request, b"content-type") or "").partition(";")[0].strip().lower()
     if _MEDIA_TYPES.get(given) not in allowed:
         raise UnsupportedMediaType(f"Content-Type {brief(given)} is not read here; use {' or '.join(allowed)}")
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+    if (encoding := header(request, b"content-encoding") or "identity") != "identity":
         raise UnsupportedMediaType(f"Content-Encoding {brief(encoding)} is not read; send the body uncompressed")
     return _MEDIA_TYPES[given]
 
 
 def declared_size(request: Request, limit: str) -> int | None:
     """`limit` names the limit that it must be within."""
-    if (length := request.headers.get("content-length")) is None:
+    if (length := header(request, b"content-length")) is None:
         return None
     size, limits = int(length), limits_of(request)
     if size > getattr(limits, limit):
@@ -58,46 +66,9 @@ def declared_size(request: Request, limit: str) -> int | None:
 
 
 async def read_body(request: Request, size: int | None, limit: str) -> Bytes:
-    """A body of the declared size, or else one within the named limit.
-
-    A caller who goes silent or trickles would keep its memory for good, and a host that dies sends no word of it.
-    """
-    limits, loop = limits_of(request), asyncio.get_running_loop()
-    # Pages are only taken from the system as they are filled.
-    body = np.empty(getattr(limits, limit) if size is None else size, np.uint8)
-    view, filled = body.data, 0
-    began = heard = loop.time()
-    connection = None if size is None else direct_connection(request.scope)
-
-    def count(nbytes: int) -> None:
-        nonlocal filled, heard
-        filled += nbytes
-        if filled != size and not patience.expired():
-            heard = loop.time()
-            paid_until = began + filled / limits.upload_bytes_per_second
-            patience.reschedule(min(heard, paid_until) + limits.silence_seconds)
-
-    try:
-        async with asyncio.timeout_at(began + limits.silence_seconds) as patience:
-            async with aclosing(request.stream()) as chunks:
-                async for chunk in chunks:
-                    if filled + len(chunk) > len(body):
-                        advice = "send it in parts, or with a Content-Length" if limit == "chunked_body_bytes" else ""
-                        raise limits.too_large(limit, f"the body has {filled + len(chunk)} bytes or more", advice)
-                    view[filled : filled + len(chunk)] = chunk
-                    count(len(chunk))
-                    if connection is not None and filled < len(body):
-                        await connection.read_rest_into(view[filled:], count)
-                        break
-    except TimeoutError:
-        silent = loop.time() - heard >= 0.99 * limits.silence_seconds
-        how, limit = ("stopped", "silence_seconds") if silent else ("came too slowly", "upload_bytes_per_second")
-        raise DeadlineExceeded(
-            f"timed out: the body {how} after {filled} bytes; see the server's {limits.setting(limit)}"
-        ) from None
-    except ClientDisconnect:
-        raise Unavailable("the caller went away") from None
-    return body[:filled]
+    body = await Body(request, limits_of(request), size, limit).read()
+    assert body is not None
+    return body
 
 
 async def read_document(request: Request) -> Any:
@@ -111,18 +82,24 @@ async def read_document(request: Request) -> Any:
     return json.parse(body, limits_of(request))
 
 
-def wait_for(request: Request, query: WaitingQuery) -> Wait:
-    async def abandoned() -> None:
-        # A handler is not cancelled when its client leaves, and `is_disconnected` misses it behind an unread body.
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+async def until_abandoned(request: Request) -> None:
+    """A handler is not cancelled when its client leaves, and `is_disconnected` misses it behind an unread body."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
-    return Wait(query.timeout, query.waiter, query.keep_place, abandoned=abandoned)
+
+def wait_for(request: Request, query: WaitingQuery) -> Wait:
+    return Wait(query.timeout, query.waiter, query.keep_place, abandoned=partial(until_abandoned, request))
 
 
 def wants_binary(request: Request) -> bool:
+    return _prefers_binary(header(request, b"accept") or "")
+
+
+@lru_cache(64)
+def _prefers_binary(accept: str) -> bool:
     quality = {}
-    for choice in request.headers.get("accept", "").lower().replace(" ", "").split(","):
+    for choice in accept.lower().replace(" ", "").split(","):
         media_type, _, weight = choice.partition(";q=")
         try:
             quality[media_type] = float(weight or 1)
@@ -135,18 +112,18 @@ def wants_binary(request: Request) -> bool:
 class BinaryResponse(Response):
     """Sends its pieces without joining them. They must never change: the transport reads them after `send` returns."""
 
-    media_type = safetensors.MEDIA_TYPE
-
     def __init__(self, pieces: Sequence[memoryview]) -> None:
-        super().__init__(headers={"content-length": str(sum(map(len, pieces)))})
-        self._pieces = pieces
+        self.status_code, self.pieces = 200, pieces
+        self.raw_headers = [(b"content-length", b"%d" % sum(map(len, pieces))), _BINARY_TYPE]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        connection = direct_connection(scope)
-        if connection is None or not connection.write_body(scope, self._pieces):
-            for piece in self._pieces:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
+
+async def send_response(response: Response, scope: Scope, send: Send) -> None:
+    pieces = response.pieces if isinstance(response, BinaryResponse) else [response.body]
+    connection = direct_connection(scope)
+    if connection is None or not connection.answer(scope, response.status_code, response.raw_headers, pieces):
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        for piece in pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 
 

@@ -1,8 +1,8 @@
 """Prometheus metrics. A queue's are read when they are scraped, so only request latency costs anything between."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple, get_args
 
 from prometheus_client import Histogram, ProcessCollector, generate_latest
@@ -10,11 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchfeed.protocol import AUTOMATIC_PREFIX
 from batchfeed.schema.activity import Cause, QueueSummary
-from batchfeed.server.routing import Routes
+from batchfeed.server.routing import Route, Routes
 from batchfeed.server.status_routes import SpanningQuery, summaries, visible_places
 from batchfeed.service.meters import Meters
 
@@ -66,26 +65,14 @@ _latency = Histogram(
 _process = ProcessCollector(registry=None)
 
 
-class Timing:
-    """Times every request. A label comes from the route table, never from what the caller sent."""
+@cache
+def _latency_of(method: str, path: str, status: int) -> Histogram:
+    return _latency.labels(method, path, status)
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.perf_counter(), 500
-
-        async def noting_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, noting_status)
-        finally:
-            route = getattr(scope.get("endpoint"), "__self__", None)
-            labels = (route.method, route.path) if route and route.method == scope["method"] else ("other", "other")
-            _latency.labels(*labels, status).observe(time.perf_counter() - began)
+def note_request(route: Route | None, status: int, seconds: float) -> None:
+    """A label comes from the route table, never from what the caller sent."""
+    (_latency_of(route.method, route.path, status) if route else _latency_of("other", "other", status)).observe(seconds)
 
 
 class _Scrape(Collector):

@@ -1,6 +1,8 @@
 """The query parameters of each route."""
 
 import re
+from collections.abc import Hashable
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote_plus
 
@@ -28,13 +30,15 @@ class Query(Spec):
     def read(cls, query_string: bytes) -> Self:
         """An empty value is an absent one, and a name alone is a flag that is set."""
         fields: dict[str, Any] = {}
+        is_escaped = b"%" in query_string or b"+" in query_string
         for pair in filter(None, query_string.decode("latin-1").split("&")):
             name, equals, value = pair.partition("=")
             if not equals and getattr(cls.model_fields.get(name), "annotation", None) not in _FLAGS:
                 raise InvalidArgument(f"in the query, {brief(name)} needs a value")
             if value or not equals:
-                name, value = unquote_plus(name), unquote_plus(value) if equals else "true"
-                fields[name] = [*fields.get(name, ()), value] if name in _PER_COMPONENT else value
+                if is_escaped:
+                    name, value = unquote_plus(name), unquote_plus(value)
+                fields[name] = [*fields.get(name, ()), value] if name in _PER_COMPONENT else value or "true"
         try:
             return cls(**fields)
         except InvalidArgument as error:
@@ -95,6 +99,11 @@ class DequeueQuery(WaitingQuery):
             raise InvalidArgument("a single record comes as it is; the sparse layout and the shape options need n")
         return self
 
+    @property
+    def batch_key(self) -> Hashable:
+        """All that says what the batch is like."""
+        return _batch_fields(self)
+
     def shape_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"layout": self.layout, "training": self.training, "too_long": self.too_long}
         for name in _PER_COMPONENT:
@@ -104,6 +113,9 @@ class DequeueQuery(WaitingQuery):
                 raise InvalidArgument(f"in the query, give {name} once, or once for each component")
             options[name] = values[""] if values.keys() == {""} else values or None
         return options
+
+
+_batch_fields = attrgetter(*(name for name in DequeueQuery.model_fields if name not in WaitingQuery.model_fields))
 
 
 class PeekQuery(QueueQuery):

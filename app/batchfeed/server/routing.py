@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel
@@ -58,8 +59,9 @@ class Route:
     roles: tuple[Role, ...]  # Any one will do. With none, the route is public.
     checks_containers: bool
 
-    def matches(self, path: str) -> bool:
-        return compile_path(self.path)[0].match(path) is not None
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return compile_path(self.path)[0]
 
     async def endpoint(self, request: Request) -> Response:
         try:

@@ -1,6 +1,6 @@
-"""Large bodies go past ASGI, straight between the socket and the arrays.
+"""Bodies go past ASGI, straight between the socket and the arrays.
 
-Through uvicorn, each byte that comes in is copied five times, and each piece that goes out passes every layer.
+Through uvicorn, each byte that comes in is copied five times, and each piece that goes out is a message of its own.
 """
 
 import asyncio
@@ -9,29 +9,61 @@ from collections.abc import Callable, Sequence
 import httptools
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from batchfeed.records.rows import Buffer, Bytes
+
+Headers = Sequence[tuple[bytes, bytes]]
 
 _CONNECTION = "batchfeed.connection"
 
 
-class _Inflow(asyncio.BufferedProtocol):
-    """Stands in for a connection's protocol until a buffer is full."""
+class Filling:
+    """Buffers that are being filled, one after another."""
 
-    def __init__(self, connection: HttpToolsProtocol, buffer: memoryview, on_progress: Callable[[int], None]) -> None:
-        self.rest = buffer
+    def __init__(self, buffers: Sequence[Bytes]) -> None:
+        self._left = [buffer.data for buffer in reversed(buffers) if len(buffer)]
+
+    @property
+    def is_full(self) -> bool:
+        return not self._left
+
+    @property
+    def room(self) -> memoryview:
+        return self._left[-1]
+
+    def advance(self, nbytes: int) -> None:
+        if rest := self._left.pop()[nbytes:]:
+            self._left.append(rest)
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            count = min(len(room := self._left[-1]), len(data))
+            room[:count], data = data[:count], data[count:]
+            self.advance(count)
+
+    def abandon(self) -> None:
+        self._left.clear()
+
+
+class _Inflow(asyncio.BufferedProtocol):
+    """Stands in for a connection's protocol until the buffers are full."""
+
+    def __init__(self, connection: HttpToolsProtocol, filling: Filling, on_progress: Callable[[int], None]) -> None:
         self.ended = asyncio.Event()
+        self.on_progress = on_progress
+        self._filling = filling
         self._connection = connection
-        self._on_progress = on_progress
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self.rest
+        return self._filling.room
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.rest = self.rest[nbytes:]
-        if not self.rest:
+        self._filling.advance(nbytes)
+        if self._filling.is_full:
             self._connection.flow.pause_reading()
             self.ended.set()
-        self._on_progress(nbytes)
+        self.on_progress(nbytes)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connection.connection_lost(exc)
@@ -52,20 +84,22 @@ class DirectConnection(HttpToolsProtocol):
         if self.scheme == "http":  # Under TLS, the cipher's copies are what counts.
             self.scope["extensions"] = {_CONNECTION: {"of": self}}
 
-    async def read_rest_into(self, buffer: memoryview, on_progress: Callable[[int], None]) -> None:
-        """`buffer` is for exactly what is left of the body, after all that ASGI has."""
-        inflow = _Inflow(self, buffer, on_progress)
+    async def read_rest_into(self, filling: Filling, on_progress: Callable[[int], None]) -> None:
+        """`filling` has room for exactly what is left of the body, after all that ASGI has."""
+        inflow = _Inflow(self, filling, on_progress)
         self.transport.set_protocol(inflow)
         self.flow.resume_reading()
         try:
             await inflow.ended.wait()
-            if inflow.rest or self.cycle.disconnected:
+            if not filling.is_full or self.cycle.disconnected:
                 raise ClientDisconnect
         except BaseException:
             self._is_deaf, self.cycle.keep_alive = True, False  # The parser has lost its place.
             raise
         finally:
-            inflow.rest = memoryview(b"")  # uvloop holds on to the stand-in, and even an empty slice keeps the body.
+            # uvloop holds on to the stand-in, which must not keep the body or its request.
+            filling.abandon()
+            del inflow.on_progress
             if not self.transport.is_closing():
                 self.transport.set_protocol(self)
         self._restart_parser()
@@ -76,13 +110,24 @@ class DirectConnection(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does, to still answer.
 
-    def write_body(self, scope: Scope, pieces: Sequence[memoryview]) -> bool:
-        """All of an answer's body, once ASGI has sent its head. False if that has to go through ASGI as well."""
-        is_open = not (self.cycle.disconnected or self.transport.is_closing())
-        if self.cycle.scope is not scope or not is_open or scope["method"] == "HEAD":
+    def answer(self, scope: Scope, status: int, headers: Headers, pieces: Sequence[Buffer]) -> bool:
+        """Send a whole answer, whose headers give its length. False if the case is not the plain one, and is ASGI's."""
+        cycle = self.cycle
+        if (
+            cycle.scope is not scope
+            or cycle.disconnected
+            or not cycle.keep_alive
+            or self.flow.write_paused
+            or self.transport.is_closing()
+            or scope["method"] == "HEAD"
+        ):
             return False
-        self.transport.writelines(pieces)
-        self.cycle.expected_content_length = 0
+        lines = [b"%b: %b\r\n" % header for header in (*cycle.default_headers, *headers)]
+        self.transport.writelines([b"".join([STATUS_LINE[status], *lines, b"\r\n"]), *pieces])
+        cycle.response_started = cycle.response_complete = True
+        cycle.waiting_for_100_continue = False
+        cycle.message_event.set()
+        self.on_response_complete()
         return True
 
 

@@ -4,10 +4,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Set
 from contextlib import asynccontextmanager, contextmanager
 
-from batchfeed.errors import (
-    BatchfeedError,
-    NotFound,
-)
+from batchfeed.batching.recipe import Recipes
+from batchfeed.errors import BatchfeedError, NotFound
 from batchfeed.protocol import Identity
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import forms_of
@@ -27,6 +25,7 @@ class QueueCalls:
     def __init__(self, store: Store, on_delete: Callable[[], object]) -> None:
         self.identity: Identity = store.identity
         self.forms: Sequence[Form] = forms_of(store.identity.spec)
+        self.recipes = Recipes()
         self._store = store
         self._on_delete = on_delete
         self._offers: Line[Offer] = Line()

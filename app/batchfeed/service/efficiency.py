@@ -24,8 +24,7 @@ def count_elements(records: Records, counts: Sequence[int], recipe: Recipe) -> t
     if spec.too_long != "truncate" and recipe.limits:
         kept = ~recipe.too_long(known, len(records))
         rows = np.add.reduceat(kept, starts, dtype=np.int64)
-    if spec.ending == "pad" and not recipe.budgets and not recipe.packed:
-        rows = np.maximum(rows, spec.batch_size or 0)
+    rows = np.maximum(rows, recipe.least_rows)
     real = whole = 0.0
     for column in columns:
         shaping = recipe.shapings.get(column.form.name, PLAIN)

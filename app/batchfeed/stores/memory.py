@@ -7,7 +7,7 @@ from itertools import count as counting
 import numpy as np
 
 from batchfeed.batching.plan import needs_planning
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.recipe import Recipes
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.leases import Leases
@@ -36,6 +36,7 @@ class MemoryStore:
         self._clock = clock
         self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.listeners.changed())
         self._hold_ids = counting()
+        self._recipes = Recipes()
         self._adopt(QueueState(identity.spec))
 
     def _adopt(self, state: QueueState) -> None:
@@ -199,7 +200,7 @@ class MemoryStore:
             self._reclaim_pools(now.enqueues_waiting, seat.consumer)
             slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, seat.consumer, now)
             steps = dealing.steps_to_deal(consumer.spec, fetch, len(slab), slab.nbytes)
-            if needs_planning(recipe := Recipe(consumer.spec, slab.forms), consumer.spec):
+            if needs_planning(recipe := self._recipes.of(consumer.spec, slab.forms), consumer.spec):
                 now = now._replace(out_of_bytes=self._limits.reached(now.enqueues_waiting) is not None)
                 await dealing.deal_planned(dealer, recipe, steps, now)
             else:

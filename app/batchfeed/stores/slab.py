@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import Ints, Rows
+from batchfeed.records.rows import Ints, Rows, repeated
 from batchfeed.schema.component import Form
 
 # Up to this width a value is smaller than the object that would otherwise hold it.
@@ -29,7 +29,7 @@ class _Inline:
         self.arrays[0][slots] = rows.packed().view(self.arrays[0].dtype)
 
     def get(self, slots: Ints) -> Rows:
-        return Rows(np.full(len(slots), self._width), self.arrays[0][slots].view(np.uint8))
+        return Rows(repeated(self._width, len(slots)), self.arrays[0][slots].view(np.uint8))
 
     def free(self, slots: Ints) -> None:
         pass
@@ -38,7 +38,7 @@ class _Inline:
         return len(slots) * self._width
 
     def sizes(self, slots: Ints) -> Ints:
-        return np.full(len(slots), self._width)
+        return repeated(self._width, len(slots))
 
 
 class _Boxed:
@@ -49,7 +49,7 @@ class _Boxed:
 
     def put(self, slots: Ints, rows: Rows) -> None:
         sizes, values = self.arrays
-        sizes[slots], values[slots] = rows.sizes, np.fromiter(rows.copies(), object, len(slots))
+        sizes[slots], values[slots] = rows.sizes, np.fromiter(rows.to_keep(), object, len(slots))
 
     def get(self, slots: Ints) -> Rows:
         sizes, values = self.arrays

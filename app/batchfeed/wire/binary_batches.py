@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from batchfeed.batching.finish import assemble
 from batchfeed.batching.recipe import Recipe
 from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.records import string_array
@@ -44,7 +43,8 @@ def read_batch(recipe: Recipe, file: Bytes) -> Batch:
             arrays[form.name] = SparseTensor(tensors[form.name + INDICES], values, tensors[form.name + DENSE_SHAPE])
     lengths = {form.name: tensors[form.name + LENGTHS].copy() for form in forms if form.variable_axes}
     skipped = tensors.get(SKIPPED, tensors[IDS][:0]).copy()
-    return assemble(recipe, arrays, lengths, tensors[IDS].copy(), skipped, {}, None)
+    ids, layout = tensors[IDS].copy(), recipe.spec.layout
+    return Batch(recipe.forms, arrays, lengths, ids, layout, None, skipped, {}, recipe.padded_left)
 
 
 def write_record(record: Record) -> list[memoryview]:

@@ -1,5 +1,6 @@
 """Unfinished records as safetensors: what an enqueue sends, a raw fetch answers and the journal keeps."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from batchfeed.records.rows import Ints, as_bytes, offsets_of
 from batchfeed.schema.base import MAX_RECORDS, brief
 from batchfeed.schema.component import MAX_RANK, Form
 from batchfeed.schema.dtypes import Array, cast_array
-from batchfeed.wire.safetensors import Scattered
+from batchfeed.wire.safetensors import Entry, Scattered
 
 IDS = ":ids"
 LENGTHS = ":lengths"
@@ -39,12 +40,20 @@ def to_tensors(records: Records) -> dict[str, Array | Scattered]:
     return tensors
 
 
-def from_tensors(forms: Sequence[Form], tensors: Mapping[str, Array]) -> Records:
-    """Check tensors against a queue's components. They may be ragged, dense, or padded with lengths."""
+def from_tensors(forms: Sequence[Form], tensors: Mapping[str, Array], ready: Mapping[str, Column] = {}) -> Records:
+    """Check tensors against a queue's components. They may be ragged, dense, or padded with lengths.
+
+    The values of the columns that are `ready` are not among them.
+    """
     unread = dict(tensors)
     ids = unread.pop(IDS, None)
     columns = []
     for form in forms:
+        if form.name in ready:
+            columns.append(ready[form.name])
+            if form.variable_axes:
+                unread.pop(form.name + LENGTHS, None)
+            continue
         with blaming(form):
             columns.append(_read_column(form, unread))
     if unread:
@@ -55,15 +64,32 @@ def from_tensors(forms: Sequence[Form], tensors: Mapping[str, Array]) -> Records
     return records
 
 
+def unpadded_sizes(form: Form, values: Entry, table: Array | None) -> tuple[Ints, Ints] | None:
+    """The lengths and sizes of the records in a tensor, if it can be checked unseen and has them end to end."""
+    if form.is_string or form.dtype == bool or values.dtype != form.dtype:
+        return None
+    if table is None:
+        lengths = _dense_lengths(form, values.shape)
+    elif _is_padded(form, values.shape):
+        return None
+    else:
+        _check_ragged(form, values.shape, lengths := _read_lengths(form, table))
+    return lengths, element_counts(form, lengths) * form.dtype.itemsize
+
+
 def _read_column(form: Form, unread: dict[str, Array]) -> Column:
     data = _take(unread, form.name, _UINT8 if form.is_string else form.dtype)
     # A string's sizes stand where numbers would, and have the shape that they would have.
     cells = _integers(_take(unread, form.name + SIZES)) if form.is_string else data
+    real = None
     if form.variable_axes and form.name + LENGTHS in unread:
         lengths = _read_lengths(form, unread.pop(form.name + LENGTHS))
-        real = _real_cells(form, cells, lengths)
+        if _is_padded(form, cells.shape):
+            real = _real_cells(form, cells, lengths)
+        else:
+            _check_ragged(form, cells.shape, lengths)
     else:
-        lengths, real = _dense_lengths(form, cells), None
+        lengths = _dense_lengths(form, cells.shape)
     if not form.is_string:
         column = Column.of_numbers(form, lengths, cells if real is None else cells[real])
         if form.dtype == bool:
@@ -95,8 +121,8 @@ def _integers(tensor: Array) -> Ints:
     return cast_array(tensor, _INT64)
 
 
-def _check_count(tensor: Array) -> None:
-    if not tensor.size and len(tensor) > _MAX_EMPTY_RECORDS:
+def _check_count(shape: tuple[int, ...]) -> None:
+    if shape[0] > _MAX_EMPTY_RECORDS and 0 in shape:
         raise InvalidArgument(f"one request may hold at most {_MAX_EMPTY_RECORDS} empty records")
 
 
@@ -105,34 +131,42 @@ def _read_lengths(form: Form, tensor: Array) -> Ints:
     axes = len(form.variable_axes)
     if lengths.ndim != 2 or not (lengths.shape[1] <= MAX_RANK if form.shape is None else lengths.shape[1] == axes):
         raise InvalidArgument(f"its lengths have shape {list(tensor.shape)}, not [records, {axes}]")
-    _check_count(lengths)
+    _check_count(lengths.shape)
     if form.shape is None:
         lengths = np.pad(lengths, [(0, 0), (0, MAX_RANK - lengths.shape[1])], constant_values=-1)
     check_lengths(form, lengths)
     return lengths
 
 
-def _dense_lengths(form: Form, cells: Array) -> Ints:
-    if cells.ndim == 0:
+def _dense_lengths(form: Form, shape: tuple[int, ...]) -> Ints:
+    if not shape:
         raise InvalidArgument("the tensor needs a first axis that counts the records")
+    if shape[1:] == form.shape and not form.variable_axes:
+        return np.empty((shape[0], 0), np.int64)
     try:
-        lengths = np.array([form.lengths_of(cells.shape[1:])], np.int64)
+        lengths = np.array([form.lengths_of(shape[1:])], np.int64)
     except InvalidArgument as error:
         hint = f", or flat with {form.name + LENGTHS!r}" if form.variable_axes else ""
         raise InvalidArgument(f"{error}; send the records along a first axis{hint}") from None
-    _check_count(cells)
+    _check_count(shape)
     check_lengths(form, lengths)
-    return np.repeat(lengths, len(cells), axis=0)
+    return np.repeat(lengths, shape[0], axis=0)
 
 
-def _real_cells(form: Form, cells: Array, lengths: Ints) -> Array | None:
-    """Which cells of a padded tensor are not padding; None for a ragged tensor, which has none."""
-    if form.shape is None or cells.ndim != len(form.shape) + 1:
-        total = int(element_counts(form, lengths).sum())
-        stacked = form.shape is not None and form.variable_axes == [0] and cells.shape[1:] == form.shape[1:]
-        if cells.size != total or not (cells.ndim == 1 or stacked):
-            raise InvalidArgument(f"its lengths call for {total} flat elements, but its shape is {list(cells.shape)}")
-        return None
+def _is_padded(form: Form, shape: tuple[int, ...]) -> bool:
+    """Of a tensor that comes with lengths."""
+    return form.shape is not None and len(shape) == len(form.shape) + 1
+
+
+def _check_ragged(form: Form, shape: tuple[int, ...], lengths: Ints) -> None:
+    total = int(np.add.reduce(element_counts(form, lengths)))
+    is_stacked = form.shape is not None and form.variable_axes == [0] and shape[1:] == form.shape[1:]
+    if math.prod(shape) != total or not (len(shape) == 1 or is_stacked):
+        raise InvalidArgument(f"its lengths call for {total} flat elements, but its shape is {list(shape)}")
+
+
+def _real_cells(form: Form, cells: Array, lengths: Ints) -> Array:
+    """Which cells of a padded tensor are not padding."""
     if len(cells) != len(lengths):
         raise InvalidArgument(f"it has {len(cells)} rows, but {len(lengths)} lengths")
     too_long = (lengths > form.lengths_of(cells.shape[1:])).any(axis=1)

@@ -69,58 +69,72 @@ def _coalesce(buffers: Sequence[Buffer]) -> list[memoryview]:
     return [memoryview(piece) for piece in [*pieces, b"".join(small)] if len(piece)]
 
 
+class Entry(NamedTuple):
+    """A tensor as the header tells of it. `start` and `end` count from the start of the file."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    def array(self, data: Bytes) -> Array:
+        """The tensor, from its own bytes: a view of them where they are aligned."""
+        array: Array = np.ndarray(self.shape, self.dtype, data)
+        return array if array.flags.aligned else array.copy()
+
+
 def read(file: Bytes) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors, as views of `file` where they are aligned, and the metadata."""
-    header, data = _split(file)
-    if (metadata := header.pop(_METADATA, None)) is None:
-        metadata = {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise _malformed("its metadata is not an object of strings")
-    tensors = {name: _view(name, entry, data) for name, entry in header.items()}
-    covered = 0
-    for start, end in sorted(entry["data_offsets"] for entry in header.values()):
-        if start != covered:
-            raise _malformed(f"its tensors overlap or leave a gap at byte {min(start, covered)}")
-        covered = end
-    if covered != len(data):
-        raise _malformed(f"{len(data) - covered} bytes follow its last tensor")
-    return tensors, metadata
+    """The tensors and the metadata."""
+    entries, metadata = read_header(file, len(file))
+    return {name: entry.array(file[entry.start : entry.end]) for name, entry in entries.items()}, metadata
 
 
 def header_size(file: Bytes) -> int:
     return int.from_bytes(file[:8].tobytes(), "little")
 
 
-def _split(file: Bytes) -> tuple[dict[str, Any], Bytes]:
-    size = header_size(file)
-    if len(file) < 8 + size or size > MAX_HEADER_BYTES:
-        raise _malformed(f"it has {len(file)} bytes, and gives its header {size} (the limit is {MAX_HEADER_BYTES})")
+def read_header(start: Bytes, file_size: int) -> tuple[dict[str, Entry], dict[str, str]]:
+    """`start` is as much of the file as has come, which is at least its header."""
+    size = header_size(start)
+    if file_size < 8 + size or size > MAX_HEADER_BYTES:
+        raise _malformed(f"it has {file_size} bytes, and gives its header {size} (the limit is {MAX_HEADER_BYTES})")
     try:
-        header = orjson.loads(file[8 : 8 + size].data)
+        header = orjson.loads(start.data[8 : 8 + size])
     except orjson.JSONDecodeError as error:
         raise _malformed(f"its header is not JSON: {error}") from None
     if not isinstance(header, dict):
         raise _malformed("its header is not an object")
-    return header, file[8 + size :]
+    if (metadata := header.pop(_METADATA, None)) is None:
+        metadata = {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _malformed("its metadata is not an object of strings")
+    data_size, covered = file_size - 8 - size, 0
+    entries = {name: _entry(name, fields, 8 + size, data_size) for name, fields in header.items()}
+    for first, end in sorted([fields["data_offsets"] for fields in header.values()]):
+        if first != covered:
+            raise _malformed(f"its tensors overlap or leave a gap at byte {min(first, covered)}")
+        covered = end
+    if covered != data_size:
+        raise _malformed(f"{data_size - covered} bytes follow its last tensor")
+    return entries, metadata
 
 
-def _view(name: str, entry: Any, data: Bytes) -> Array:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, end]} if all(
-            type(number) is int and number >= 0 for number in (start, end, *shape)
-        ):
-            pass
-        case _:
-            raise _malformed(f"tensor {brief(name)} needs a dtype, a shape and two data_offsets")
+def _entry(name: str, fields: Any, data_start: int, data_size: int) -> Entry:
+    try:
+        code, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        numbers = [start, end] + shape  # noqa: RUF005 (Only a list can be added.)
+        if type(code) is not str or set(map(type, numbers)) != {int} or min(numbers) < 0:
+            raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise _malformed(f"tensor {brief(name)} needs a dtype, a shape and two data_offsets") from None
     if code not in _DTYPES:
         raise InvalidArgument(f"tensor {brief(name)} has the unsupported dtype {brief(code)}")
     dtype = numpy_dtype(_DTYPES[code])
-    if len(shape) > MAX_RANK + 1 or math.prod(max(size, 1) for size in shape) >= 2**59:
+    if len(shape) > MAX_RANK + 1 or math.prod(filter(None, shape)) >= 2**59:
         raise _malformed(f"tensor {brief(name)} has the impossible shape {brief(shape)}")
-    if end > len(data) or end - start != math.prod(shape) * dtype.itemsize:
-        raise _malformed(f"tensor {brief(name)}, {code}{shape}, does not fit bytes {start} to {end} of {len(data)}")
-    array = data[start:end].view(dtype).reshape(shape)
-    return array if array.flags.aligned else array.copy()
+    if end > data_size or end - start != math.prod(shape) * dtype.itemsize:
+        raise _malformed(f"tensor {brief(name)}, {code}{shape}, does not fit bytes {start} to {end} of {data_size}")
+    return Entry(dtype, tuple(shape), data_start + start, data_start + end)
 
 
 def _malformed(cause: str) -> InvalidArgument:

@@ -1,0 +1,96 @@
+"""Reading a request's body, within the limits on its size and pace."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from starlette.requests import ClientDisconnect, Request
+
+from batchfeed.errors import DeadlineExceeded, Unavailable
+from batchfeed.records.rows import Bytes
+from batchfeed.schema.limits import Limits
+from batchfeed.server.shortcuts import Filling, direct_connection
+
+# Enough for the header and lengths of any usual safetensors body.
+_START_BYTES = 32 * 2**10
+# Moving a timer costs more than reading a piece, so it is only moved by at least this part of its span.
+_TIMER_SLACK = 0.01
+
+
+class Body:
+    """`size` is the declared one. Without it, the body must be within the named limit.
+
+    A caller who goes silent or trickles would keep its memory for good, and a host that dies sends no word of it.
+    """
+
+    def __init__(self, request: Request, limits: Limits, size: int | None, limit: str) -> None:
+        self.size = size
+        self._request = request
+        self._limits = limits
+        self._limit = limit
+        self._received = 0
+        self._is_complete = False
+
+    async def read(self, buffers_for: Callable[[Bytes, int], Sequence[Bytes] | None] | None = None) -> Bytes | None:
+        """The whole body, which may be read-only.
+
+        Given the start and size of a long one, `buffers_for` may have it go elsewhere. The result is then None.
+        """
+        loop, silence = asyncio.get_running_loop(), self._limits.silence_seconds
+        self._clock = loop.time
+        self._began = self._heard = loop.time()
+        try:
+            async with asyncio.timeout_at(self._began + silence) as self._patience:
+                start = await self._start()
+                if self._is_complete:
+                    return start
+                if buffers_for and self.size is not None and (buffers := buffers_for(start, self.size)):
+                    await self._fill(buffers, start)
+                    return None
+                # Pages are only taken from the system as they are filled.
+                body = np.empty(getattr(self._limits, self._limit) if self.size is None else self.size, np.uint8)
+                await self._fill([body], start)
+                return body[: self._received]
+        except TimeoutError:
+            is_silent = loop.time() - self._heard >= (1 - 2 * _TIMER_SLACK) * silence
+            how, limit = ("stopped", "silence_seconds") if is_silent else ("came too slowly", "upload_bytes_per_second")
+            setting = self._limits.setting(limit)
+            raise DeadlineExceeded(
+                f"timed out: the body {how} after {self._received} bytes; see the server's {setting}"
+            ) from None
+        except ClientDisconnect:
+            raise Unavailable("the caller went away") from None
+
+    async def _start(self) -> Bytes:
+        chunks = []
+        while not self._is_complete and self._received < _START_BYTES:
+            chunks.append(await self._chunk())
+        return np.frombuffer(b"".join(chunks), np.uint8)
+
+    async def _fill(self, buffers: Sequence[Bytes], start: Bytes) -> None:
+        filling = Filling(buffers)
+        filling.write(start.data)
+        if self.size is not None and not filling.is_full and (connection := direct_connection(self._request.scope)):
+            await connection.read_rest_into(filling, self._count)
+            return
+        while not self._is_complete:
+            filling.write(memoryview(await self._chunk()))
+
+    async def _chunk(self) -> bytes:
+        message = await self._request.receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        chunk: bytes = message["body"]
+        self._is_complete = not message["more_body"]
+        self._count(len(chunk))
+        if self.size is None and self._received > getattr(self._limits, self._limit):
+            advice = "send it in parts, or with a Content-Length" if self._limit == "chunked_body_bytes" else ""
+            raise self._limits.too_large(self._limit, f"the body has {self._received} bytes or more", advice)
+        return chunk
+
+    def _count(self, nbytes: int) -> None:
+        self._received += nbytes
+        self._heard, limits = self._clock(), self._limits
+        due = min(self._heard, self._began + self._received / limits.upload_bytes_per_second) + limits.silence_seconds
+        if due - (self._patience.when() or 0) > _TIMER_SLACK * limits.silence_seconds and not self._patience.expired():
+            self._patience.reschedule(due)

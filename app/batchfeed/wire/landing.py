@@ -1,0 +1,61 @@
+"""Where the bytes of an enqueue go as they arrive. Each large value gets its own buffer, which a store can keep."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.records.records import Column, Records
+from batchfeed.records.rows import LARGE_ROW, Bytes, Rows
+from batchfeed.schema.component import Form
+from batchfeed.wire import safetensors
+from batchfeed.wire.binary_records import LENGTHS, from_tensors, unpadded_sizes
+
+
+class Landing:
+    def __init__(self, forms: Sequence[Form], most_header_bytes: int) -> None:
+        self._forms = forms
+        self._most_header_bytes = most_header_bytes
+        self._columns: dict[str, Column] = {}
+        self._others: dict[str, tuple[safetensors.Entry, Bytes]] = {}
+        self.other_bytes = 0  # Those that are yet to be checked.
+
+    def buffers_for(self, start: Bytes, size: int) -> list[Bytes] | None:
+        """The buffers that a body is to fill, in order. None if its start does not tell, or is wrong."""
+        if (header_size := safetensors.header_size(start)) > min(self._most_header_bytes, len(start) - 8):
+            return None
+        try:
+            entries, _ = safetensors.read_header(start, size)
+        except InvalidArgument:
+            return None
+        places: dict[str, Sequence[Bytes]] = {}
+        for form in self._forms:
+            with suppress(InvalidArgument):  # `records` meets it again.
+                if form.name in entries and (column := _large_column(form, entries, start)):
+                    self._columns[form.name], places[form.name] = column, column.values.pieces()
+        buffers = [np.empty(8 + header_size, np.uint8)]
+        for name, entry in sorted(entries.items(), key=lambda item: item[1].start):
+            if name not in places:
+                places[name] = [np.empty(entry.end - entry.start, np.uint8)]
+                self._others[name] = entry, places[name][0]
+                self.other_bytes += entry.end - entry.start
+            buffers += places[name]
+        return buffers
+
+    def records(self) -> Records:
+        """Once the buffers are full."""
+        tensors = {name: entry.array(data) for name, (entry, data) in self._others.items()}
+        return from_tensors(self._forms, tensors, self._columns)
+
+
+def _large_column(form: Form, entries: dict[str, safetensors.Entry], start: Bytes) -> Column | None:
+    values, table = entries[form.name], entries.get(form.name + LENGTHS) if form.variable_axes else None
+    nbytes, count = values.end - values.start, (table or values).shape[:1]
+    if not count or nbytes < LARGE_ROW * max(1, count[0]) or (table and table.end > len(start)):
+        return None
+    found = unpadded_sizes(form, values, table.array(start[table.start : table.end].copy()) if table else None)
+    if found is None:
+        return None
+    lengths, sizes = found
+    return Column(form, lengths, Rows(sizes, [np.empty(size, np.uint8) for size in sizes.tolist()], are_own=True))
