@@ -1,4 +1,4 @@
-"""Runs the examples of every page, in order, against a fresh server."""
+"""Runs the examples of every page against one server, as a reader would, so no two pages may share a queue."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ import pytest
 
 from batchfeed import errors
 from batchfeed.server.app import ROUTES
-from tests.support.server import clean_environment
+from tests.support.server import ServerProcess, clean_environment
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,7 +35,11 @@ def script(language, blocks, address):
         return [sys.executable, "-c", "".join(f"{code}print({SEPARATOR!r})\n" for code, _ in blocks)]
     if not all(map(shutil.which, ("bash", "curl", "jq"))):
         pytest.skip("needs bash, curl and jq")
-    lines = ["set -euo pipefail", f'python() {{ "{sys.executable}" "$@"; }}']
+    lines = [
+        "set -euo pipefail",
+        f'python() {{ "{sys.executable}" "$@"; }}',
+        'batchfeed() { python -m batchfeed "$@"; }',
+    ]
     for code, expected in blocks:
         # A block that shows no output must not hide an error; one that shows it may be about an error.
         lines += [
@@ -46,9 +50,14 @@ def script(language, blocks, address):
     return ["bash", "-c", "\n".join(lines).replace("localhost:8750", address)]
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with ServerProcess(tmp_path_factory.mktemp("data"), "--data-root", str(ROOT)) as server:
+        yield server
+
+
 @each([page for page in PAGES if BLOCK.search(text_of(page))])
-def test_the_examples_run_and_print_what_the_page_shows(page, own_server, tmp_path):
-    server = own_server("--data-root", str(ROOT))
+def test_the_examples_run_and_print_what_the_page_shows(page, server, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for language in ("sh", "python"):
         if blocks := [(code, shown) for kind, code, shown in BLOCK.findall(text_of(page)) if kind == language]:
@@ -68,6 +77,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", text_of(ROOT / "README.md"), re.M)
+    assert sorted(ROOT / file for file in listed) == sorted(PAGES[1:])
 
 
 def test_the_http_page_has_every_route_and_error():
