@@ -76,7 +76,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
+            assert anchor in [heading.lower().replace(" ", "-").rstrip("?") for heading in headings], (file, anchor)
 
 
 def test_the_readme_lists_every_page():
