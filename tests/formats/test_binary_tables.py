@@ -200,3 +200,30 @@ def test_a_feature_that_goes_missing_beyond_the_sample_names_the_option(read, mo
     loaded = read(tfrecord([bf.make_example({"y": 1}), bf.make_example({})]))
     assert loaded.records == [{"y": 1}]
     assert "record 2" in str(loaded.error) and "pass --features" in str(loaded.error)
+
+
+@pytest.mark.parametrize("count", [2, 20], ids=["one by one", "in a run"])
+@pytest.mark.parametrize("in_all", [False, True])
+@pytest.mark.parametrize("lists", [{}, {"steps": [1]}], ids=["Example", "SequenceExample"])
+def test_features_beyond_the_sample_get_one_note(tmp_path, monkeypatch, count, in_all, lists):
+    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_FILES", 1)
+    usual = bf.make_sequence_example({"y": 1}, lists)
+    odd = bf.make_sequence_example({"y": 1, "late": 2}, lists | {"later": [3]})
+    paths = [tmp_path / f"{number}.tfrecord" for number in range(3)]
+    for path in paths:
+        path.write_bytes(tfrecord([usual] if path == paths[0] else [odd if in_all else usual] * count + [odd]))
+    loaded = load(*paths)
+    assert loaded.column("y") == [1] * (2 * count + 3)
+    [note] = loaded.notes
+    assert "no component for 'late', 'later', so" in note and "--features" in note
+    assert load(paths[0]).notes == load(*paths, columns=["y"]).notes == []
+    features = {"y": bf.FixedLenFeature([], "int64"), "late": bf.VarLenFeature("int64")}
+    declared = load(*paths, features=features)
+    assert (declared.column("late")[-1], declared.notes) == ([2], [])
+
+
+def test_a_feature_is_noted_beside_a_record_that_is_skipped(read):
+    content = tfrecord([b"\xff", bf.make_example({"y": 1, "late": 2}) + b"\x12\x01\xff"])
+    loaded = read(content, components=[bf.Component("y", "int64")], on_error="skip")
+    assert loaded.column("y") == [1]
+    assert "'late'" in loaded.notes[0]

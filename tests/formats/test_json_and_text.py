@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss
-from tests.support.files import in_small_reads, loader
+from tests.support.files import in_small_reads, load, loader
 
 RECORDS = [{"a": 1, "t": "Zoë", "v": [1.5, 2]}, {"a": 2, "t": "b", "v": []}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -172,3 +172,14 @@ def test_a_table_in_one_object_does_not_become_one_record_silently(read):
 def test_a_column_that_is_both_dotted_and_nested_is_refused(read):
     loaded = read('{"a.b": 1, "a": {"b": 2}}\n')
     assert (loaded.records, "{'both dotted and nested': [1, 2]}" in str(loaded.error)) == ([], True)
+
+
+def test_a_key_beyond_the_sample_gets_a_note_whose_advice_works(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_FILES", 1)
+    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    paths[0].write_text('{"x": 1}\n')
+    paths[1].write_text('{"x": 2, "late": 3}\n')
+    [note] = load(*paths).notes
+    assert "no component for 'late'" in note and "--queue-spec" in note and "--fill" in note
+    components = [bf.Component("x", "int64"), bf.Component("late", "int64")]
+    assert load(*paths, components=components, fill={"late": "0"}).column("late") == [0, 3]

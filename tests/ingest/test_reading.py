@@ -107,3 +107,10 @@ def test_inference_looks_at_several_files(tmp_path):
     (tmp_path / "a.csv").write_text("x\n1\n")
     (tmp_path / "b.jsonl").write_text('{"X": 2.5}\n')
     assert load(tmp_path / "a.csv", tmp_path / "b.jsonl").column("x") == [1, 2.5]
+
+
+def test_notes_that_are_cut_short_say_so(tmp_path):
+    for number in range(30):
+        (tmp_path / f"{number}.jsonl").write_text(json.dumps({"x": 1, f"other{number}": 2}))
+    notes = load(*tmp_path.iterdir(), components=QUEUE.components).notes
+    assert len(notes) == 21 and notes[-1].startswith("there are more notes")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -58,11 +59,15 @@ def stored_bytes(elements: Array) -> int:
 
 
 def read_lists(
-    payloads: Sequence[bytes], features: Mapping[str, Feature], sequence_features: Mapping[str, Feature]
+    payloads: Sequence[bytes],
+    features: Mapping[str, Feature],
+    sequence_features: Mapping[str, Feature],
+    others: set[bytes] | None = None,
 ) -> tuple[dict[str, Lists], dict[str, Lists]]:
+    """The names that the records have besides are added to `others`."""
     names = [name.encode() for name in features], [name.encode() for name in sequence_features]
-    found = runs.cells_of(payloads, *names) if _suits_run(payloads) else None
-    context, lists = found or _cells_of_each(payloads, *names)
+    found = runs.cells_of(payloads, *names, others) if _suits_run(payloads) else None
+    context, lists = found or _cells_of_each(payloads, *names, others)
     return (
         {
             name: _read_feature(name, feature, cells)
@@ -92,9 +97,18 @@ def entries_of(payload: bytes, record: int, with_lists: bool) -> tuple[dict[byte
 
 
 def _cells_of_each(
-    payloads: Sequence[bytes], names: Sequence[bytes], list_names: Sequence[bytes]
+    payloads: Sequence[bytes], names: Sequence[bytes], list_names: Sequence[bytes], others: set[bytes] | None
 ) -> tuple[list[Cells], list[Cells]]:
-    records = [entries_of(payload, record, bool(list_names)) for record, payload in enumerate(payloads)]
+    def entries(payload: bytes, record: int) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
+        if others is not None:
+            with suppress(InvalidArgument):  # An Example may hold anything where a SequenceExample has its lists.
+                return entries_of(payload, record, with_lists=True)
+        return entries_of(payload, record, bool(list_names))
+
+    records = [entries(payload, record) for record, payload in enumerate(payloads)]
+    if others is not None:
+        for place, wanted in enumerate((names, list_names)):
+            others.update(set[bytes]().union(*(record[place] for record in records)).difference(wanted))
     return (
         [[features.get(name) for features, _ in records] for name in names],
         [[lists.get(name) for _, lists in records] for name in list_names],

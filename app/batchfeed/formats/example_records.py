@@ -68,23 +68,28 @@ class ExampleDecoder:
     def of(cls, spec: QueueSpec, max_bytes: int = MAX_EXPANSION_BYTES) -> Self:
         return cls(spec.components, spec.features, spec.sequence_features, max_bytes)
 
-    def decode(self, payloads: Sequence[bytes]) -> Records:
-        """A refusal names the first bad record, and has its index in `details["record"]`."""
+    def decode(self, payloads: Sequence[bytes], others: set[bytes] | None = None) -> Records:
+        """A refusal names the first bad record, and has its index in `details["record"]`.
+
+        The names of the features that it leaves out are added to `others`.
+        """
         try:
-            return self._decode(payloads)
+            return self._decode(payloads, others)
         except InvalidArgument as error:
             # Features are checked one after another, so a later one may have an earlier fault.
             if record := error.details.get("record"):
                 self.decode(payloads[:record])
             raise
 
-    def sift(self, payloads: Sequence[bytes]) -> tuple[Records, dict[int, InvalidArgument]]:
+    def sift(
+        self, payloads: Sequence[bytes], others: set[bytes] | None = None
+    ) -> tuple[Records, dict[int, InvalidArgument]]:
         """The good records, and what is wrong with each of the others, by index."""
         try:
-            return self._decode(payloads), {}
+            return self._decode(payloads, others), {}
         except InvalidArgument:
             faults = self._faults(payloads, 0)
-        return self._decode([payload for index, payload in enumerate(payloads) if index not in faults]), faults
+        return self._decode([payload for index, payload in enumerate(payloads) if index not in faults], others), faults
 
     def _faults(self, payloads: Sequence[bytes], first: int) -> dict[int, InvalidArgument]:
         try:
@@ -98,8 +103,8 @@ class ExampleDecoder:
             return self._faults(payloads[:half], first) | self._faults(payloads[half:], first + half)
         return {}
 
-    def _decode(self, payloads: Sequence[bytes]) -> Records:
-        context, lists = read_lists(payloads, self._features, self._sequence_features)
+    def _decode(self, payloads: Sequence[bytes], others: set[bytes] | None = None) -> Records:
+        context, lists = read_lists(payloads, self._features, self._sequence_features, others)
         columns = [self._column(name, feature, context[name]) for name, feature in self._features.items()]
         for name, feature in self._sequence_features.items():
             if isinstance(feature, VarLenFeature):

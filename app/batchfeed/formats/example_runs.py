@@ -72,9 +72,9 @@ def _joiner(of: str) -> _Joiner:
 
 
 def cells_of(
-    payloads: Sequence[bytes], names: Sequence[bytes], list_names: Sequence[bytes]
+    payloads: Sequence[bytes], names: Sequence[bytes], list_names: Sequence[bytes], others: set[bytes] | None = None
 ) -> tuple[list[Cells], list[Cells]] | None:
-    """The cells of each named feature and feature list."""
+    """The cells of each named feature and feature list. The names of the rest are added to `others`."""
     data = _joiner("sequence_examples" if list_names else "examples").join(payloads)
     try:
         whole = (messages.SequenceExampleRun if list_names else messages.ExampleRun).FromString(data).merged
@@ -83,14 +83,18 @@ def cells_of(
         return None
     if not whole.IsInitialized():
         return None
-    features = _pick(flat.features.entries, len(whole.features.entries), len(payloads), names)
+    features = _pick(flat.features.entries, len(whole.features.entries), len(payloads), names, others)
     lists: list[Cells] | None = []
     if list_names:
-        lists = _pick(flat.feature_lists.entries, len(whole.feature_lists.entries), len(payloads), list_names)
+        lists = _pick(flat.feature_lists.entries, len(whole.feature_lists.entries), len(payloads), list_names, others)
+    elif others is not None:
+        others.update(flat.feature_lists.entries.keys)
     return None if features is None or lists is None else (features, lists)
 
 
-def _pick(flat: Any, entries: int, records: int, names: Sequence[bytes]) -> list[Cells] | None:
+def _pick(
+    flat: Any, entries: int, records: int, names: Sequence[bytes], others: set[bytes] | None
+) -> list[Cells] | None:
     # Every entry has a key and a value, so equal counts mean one of each, and the two lists line up.
     if not entries == len(flat.keys) == len(flat.values):
         return None
@@ -98,6 +102,8 @@ def _pick(flat: Any, entries: int, records: int, names: Sequence[bytes]) -> list
     # Most writers give every record the same names in the same order, so that a name's cells are evenly spaced.
     first = keys[: (entries - 1) // max(records, 1)]
     if first[:1] == [MARK] and len(set(first)) == len(first) and keys == [*first * records, MARK]:
+        if others is not None:
+            others.update(set(first[1:]).difference(names))
         return [values[first.index(name) : -1 : len(first)] if name in first else [None] * records for name in names]
     other, mark = len(names), len(names) + 1
     columns = {name: column for column, name in enumerate(names)} | {MARK: mark}
@@ -105,6 +111,8 @@ def _pick(flat: Any, entries: int, records: int, names: Sequence[bytes]) -> list
     row_of = np.cumsum(column_of == mark) - 1
     if row_of[-1] != records:
         return None
+    if others is not None:
+        others.update(compress(keys, (column_of == other).tobytes()))
     # Of two entries with one name the later is assigned last, and counts, as in any protobuf map.
     table = np.full((mark + 1, records + 1), entries)
     table[column_of, row_of] = np.arange(entries)

@@ -17,7 +17,7 @@ from batchfeed.formats.line_tables import raw_table, text_tables
 from batchfeed.formats.numpy_tables import NPY_MAGIC, npy_tables, npz_tables
 from batchfeed.formats.record_kinds import chunks_of, compression_of
 from batchfeed.formats.streams import open_stream
-from batchfeed.formats.table_records import records_of, rules_for
+from batchfeed.formats.table_records import note_left_out, records_of, rules_for
 from batchfeed.formats.tables import Tables
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec, forms_of
@@ -149,16 +149,20 @@ def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | No
             yield Fault(chunk.skipped)
             continue
         faults: dict[int, InvalidArgument] = {}
+        others = None if options.has_features or options.columns else set[bytes]()
         try:
-            records = decoder.decode(chunk.values)
+            records = decoder.decode(chunk.values, others)
         except InvalidArgument as error:
             if "record" not in error.details:
                 raise file.refusal(str(error)) from None
             if options.on_error == "skip":
-                records, faults = decoder.sift(chunk.values)
+                records, faults = decoder.sift(chunk.values, others)
             else:
                 faults = {error.details["record"]: error}
-                records = decoder.decode(chunk.values[: error.details["record"]])
+                records = decoder.decode(chunk.values[: error.details["record"]], others)
+        if others:
+            names = sorted(name.decode(errors="backslashreplace") for name in others)
+            note_left_out(file, names, "list it with the other --features")
         if not faults:
             yield records
             continue

@@ -69,8 +69,16 @@ def match_columns(file: DataFile, names: Sequence[str], named: bool = True, spar
     taken = {column for column in found.values() if column}
     unused = [name for name in names if name not in taken and not any(c.startswith(f"{name}.") for c in components)]
     if unused and not chosen:
-        file.note(f"the queue has no component for {_listing(unused)}, so that is left out")
+        fill = ", and give it a --fill" if sparse else ""
+        note_left_out(file, unused, f"list it with the other components in --queue-spec{fill}")
     return {component: column or setting_for(component, chosen) or component for component, column in found.items()}
+
+
+def note_left_out(file: DataFile, names: Sequence[str], how: str) -> None:
+    """It names no file, so that a thousand shards give one note and leave room for others."""
+    file.on_note(
+        f"the queue has no component for {_listing(names)}, so that is left out; to have it in a new queue, {how}"
+    )
 
 
 def _listing(names: Sequence[str]) -> str:

@@ -27,6 +27,7 @@ RUN_BYTES = 2**20
 # Records wait this long for others to join their run.
 _LINGER_SECONDS = 0.05
 _MAX_NOTES = 20
+_MORE_NOTES = "there are more notes than these; `batchfeed inspect --all FILE` gives those of one file"
 
 
 class _State(BaseModel):
@@ -83,8 +84,9 @@ class Reading:
         return next(self._runs)
 
     def note(self, text: str) -> None:
-        if text not in self._state.notes and len(self._state.notes) < _MAX_NOTES:
-            self._state.notes.append(text)
+        notes = self._state.notes
+        if text not in notes and len(notes) <= _MAX_NOTES:
+            notes.append(text if len(notes) < _MAX_NOTES else _MORE_NOTES)
 
     def state(self) -> dict[str, Any]:
         # A fault that fails the reading has not been got past, though the records before it may have just been given.
