@@ -227,3 +227,10 @@ def test_a_feature_is_noted_beside_a_record_that_is_skipped(read):
     loaded = read(content, components=[bf.Component("y", "int64")], on_error="skip")
     assert loaded.column("y") == [1]
     assert "'late'" in loaded.notes[0]
+
+
+def test_features_are_chosen_as_columns_are(read):
+    content = tfrecord([bf.make_example({"a:b": 1, "Label": 2, "y": 3})])
+    assert read(content, columns=["a:b", "label"]).records == [{"a_b": 1, "Label": 2}]
+    assert "no column 'typo', only 'Label', 'a:b', 'y'" in str(read(content, columns=["typo"]).error)
+    assert "cannot be renamed" in str(read(content, columns={"x": "y"}).error)

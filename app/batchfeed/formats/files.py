@@ -93,6 +93,11 @@ def holds_examples(file: DataFile, format: Format | None) -> bool:
     return format == "tfrecord" or file.options.has_features
 
 
+def check_example_options(file: DataFile) -> None:
+    if file.options.fill or any(name != column for name, column in (file.options.columns or {}).items()):
+        raise file.refusal("features cannot be renamed or filled; give --features, with a default_value if need be")
+
+
 def chunks_in(file: DataFile) -> Iterator[Chunk]:
     """The raw records of a TFRecord file, or of the options' reader."""
     reader = file.options.reader or ReaderSpec.parse({"kind": "tfrecord"})
@@ -138,8 +143,7 @@ def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | Fault | 
 
 def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | None]:
     options = file.options
-    if options.fill or any(name != column for name, column in (options.columns or {}).items()):
-        raise file.refusal("features cannot be renamed or filled; give --features, with a default_value if need be")
+    check_example_options(file)
     given = options if options.has_features else queue
     decoder = ExampleDecoder(queue.components, given.features, given.sequence_features)
     for chunk in chunks_in(file):

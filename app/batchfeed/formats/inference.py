@@ -10,7 +10,7 @@ import numpy as np
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
 from batchfeed.formats.data_file import DataFile, Fault, Place
 from batchfeed.formats.example_inference import infer_features
-from batchfeed.formats.files import chunks_in, format_of, holds_examples, tables_in
+from batchfeed.formats.files import check_example_options, chunks_in, format_of, holds_examples, tables_in
 from batchfeed.formats.table_records import check_settings, find_name, match_columns, setting_for
 from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, Finding, Table
 from batchfeed.schema.base import brief
@@ -78,6 +78,7 @@ class Sample:
             self._damage = self._damage or error
 
     def _add_examples(self, file: DataFile) -> Iterable[int]:
+        check_example_options(file)
         for chunk in () if self._options.has_features else chunks_in(file):
             self._damage = self._damage or chunk.skipped
             self._examples += chunk.values
@@ -128,9 +129,11 @@ class Sample:
         if not any(found):
             why = "".join(causes[:1])
             raise self._file.refusal(f"it holds no Examples with features{why}; --reader tfrecord takes raw records")
-        if chosen := self._options.columns:
-            return tuple({name: each[name] for name in each if component_name(name) in chosen} for each in found)  # type: ignore[return-value]
-        return found
+        if not self._options.columns:
+            return found
+        chosen = match_columns(self._file, [*found[0], *found[1]]).values()
+        features, sequence_features = ({name: each[name] for name in each if name in chosen} for each in found)
+        return features, sequence_features
 
     def _feature_fields(self, features: dict[str, Any], sequence_features: dict[str, Any]) -> dict[str, Any]:
         components = [
@@ -151,7 +154,7 @@ class Sample:
             return None
         shape = self._shape(name, column, dtype)
         try:
-            return Component(name.replace(":", "_"), dtype or self._dtype(name, column), shape)
+            return Component(component_name(name), dtype or self._dtype(name, column), shape)
         except InvalidArgument as error:
             if error.details:
                 raise
