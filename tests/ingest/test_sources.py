@@ -3,6 +3,7 @@
 import gzip
 import signal
 
+import numpy as np
 import pytest
 
 import batchfeed as bf
@@ -189,3 +190,10 @@ def test_another_server_shows_a_source_and_takes_it_up_when_its_own_dies(own_ser
         first.stop(signal.SIGKILL)
         assert got + drain(queue) == expected
         assert (client.source("s").wait().records, client.queue("other").size()) == (600, 0)
+
+
+def test_a_fill_may_be_any_value_that_a_record_may_hold(root, start, client, container):
+    (root / "nulls.jsonl").write_text('{"v": [0.5], "b": {"b64": "AA=="}, "n": 1}\n{}\n')
+    start(files="nulls.jsonl", fill={"v": [float("inf")], "b": b"\xff", "n": np.int32(7)}).wait()
+    batch = client.queue("q", container=container).dequeue_many(2)
+    assert [batch[name][1:].tolist() for name in "vbn"] == [[[float("inf")]], [b"\xff"], [7]]

@@ -4,11 +4,12 @@ import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_RECORDS, Count, Document, Flag, Name, Positive, Spec, brief
-from batchfeed.schema.dtypes import DType, dtype_name
+from batchfeed.schema.dtypes import DType, dtype_name, json_value
 from batchfeed.schema.feature import Features, FeatureSpec
 from batchfeed.schema.queue import Seed
 from batchfeed.schema.reader import Compression, ReaderSpec
@@ -33,6 +34,14 @@ def _by_own_name(columns: object) -> object:
 
 def _by_kind(reader: object) -> object:
     return {"kind": reader} if isinstance(reader, str) else reader
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    return list(map(_spelled, value)) if isinstance(value, list | tuple) else json_value(value)
 
 
 class FileOptions(Spec):
@@ -90,8 +99,8 @@ class FileOptions(Spec):
     @field_validator("fill")
     @classmethod
     def _spell_as_json(cls, fill: dict[str, Any]) -> dict[str, Any]:
-        """JSON has no NaN, and would turn it into null."""
-        return {name: str(value) if isinstance(value, float) and value * 0 else value for name, value in fill.items()}
+        """A source's spec travels as JSON, which has no bytes or arrays, and would turn NaN into null."""
+        return {name: _spelled(value) for name, value in fill.items()}
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
