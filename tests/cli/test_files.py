@@ -108,6 +108,13 @@ def test_inspect_gives_a_spec_that_creates_the_queue(run, client, container):
     assert client.create_queue("q", container=container, **document["spec"]).components[0].shape == (-1,)
 
 
+def test_the_largest_record_is_given_as_a_size(run):
+    with pytest.raises(errors.TooLarge, match="--max-record-bytes 1024"):
+        run("inspect", "a.txt", "--max-record-bytes", "1KiB", a_txt="x" * 3000)
+    with pytest.raises(typer.BadParameter, match="not a size"):
+        run("inspect", "a.txt", "--max-record-bytes", "lots")
+
+
 def test_a_files_text_cannot_drive_the_terminal(run):
     evil = "\x1b[2J\u202e[bold]"
     for arguments in (["inspect"], ["inspect", "--json"], ["load", "q"]):

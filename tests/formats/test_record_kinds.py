@@ -8,11 +8,16 @@ from hypothesis import strategies as st
 from batchfeed.errors import DataLoss, TooLarge
 from batchfeed.formats.chunks import START, Position
 from batchfeed.formats.frames import frame
-from batchfeed.formats.record_kinds import read_chunks
+from batchfeed.formats.record_kinds import chunks_of, compression_of
+from batchfeed.formats.streams import open_stream
 from batchfeed.schema.reader import ReaderSpec
 from tests.support.pipes import Pipe
 
 OPENERS = st.sampled_from([io.BytesIO, lambda data: Pipe(data, 3), lambda data: io.BytesIO(gzip.compress(data))])
+
+
+def read_chunks(spec, file, start=START):
+    return chunks_of(spec, open_stream(file, compression_of(spec)), start)
 
 
 def records(spec, file, start=START):

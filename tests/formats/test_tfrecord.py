@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import batchfeed as bf
 from batchfeed.errors import DataLoss, InvalidArgument, NotFound, TooLarge
 from batchfeed.formats.frames import frame, header_of
-from batchfeed.formats.record_kinds import read_chunks
+from batchfeed.formats.record_kinds import chunks_of
 from batchfeed.formats.streams import open_stream
 from batchfeed.schema.reader import ReaderSpec
 from tests.support.pipes import Pipe
@@ -130,7 +130,7 @@ def test_fuzzed_files_never_give_a_wrong_record(compression):
 def test_a_damaged_payload_can_be_skipped():
     data = bytearray(written([b"aa", b"bb", b"cc"]))
     data[18 + 12] ^= 1
-    chunks = list(read_chunks(ReaderSpec(kind="tfrecord"), io.BytesIO(data), skip_damaged=True))
+    chunks = list(chunks_of(ReaderSpec(kind="tfrecord"), open_stream(io.BytesIO(data)), skip_damaged=True))
     assert [(chunk.values, chunk.end) for chunk in chunks] == [([b"aa"], (18, 1)), ([], (36, 2)), ([b"cc"], (54, 3))]
     assert chunks[1].skipped.details["offset"] == 18
 

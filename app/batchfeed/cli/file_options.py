@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from batchfeed.cli.sizes import parse_size
 from batchfeed.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from batchfeed.schema.source import FileOptions
 
 
-def _option(flag: str, metavar: str, help: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, show_default=False)
+def _option(flag: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, show_default=False, **more)
 
 
 Format = Annotated[
@@ -39,11 +40,13 @@ Delimiter = Annotated[str | None, _option("--delimiter", "CHAR", "CSV: a charact
 Decimal = Annotated[str | None, _option("--decimal", ".|,", "CSV: the decimal mark. The other groups thousands.")]
 HeaderLine = Annotated[int | None, _option("--header-line", "N", "CSV: the line that names the columns; 0 for none.")]
 NoQuotes = Annotated[bool, typer.Option("--no-quotes", help="CSV: quotation marks are characters like any other.")]
-MaxRecordBytes = Annotated[str | None, _option("--max-record-bytes", "SIZE", "Refuse larger records. Default: 64MiB.")]
+MaxRecordBytes = Annotated[
+    int | None, _option("--max-record-bytes", "SIZE", "Refuse larger records. Default: 64MiB.", parser=parse_size)
+]
 OnError = Annotated[str | None, _option("--on-error", "fail|skip", "What a bad record does. Default: fail.")]
 
 _FLAGS = {"columns": "column", "dtypes": "dtype", "num_epochs": "epochs", "sequence_features": "features"}
-_PLAIN = ("format", "compression", "encoding", "delimiter", "decimal", "header_line", "on_error")
+_PLAIN = ("format", "compression", "encoding", "delimiter", "decimal", "header_line", "max_record_bytes", "on_error")
 
 
 def json_argument(flag: str, text: str) -> dict[str, Any]:
@@ -69,8 +72,6 @@ def _pairs(flag: str, settings: list[str] | None, alone: bool = False) -> dict[s
 
 def file_options(given: dict[str, Any], **order: Any) -> "FileOptions":
     """`given` holds a command's arguments by name."""
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
     from batchfeed.schema.source import FileOptions
 
     fields = {name: given[name] for name in _PLAIN if given[name] is not None} | order
@@ -85,11 +86,6 @@ def file_options(given: dict[str, Any], **order: Any) -> "FileOptions":
             isinstance(each, dict) and isinstance(each.get("kind"), str) for each in features.values()
         )
         fields |= features if is_wrapped else {"features": features}
-    if size := given["max_record_bytes"]:
-        try:
-            fields["max_record_bytes"] = int(TypeAdapter(ByteSize).validate_python(size))
-        except ValidationError:
-            raise InvalidArgument(f"--max-record-bytes {size!r} is not a size, such as 200MiB") from None
     try:
         return FileOptions(**fields)
     except InvalidArgument as error:

@@ -8,7 +8,7 @@ import typer
 
 from batchfeed.cli.connection import CaFileOption, UrlOption
 from batchfeed.cli.remote import ContainerOption, JsonOption, NameArgument, Remote
-from batchfeed.cli.serve import _size
+from batchfeed.cli.sizes import parse_size
 from batchfeed.cli.terminal import json_line
 from batchfeed.errors import InvalidArgument, NotFound
 
@@ -31,7 +31,7 @@ def create(
         int | None, typer.Option(help="The floor: records that stay while it is open.")
     ] = None,
     max_bytes: Annotated[
-        int | None, typer.Option(parser=_size, metavar="SIZE", help="The most data, such as 2GiB.")
+        int | None, typer.Option(parser=parse_size, metavar="SIZE", help="The most data, such as 2GiB.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="For random_shuffle. Default: a fresh one.")] = None,
     producers: Annotated[int | None, typer.Option(help="Close once this many named producers have finished.")] = None,

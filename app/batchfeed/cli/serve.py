@@ -7,17 +7,7 @@ from typing import Annotated
 import typer
 
 from batchfeed.cli.logs import LogFormat, LogFormatOption, LogLevel, LogLevelOption, start_logging
-
-
-def _size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        if size := TypeAdapter(ByteSize).validate_python(text):
-            return int(size)
-    except ValidationError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not a size above 0, such as 500MB or 4GiB")
+from batchfeed.cli.sizes import parse_size
 
 
 def serve(
@@ -39,7 +29,7 @@ def serve(
         int | None,
         typer.Option(
             envvar="BATCHFEED_MAX_MEMORY",
-            parser=_size,
+            parser=parse_size,
             metavar="SIZE",
             help="For all queues together, such as 4GiB. Default: half of what the machine or cgroup allows.",
         ),

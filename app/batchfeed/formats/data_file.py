@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
+from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.streams import BLOCK_BYTES, Stream
 from batchfeed.schema.base import printable
 from batchfeed.schema.source import FileOptions
@@ -21,6 +22,10 @@ class Place(NamedTuple):
     offset: int
     unit: str | None = None
     number: int = 0
+
+
+def place_in(chunk: Chunk, index: int) -> Place:
+    return Place(chunk.offsets[index], "record", chunk.first + index + 1)
 
 
 class Fault(NamedTuple):

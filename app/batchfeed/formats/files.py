@@ -3,28 +3,25 @@
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import IO
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv_layout import looks_delimited
-from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.data_file import DataFile, Fault, place_in
 from batchfeed.formats.example_records import ExampleDecoder
 from batchfeed.formats.frames import looks_like_tfrecord
 from batchfeed.formats.json_tables import json_tables
 from batchfeed.formats.line_tables import raw_table, text_tables
 from batchfeed.formats.numpy_tables import NPY_MAGIC, npy_tables, npz_tables
 from batchfeed.formats.record_kinds import chunks_of, compression_of
-from batchfeed.formats.streams import open_stream
+from batchfeed.formats.streams import Opener, open_stream
 from batchfeed.formats.table_records import note_left_out, records_of, rules_for
 from batchfeed.formats.tables import Tables
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.schema.reader import ReaderSpec
 from batchfeed.schema.source import FileOptions, Format
-
-Opener = Callable[[str], IO[bytes]]
 
 _MAGIC: dict[bytes, Format] = {b"PAR1\x15": "parquet", NPY_MAGIC: "npy", b"PK\3\4": "npz", b"PK\5\6": "npz"}
 _SUFFIXES: dict[str, Format] = {
@@ -174,7 +171,6 @@ def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | No
         cause = re.sub(r"^record \d+[,:] ", "", str(faults[first]))
         if "feature" in faults[first].details:
             cause += "; pass --features for a new queue, or --on-error skip to leave such records out"
-        place = Place(chunk.offsets[first], "record", chunk.first + first + 1)
         yield records.slice(0, first)
-        yield Fault(file.error(InvalidArgument, place, cause), len(faults))
+        yield Fault(file.error(InvalidArgument, place_in(chunk, first), cause), len(faults))
         yield records.slice(first, len(records))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchfeed.formats.chunks import Chunk
-from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.data_file import DataFile, Fault, Place, place_in
 from batchfeed.formats.record_kinds import key_of
 from batchfeed.formats.tables import Finding, Table, Tables
 from batchfeed.formats.text import Piece, Text, first_invalid
@@ -62,7 +62,7 @@ def raw_table(file: DataFile, reader: ReaderSpec, chunk: Chunk) -> Table:
         len(chunk.values),
         ["value"] if alone and "key" not in (file.components or ()) else ["key", "value"],
         cells,
-        lambda row: Place(chunk.offsets[row], "record", chunk.first + row + 1),
+        lambda row: place_in(chunk, row),
         sum(map(len, chunk.values)) + len(chunk.values),
         named=False,
     )

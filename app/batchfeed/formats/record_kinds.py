@@ -5,23 +5,13 @@ from collections.abc import Generator
 from itertools import accumulate
 
 from batchfeed.formats.chunks import START, Chunk, Position, extended
-from batchfeed.formats.streams import BLOCK_BYTES, Source, Stream, damage, open_stream, oversized
+from batchfeed.formats.streams import BLOCK_BYTES, Stream, damage, oversized
 from batchfeed.formats.tfrecord import tfrecord_chunks
 from batchfeed.schema.reader import Compression, ReaderSpec
 
 Chunks = Generator[Chunk, None, None]
 
 _MAX_CHUNK_RECORDS = 2**16
-
-
-def read_chunks(
-    spec: ReaderSpec, source: Source, start: Position = START, *, name: str | None = None, skip_damaged: bool = False
-) -> Chunks:
-    if spec.kind == "identity":
-        yield from _identity(str(source) if name is None else name, start)
-        return
-    with open_stream(source, compression_of(spec), name=name) as stream:
-        yield from chunks_of(spec, stream, start, skip_damaged)
 
 
 def compression_of(spec: ReaderSpec) -> Compression | None:
@@ -31,7 +21,8 @@ def compression_of(spec: ReaderSpec) -> Compression | None:
 
 def chunks_of(spec: ReaderSpec, stream: Stream, start: Position = START, skip_damaged: bool = False) -> Chunks:
     if spec.kind == "identity":
-        yield from _identity(stream.name, start)
+        if not start.index:
+            yield Chunk([os.fsencode(stream.name)], [0, 0], 0)
     elif spec.kind == "whole_file":
         if not start.index:
             yield _whole_file(stream, spec.max_record_bytes)
@@ -53,11 +44,6 @@ def key_of(spec: ReaderSpec, name: str, chunk: Chunk, index: int) -> str:
     if spec.kind in ("identity", "whole_file"):
         return name
     return f"{name}:{chunk.first + index + (spec.kind == 'text_line')}"
-
-
-def _identity(name: str, start: Position) -> Chunks:
-    if not start.index:
-        yield Chunk([os.fsencode(name)], [0, 0], 0)
 
 
 def _whole_file(stream: Stream, limit: int) -> Chunk:

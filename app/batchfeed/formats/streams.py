@@ -4,6 +4,7 @@ import io
 import os
 import stat
 import zlib
+from collections.abc import Callable
 from typing import IO, Any
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, NotFound, PermissionDenied, TooLarge
@@ -12,6 +13,7 @@ from batchfeed.schema.base import brief, printable
 from batchfeed.schema.reader import Compression
 
 Source = str | os.PathLike[str] | IO[bytes]
+Opener = Callable[[str], IO[bytes]]
 
 BLOCK_BYTES = 2**20
 WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}

@@ -1,16 +1,13 @@
 """An enqueue's body that is a TFRecord file of Examples."""
 
 import io
-from collections.abc import Sequence
-
-import numpy as np
 
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.formats.example_records import ExampleDecoder, renumbered
 from batchfeed.formats.streams import open_stream
 from batchfeed.formats.tfrecord import tfrecord_chunks
-from batchfeed.records.records import SIZE_BYTES, Column, Records
-from batchfeed.records.rows import Bytes, Rows
+from batchfeed.records.records import SIZE_BYTES, Records, joined
+from batchfeed.records.rows import Bytes
 from batchfeed.schema.limits import Limits
 from batchfeed.schema.queue import QueueSpec
 
@@ -41,23 +38,9 @@ def read_tfrecord_body(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
                 raise renumbered(error, chunk.first + error.details["record"]) from None
             nbytes += parts[-1].nbytes
             _check_growth(max(nbytes, chunk.end.offset), body, room)
-    return _joined(parts or [decoder.decode([])])
+    return joined(parts or [decoder.decode([])])
 
 
 def _check_growth(nbytes: int, body: Bytes, room: int) -> None:
     if nbytes > room:
         raise TooLarge(f"the body's {len(body)} bytes unpack to over {room}; send it in parts")
-
-
-def _joined(parts: Sequence[Records]) -> Records:
-    if len(parts) == 1:
-        return parts[0]
-    return Records([_joined_column(columns) for columns in zip(*(part.columns for part in parts), strict=True)])
-
-
-def _joined_column(columns: Sequence[Column]) -> Column:
-    parts = (
-        Rows(np.concatenate([rows.sizes for rows in pieces]), np.concatenate([rows.packed() for rows in pieces]))
-        for pieces in zip(*(column.parts for column in columns), strict=True)
-    )
-    return Column(columns[0].form, np.concatenate([column.lengths for column in columns]), *parts)

@@ -24,8 +24,9 @@ from batchfeed.records.rows import Ints, Rows
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import MAX_RANK, VARIABLE
+from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS
 
-_NON_FINITE = frozenset({"nan", "inf", "-inf"})
+_NON_FINITE = frozenset(NON_FINITE_SPELLINGS)
 
 
 class ValueCells:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple, Self
 
 from batchfeed.errors import DataLoss
-from batchfeed.formats.files import Opener
+from batchfeed.formats.streams import Opener
 from batchfeed.schema.base import printable
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from batchfeed.errors import DataLoss, TooLarge
 from batchfeed.formats.data_file import Fault
-from batchfeed.formats.files import Opener, open_file, records_in
+from batchfeed.formats.files import open_file, records_in
+from batchfeed.formats.streams import Opener
 from batchfeed.ingest.file_sets import FileChanged, Stamp, check_unchanged
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec

@@ -19,7 +19,8 @@ from batchfeed.errors import (
     Unavailable,
 )
 from batchfeed.formats.chunks import Position
-from batchfeed.ingest.reader_cursor import Cursor, Opener
+from batchfeed.formats.streams import Opener
+from batchfeed.ingest.reader_cursor import Cursor
 from batchfeed.ingest.reader_ledger import Ledger, Standing
 from batchfeed.protocol import QueueBackend, Wait, fresh_id
 from batchfeed.schema.dtypes import encode_string, json_value

@@ -11,11 +11,9 @@ from typing import IO, NamedTuple
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.chunks import Chunk, Position
 from batchfeed.formats.record_kinds import Chunks, chunks_of, compression_of, key_of
-from batchfeed.formats.streams import BLOCK_BYTES, open_stream
+from batchfeed.formats.streams import BLOCK_BYTES, Opener, open_stream
 from batchfeed.schema.reader import ReaderSpec
 from batchfeed.wire.readings import Reading
-
-Opener = Callable[[str], IO[bytes]]
 
 
 class Span(NamedTuple):

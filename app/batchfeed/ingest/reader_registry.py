@@ -4,8 +4,8 @@ import time
 from contextlib import suppress
 
 from batchfeed.errors import DataLoss, NotFound, SpecMismatch
+from batchfeed.formats.streams import Opener
 from batchfeed.ingest.reader import ReaderService
-from batchfeed.ingest.reader_cursor import Opener
 from batchfeed.ingest.reader_ledger import KIND, Ledger, Standing
 from batchfeed.protocol import fresh_id
 from batchfeed.schema.limits import Limits

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from batchfeed.errors import BatchfeedError, OffsetGap, QueueClosed, ResourceExhausted, Stalled, Unavailable
-from batchfeed.formats.files import Opener
+from batchfeed.formats.streams import Opener
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.reading import Reading
 from batchfeed.ingest.source_ledger import Ledger, Saved

@@ -18,7 +18,7 @@ DType = Literal[
 Array = NDArray[Any]
 
 STRING_DTYPES = ("string", "text")
-_NON_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+NON_FINITE_SPELLINGS = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 _LARGEST_EXACT_FLOAT = 2**53 - 1
 
 
@@ -105,8 +105,8 @@ def _number(value: Any, target: np.dtype[Any]) -> float:
         if target.kind == "b":
             return value
     elif is_float(target):
-        if isinstance(value, str) and value in _NON_FINITE:
-            return _NON_FINITE[value]
+        if isinstance(value, str) and value in NON_FINITE_SPELLINGS:
+            return NON_FINITE_SPELLINGS[value]
         if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024):
             return float(value)
     elif isinstance(value, float):

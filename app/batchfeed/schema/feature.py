@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -171,7 +171,7 @@ class FixedLenSequenceFeature(Spec):
 
 
 Feature = VarLenFeature | FixedLenFeature | FixedLenSequenceFeature
-_KINDS = ("VarLenFeature", "FixedLenFeature", "FixedLenSequenceFeature")
+_KINDS = tuple(kind.__name__ for kind in get_args(Feature))
 
 
 def _with_kind(feature: Any) -> Any:

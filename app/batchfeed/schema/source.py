@@ -135,7 +135,7 @@ class Progress(Document):
 
     records: int = Field(default=0, description="Records that are in the queue, or have been.")
     epoch: int = Field(default=0, description="Epochs completed.")
-    files_read: int = Field(default=0, description="Files read to their end.")
+    files_read: int = Field(default=0, description="Files that are done with, `skipped_files` included.")
     bytes_read: int = Field(default=0, description="Of the files as they are stored.")
     current_files: list[str] = Field(default=[], description="The files that are being read.")
     skipped: int = Field(default=0, description="Records left out by `on_error: skip`.")
