@@ -234,3 +234,9 @@ def test_features_are_chosen_as_columns_are(read):
     assert read(content, columns=["a:b", "label"]).records == [{"a_b": 1, "Label": 2}]
     assert "no column 'typo', only 'Label', 'a:b', 'y'" in str(read(content, columns=["typo"]).error)
     assert "cannot be renamed" in str(read(content, columns={"x": "y"}).error)
+
+
+def test_a_feature_of_two_types_is_named(read):
+    content = tfrecord([bf.make_example({"y": y}) for y in [1, 0.5] * 30])
+    assert "feature 'y': it holds float32, but held int64 before" in str(read(content).error)
+    assert read(content, features={"y": bf.FixedLenFeature([], "float32")}, on_error="skip").column("y") == [0.5] * 30

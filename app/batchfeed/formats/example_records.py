@@ -1,6 +1,7 @@
 """Examples as the records of a queue."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -159,6 +160,11 @@ def renumbered(error: InvalidArgument, record: int) -> InvalidArgument:
     """The same refusal, for a caller who counts its records from elsewhere."""
     cause = str(error).removeprefix(f"record {error.details['record']}")
     return InvalidArgument(f"record {record}{cause}", **error.details | {"record": record})
+
+
+def without_record(error: InvalidArgument) -> str:
+    """A refusal's words, for a caller who says where the record is in another way."""
+    return re.sub(r"^record \d+[,:] ", "", str(error))
 
 
 def _implied_feature(form: Form) -> Feature:

@@ -9,7 +9,7 @@ from batchfeed.extras import need
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv_layout import looks_delimited
 from batchfeed.formats.data_file import DataFile, Fault, place_in
-from batchfeed.formats.example_records import ExampleDecoder
+from batchfeed.formats.example_records import ExampleDecoder, without_record
 from batchfeed.formats.frames import looks_like_tfrecord
 from batchfeed.formats.json_tables import json_tables
 from batchfeed.formats.line_tables import raw_table, text_tables
@@ -168,7 +168,7 @@ def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | No
             yield records
             continue
         first = min(faults)
-        cause = re.sub(r"^record \d+[,:] ", "", str(faults[first]))
+        cause = without_record(faults[first])
         if "feature" in faults[first].details:
             cause += "; pass --features for a new queue, or --on-error skip to leave such records out"
         yield records.slice(0, first)

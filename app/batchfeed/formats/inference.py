@@ -1,7 +1,7 @@
 """The components that fit a sample of some files."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
 from batchfeed.formats.data_file import DataFile, Fault, Place
 from batchfeed.formats.example_inference import infer_features
+from batchfeed.formats.example_records import without_record
 from batchfeed.formats.files import check_example_options, chunks_in, format_of, holds_examples, tables_in
 from batchfeed.formats.table_records import check_settings, find_name, match_columns, setting_for
 from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, Finding, Table
@@ -118,17 +119,16 @@ class Sample:
         assert self._file is not None
         examples = self._examples[:: len(self._examples) // _MAX_EXAMPLES + 1]
         found: tuple[dict[str, Any], dict[str, Any]] = {}, {}
-        causes: list[str] = []
-        while len(causes) < _MAX_ODD_EXAMPLES:
+        faults: list[InvalidArgument] = []
+        while len(faults) < _MAX_ODD_EXAMPLES:
             try:
                 found = infer_features(examples)
                 break
             except InvalidArgument as error:  # Loading will report it, with its place.
-                causes.append(f" ({str(error).partition(': ')[2]})")
+                faults.append(error)
                 del examples[error.details["record"]]
         if not any(found):
-            why = "".join(causes[:1])
-            raise self._file.refusal(f"it holds no Examples with features{why}; --reader tfrecord takes raw records")
+            raise self._file.refusal(_why_no_features(faults))
         if not self._options.columns:
             return found
         chosen = match_columns(self._file, [*found[0], *found[1]]).values()
@@ -199,6 +199,14 @@ class Sample:
         if 2 * total >= strays:
             stray.file.note(f"column {brief(name)} is text, since {brief(stray.value)} is no number")
         return "text"
+
+
+def _why_no_features(faults: Sequence[InvalidArgument]) -> str:
+    if blamed := [fault for fault in faults if "feature" in fault.details]:
+        advice = "pass --features, and --on-error skip to leave out the records that do not fit them"
+        return f"{without_record(blamed[0])}; {advice}"
+    why = f" ({without_record(faults[0])})" if faults else ""
+    return f"it holds no Examples with features{why}; --reader tfrecord takes raw records"
 
 
 def _widest(dtypes: Iterable[str], non_finite: bool, fill: Any) -> str:
