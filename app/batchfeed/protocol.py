@@ -1,9 +1,11 @@
 """The backend: what the service offers, and what HTTP carries. The client is written against this alone."""
 
+import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, count
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -25,10 +27,21 @@ MAX_TIMEOUT = 300.0
 AUTOMATIC_PREFIX = "auto."
 
 _COUNTS = ":counts"
+_key_numbers = count()
 
 
 def fresh_id(prefix: str = "") -> str:
     return prefix + secrets.token_hex(8)
+
+
+def waiter_key() -> str:
+    """Unique, but no secret. Asking the system for each would hand a trainer's GIL over in the middle of a request."""
+    return f"{_key_stem(os.getpid())}.{next(_key_numbers)}"
+
+
+@cache
+def _key_stem(process: int) -> str:
+    return fresh_id()
 
 
 @dataclass(frozen=True, slots=True)

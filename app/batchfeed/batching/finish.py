@@ -1,13 +1,14 @@
 """Records become a batch here, on the server for plain HTTP callers and in the client for its streams."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from batchfeed.batching.fitting import fit
 from batchfeed.batching.packing import pack, rows_in_order
 from batchfeed.batching.recipe import Recipe
-from batchfeed.batching.sizes import check_finished, check_transformed, padded_shapes
+from batchfeed.batching.sizes import check_finished, check_transformed, shape_when_padded
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, detached, offsets_of
@@ -32,34 +33,39 @@ def finish(
     limits: Limits | None = None,
 ) -> Batch:
     """Transform, fit to the limits on length, and then pad, pack or sparsify. Only a server has `limits`."""
-    if recipe.transforms:
-        records = transformed(records, recipe, constants, limits)
-    records, skipped = fit(records, recipe)
-    assert records.ids is not None
-    shapes = padded_shapes(records, recipe)
-    check_finished(records, recipe, shapes, limits)
-    layout, rows = recipe.spec.layout, max(len(records.ids), recipe.least_rows)
-    arrays: dict[str, Array | SparseTensor] = {}
-    lengths, packings = {}, {}
-    packed = _packed(records, recipe) if recipe.packed else {}
-    for column in records.columns:
-        form, name = column.form, column.form.name
-        if not form.variable_axes:
-            arrays[name] = _pad(column, (rows, *(form.shape or ())), False)
-            continue
-        table = _extended(column.lengths, rows, 0)
-        lengths[name] = published_lengths(form, table)
-        if name in packed:
-            arrays[name], packings[name] = packed[name]
-        elif layout == "padded":
-            arrays[name] = _pad(column, shapes[name], name in recipe.padded_left)
-        elif layout == "sparse":
-            dense_shape = np.array(padded_shape(form, table), np.int64)
-            arrays[name] = SparseTensor(_positions(column), detached(column.elements()), dense_shape)
-        else:
-            arrays[name] = detached(column.elements())
-    ids = _extended(records.ids, rows, FILLER_ID)
-    return Batch(recipe.forms, arrays, lengths, ids, layout, step, skipped, packings, recipe.padded_left)
+    batcher = Batcher(transformed(records, recipe, constants, limits), recipe, limits)
+    return batcher.batch(0, len(batcher.records), step)
+
+
+class Batcher:
+    """Makes batches of transformed records. What is the same for all of them is done once.
+
+    It refuses records that could not make one batch all together.
+    """
+
+    def __init__(self, records: Records, recipe: Recipe, limits: Limits | None = None) -> None:
+        self.records, self.skipped = fit(records, recipe)
+        check_finished(self.records, recipe, limits)
+        assert self.records.ids is not None
+        self._ids, self._recipe = self.records.ids, recipe
+        self._makers = [(column, _maker(column, recipe)) for column in self.records.columns]
+
+    def batch(self, start: int, stop: int, step: int | None) -> Batch:
+        recipe = self._recipe
+        rows = max(stop - start, recipe.least_rows)
+        packed = _packed(self.records.slice(start, stop), recipe) if recipe.packed else {}
+        arrays: dict[str, Array | SparseTensor] = {}
+        lengths, packings = {}, {}
+        for column, make in self._makers:
+            form = column.form
+            if form.name in packed:
+                arrays[form.name], packings[form.name] = packed[form.name]
+            else:
+                arrays[form.name] = make(start, stop, rows)
+            if form.variable_axes:
+                lengths[form.name] = published_lengths(form, _extended(column.lengths[start:stop], rows, 0))
+        ids, layout = _extended(self._ids[start:stop], rows, FILLER_ID), recipe.spec.layout
+        return Batch(recipe.forms, arrays, lengths, ids, layout, step, self.skipped, packings, recipe.padded_left)
 
 
 def finish_one(
@@ -85,18 +91,53 @@ def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]
     }
 
 
-def _pad(column: Column, shape: tuple[int, ...], left: bool) -> Array:
-    form, count = column.form, len(column.lengths)
-    if (not form.variable_axes and shape[0] == count) or column.element_total == math.prod(shape):
+def _maker(column: Column, recipe: Recipe) -> Callable[[int, int, int], Array | SparseTensor]:
+    """Gives the column's value in a batch, from the start and stop of its records and its rows with fillers."""
+    form, layout = column.form, recipe.spec.layout
+    if form.variable_axes and layout == "sparse":
+        return lambda start, stop, rows: _sparse(column.slice(start, stop), rows)
+    if form.variable_axes and layout != "padded":
+        return lambda start, stop, rows: detached(column.slice(start, stop).elements())
+    if form.is_string or form.variable_axes not in ([], [0]):
+        return lambda start, stop, rows: _pad_by_shape(column.slice(start, stop), rows, recipe)
+    return _RowPadder(column, recipe)
+
+
+class _RowPadder:
+    """For records that each are one run of bytes in their row, and can be copied with no thought of shape."""
+
+    def __init__(self, column: Column, recipe: Recipe) -> None:
+        self._column, self._recipe = column, recipe
+        self._fill, self._left = column.form.fill.tobytes(), column.form.name in recipe.padded_left
+
+    def __call__(self, start: int, stop: int, rows: int) -> Array:
+        column, form = self._column, self._column.form
+        width = form.fixed_bytes
+        if form.variable_axes:
+            shape = shape_when_padded(form, column.lengths[start:stop], rows, self._recipe)
+            width *= shape[1]
+        else:
+            shape = (rows, *(form.shape or ()))
+        values = column.values.slice(start, stop)
+        if values.nbytes == rows * width:
+            return detached(np.ndarray(shape, form.dtype, values.packed()))
+        return np.ndarray(shape, form.dtype, values.padded(rows, width, self._fill, self._left))
+
+
+def _pad_by_shape(column: Column, rows: int, recipe: Recipe) -> Array:
+    form = column.form
+    shape = shape_when_padded(form, column.lengths, rows, recipe)
+    if column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
-    if form.variable_axes == [0] and not form.is_string:
-        # Each record is then one run of bytes in its row, and can be copied with no thought of shape.
-        width = shape[1] * form.fixed_elements * form.dtype.itemsize
-        return column.values.padded(shape[0], width, form.fill.tobytes(), left).view(form.dtype).reshape(shape)
     padded = np.full(shape, form.fill, form.dtype)
     for row, array in enumerate(column.arrays()):
-        padded[row, ...][form.place_of(array.shape, shape[1:], left)] = array
+        padded[row, ...][form.place_of(array.shape, shape[1:], form.name in recipe.padded_left)] = array
     return padded
+
+
+def _sparse(column: Column, rows: int) -> SparseTensor:
+    dense_shape = np.array(padded_shape(column.form, _extended(column.lengths, rows, 0)), np.int64)
+    return SparseTensor(_positions(column), detached(column.elements()), dense_shape)
 
 
 def _positions(column: Column) -> Ints:

@@ -156,7 +156,7 @@ class Recipe:
             raise InvalidArgument(
                 f"to be packed, {name!r} must vary in its first axis alone, and have no padding option"
             )
-        position_bytes = self.forms[name].fixed_elements * self.forms[name].dtype.itemsize + PACKING_BYTES
+        position_bytes = self.forms[name].fixed_bytes + PACKING_BYTES
         if (self.spec.batch_size or 0) * (shaping.pack_to or 0) * position_bytes > _MAX_PACKED_BYTES:
             raise InvalidArgument(f"a packed batch of {name!r} would take over {_MAX_PACKED_BYTES} bytes")
         if shaping.pad_to is not None and shaping.pad_to % shaping.pad_to_multiple_of:

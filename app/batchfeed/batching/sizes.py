@@ -5,8 +5,9 @@ import math
 from batchfeed.batching.recipe import PACKING_BYTES, Recipe
 from batchfeed.errors import TooLarge
 from batchfeed.records.records import Records
-from batchfeed.records.rows import largest
+from batchfeed.records.rows import Ints, largest
 from batchfeed.schema.base import brief
+from batchfeed.schema.component import Form
 from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import transformed_bytes
 
@@ -16,26 +17,28 @@ _DEFAULT_BYTES = Limits().batch_bytes
 _INDEX_BYTES = 8
 
 
-def padded_shapes(records: Records, recipe: Recipe) -> Shapes:
+def shape_when_padded(form: Form, lengths: Ints, rows: int, recipe: Recipe) -> tuple[int, ...]:
+    """Of a batch of `rows`, fillers included, whose records have these lengths."""
+    if not len(lengths):
+        # A batch of fillers alone still gets one position, since few models can take none.
+        longest = [int(rows > 0)] * len(form.variable_axes)
+    elif len(form.variable_axes) == 1:
+        longest = [largest(lengths)]
+    else:
+        longest = lengths.max(axis=0, initial=0).tolist()
+    if form.name in recipe.shapings:
+        longest[0] = recipe.shapings[form.name].padded(longest[0])
+    return (rows, *form.shape_with(longest))
+
+
+def _padded_shapes(records: Records, recipe: Recipe) -> Shapes:
     """The shape of each variable component that is to be padded."""
-    if recipe.spec.layout != "padded":
-        return {}
-    count, shapes = len(records), {}
-    rows = max(count, recipe.least_rows)
-    for column in records.columns:
-        form = column.form
-        if form.variable_axes and form.name not in recipe.packed:
-            if not count:
-                # A batch of fillers alone still gets one position, since few models can take none.
-                longest = [int(rows > 0)] * len(form.variable_axes)
-            elif len(form.variable_axes) == 1:
-                longest = [largest(column.lengths)]
-            else:
-                longest = column.lengths.max(axis=0, initial=0).tolist()
-            if form.name in recipe.shapings:
-                longest[0] = recipe.shapings[form.name].padded(longest[0])
-            shapes[form.name] = (rows, *form.shape_with(longest))
-    return shapes
+    rows = max(len(records), recipe.least_rows)
+    return {
+        column.form.name: shape_when_padded(column.form, column.lengths, rows, recipe)
+        for column in records.columns
+        if recipe.spec.layout == "padded" and column.form.variable_axes and column.form.name not in recipe.packed
+    }
 
 
 def _positions(shape: tuple[int, ...]) -> int:
@@ -43,10 +46,9 @@ def _positions(shape: tuple[int, ...]) -> int:
     return math.prod(shape) or math.prod(size or 1 for size in shape)
 
 
-def finished_bytes(records: Records, recipe: Recipe, shapes: Shapes | None = None) -> int:
+def finished_bytes(records: Records, recipe: Recipe) -> int:
     """The size of the batch that records in their delivered forms make."""
     rows, layout = max(len(records), recipe.least_rows), recipe.spec.layout
-    shapes = padded_shapes(records, recipe) if shapes is None else shapes
     total = rows * _INDEX_BYTES
     for column in records.columns:
         form = column.form
@@ -57,7 +59,7 @@ def finished_bytes(records: Records, recipe: Recipe, shapes: Shapes | None = Non
             positions = (recipe.spec.batch_size or 0) * recipe.packed[form.name]
             total += positions * (form.fixed_elements * width + PACKING_BYTES)
         elif layout == "padded":
-            total += _positions(shapes[form.name]) * width
+            total += _positions(shape_when_padded(form, column.lengths, rows, recipe)) * width
         else:
             indices = 1 + len(form.shape or ()) if layout == "sparse" else 0
             total += column.element_total * (width + indices * _INDEX_BYTES)
@@ -65,9 +67,9 @@ def finished_bytes(records: Records, recipe: Recipe, shapes: Shapes | None = Non
     return total
 
 
-def check_finished(records: Records, recipe: Recipe, shapes: Shapes, limits: Limits | None) -> None:
-    if _is_over(size := finished_bytes(records, recipe, shapes), records, limits):
-        if not shapes:
+def check_finished(records: Records, recipe: Recipe, limits: Limits | None) -> None:
+    if _is_over(size := finished_bytes(records, recipe), records, limits):
+        if not (shapes := _padded_shapes(records, recipe)):
             raise _refusal(records, f"take {size} bytes", "", limits)
         name = max(shapes, key=lambda name: _positions(shapes[name]))
         what = f"be padded to {list(shapes[name])} in {name!r} and take {size} bytes"

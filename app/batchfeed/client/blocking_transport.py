@@ -4,7 +4,6 @@ No library reads an answer straight into the array that batches are cut from, an
 """
 
 import os
-import selectors
 import time
 import weakref
 from collections import deque
@@ -15,7 +14,6 @@ from batchfeed.client.runtime import interruptible
 from batchfeed.client.transport import REUSE_SECONDS, Address, Request, Response, unreachable
 
 Idle = deque[tuple[Connection, int, float]]
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class BlockingTransport:
@@ -53,16 +51,10 @@ class BlockingTransport:
             while True:
                 connection, owner, since = self._idle.pop()
                 # After a fork the connection is the parent's; closing only drops this process's copy.
-                if owner == os.getpid() and time.monotonic() - since < REUSE_SECONDS and not _was_closed(connection):
+                if owner == os.getpid() and time.monotonic() - since < REUSE_SECONDS and connection.is_open:
                     return connection
                 connection.socket.close()
         return None
-
-
-def _was_closed(idle: Connection) -> bool:
-    with _Selector() as selector:
-        selector.register(idle.socket, selectors.EVENT_READ)
-        return bool(selector.select(0))
 
 
 def _close_all(idle: Idle) -> None:

@@ -4,6 +4,7 @@ A socket with a timeout gives the GIL up and takes it back for every piece, and 
 costs milliseconds. So where the system can, it does the waiting, and moves a whole body at once.
 """
 
+import selectors
 import socket
 import ssl
 import struct
@@ -20,6 +21,8 @@ from batchfeed.records.rows import Bytes
 _HEAD_BYTES = 16 * 1024
 _LONGEST_HEAD = 2**20
 _PIECES_AT_ONCE = 512  # Within every system's limit.
+_ESTABLISHED = b"\x01"  # The first byte of Linux's TCP_INFO.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _Surplus(Exception):
@@ -73,11 +76,22 @@ class Connection:
         if tls is not None:
             self.socket = tls.wrap_socket(self.socket, server_hostname=address.host)
         self._is_direct = tls is None and sys.platform == "linux" and sys.maxsize > 2**32
+        self._timeout: float | None = None
         self.is_reusable = False
+
+    @property
+    def is_open(self) -> bool:
+        """Of an idle connection."""
+        if self._is_direct:  # Unlike a poll, this keeps the GIL.
+            return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == _ESTABLISHED
+        with _Selector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return not selector.select(0)
 
     def exchange(self, request: Request) -> Response:
         self.is_reusable = False
-        self._set_timeout(request.read_timeout)
+        if request.read_timeout != self._timeout:
+            self._set_timeout(request.read_timeout)
         lines = [
             f"{request.method} {self._address.prefix}{request.target} HTTP/1.1",
             f"Host: {self._address.authority}",
@@ -92,6 +106,7 @@ class Connection:
             raise TimeoutError("timed out") from None
 
     def _set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
         if not self._is_direct:
             self.socket.settimeout(seconds)
             return

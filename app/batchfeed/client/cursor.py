@@ -5,7 +5,6 @@ from itertools import repeat
 
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import Fetch, Seat, Steps
-from batchfeed.records.records import Records
 
 # Left to itself, a cursor holds what the trainer uses in this time, so that a slow trainer hoards nothing.
 PREFETCH_SECONDS = 0.1
@@ -44,11 +43,10 @@ class Cursor:
         self._handed_at = now
         self.step += 1
 
-    def upcoming(self) -> tuple[int, Records] | None:
-        """The next step; else the failure that came after the last one, once; else None."""
+    def upcoming(self) -> tuple[Steps, tuple[int, int]] | None:
+        """The next step's fetch, number and start; else the failure that came after the last one, once; else None."""
         if self._ready:
-            steps, (step, start) = self._ready[0]
-            return step, steps.records_of(step, start)
+            return self._ready[0]
         if self.failure is not None:
             failure, self.failure, self.asked_at, self._held_off = self.failure, None, None, True
             raise failure
@@ -73,7 +71,8 @@ class Cursor:
     def wants_fetch(self) -> bool:
         if self.failure is not None:
             return False
-        return self.is_starved or (not self._held_off and 0 < self._depth >= 2 * len(self._ready))
+        # With a third of the depth free. A full answer can fill half, and the next fetch should follow it at once.
+        return self.is_starved or (not self._held_off and 0 < 2 * self._depth >= 3 * len(self._ready))
 
     def next_fetch(self) -> Fetch:
         self.ack_sent = self.ack_due

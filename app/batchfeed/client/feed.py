@@ -59,7 +59,7 @@ class Feed:
             cursor.ask(time.monotonic())
             self._ack_owed.notify()
             try:
-                while (step := cursor.upcoming()) is None:
+                while (upcoming := cursor.upcoming()) is None:
                     if self._stopped:
                         return None
                     self._fetch_wanted.notify()
@@ -68,7 +68,7 @@ class Feed:
                 cursor.asked_at = None
         # The step counts as handed out last of all, so that Ctrl-C while it is being padded does not skip it.
         try:
-            batch = self._finisher.batch(step[1], step[0])
+            batch = self._finisher.step(upcoming[0], *upcoming[1])
         except BatchfeedError:
             self._hand_out()
             raise

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from batchfeed.batching.finish import finish, finish_one, transformed
+from batchfeed.batching.finish import Batcher, finish, finish_one, transformed
 from batchfeed.batching.recipe import Recipe
 from batchfeed.client.link import Link
 from batchfeed.errors import InvalidArgument, SpecMismatch, TooLarge
@@ -60,6 +60,7 @@ class Finisher:
             raise InvalidArgument(f"transform_on is 'client' or 'server', not {brief(side)}")
         self._link = link
         self._recipe = recipe
+        self._latest: tuple[Steps | None, Batcher | None] = None, None
         self._custom = recipe.transforms and has_custom(link.backend.forms, recipe.training)
         if self._custom and side == "server":
             raise InvalidArgument("a custom step runs only in the client, so transform_on cannot be 'server'")
@@ -104,6 +105,25 @@ class Finisher:
     @property
     def _constants(self) -> Constants:
         return Constants(self._link.backend.identity.draw_key, self._link.statistics)
+
+    def step(self, steps: Steps, step: int, start: int) -> Batch:
+        """One step of a fetch, whose records begin at `start`."""
+        if steps is not self._latest[0]:
+            self._latest = steps, self._batcher(steps)
+        batcher, place = self._latest[1], step - steps.first
+        if place == len(steps.counts) - 1:
+            self._latest = None, None
+        if batcher is None:
+            return self.batch(steps.records_of(step, start), step)
+        return batcher.batch(start, start + steps.counts[place], step)
+
+    def _batcher(self, steps: Steps) -> Batcher | None:
+        """None if each step must be taken alone: to be transformed, or to meet its own error."""
+        if not self._recipe.transforms:
+            with suppress(TooLarge):
+                if not len((batcher := Batcher(steps.records, self._recipe)).skipped):
+                    return batcher
+        return None
 
     def batch(self, records: Records, step: int | None = None) -> Batch:
         return finish(records, self._recipe, step, self._constants if self._recipe.transforms else None)

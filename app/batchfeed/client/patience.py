@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from batchfeed.client.runtime import Runtime
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
-from batchfeed.protocol import Wait, fresh_id
+from batchfeed.protocol import Wait, waiter_key
 from batchfeed.schema.base import brief, plain_number
 
 _log = logging.getLogger("batchfeed")
@@ -91,7 +91,7 @@ class LongWait:
 
     def __init__(self, queue: str, lease: float | None = None) -> None:
         self._queue = queue
-        self._waiter = fresh_id()
+        self._waiter = waiter_key()
         self._polls = 0
         self._seconds = min(POLL_SECONDS, (lease or math.inf) / _POLLS_IN_A_LEASE)
         # No heartbeat is sent during a lazy poll, so its answer has to arrive within the lease.

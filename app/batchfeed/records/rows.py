@@ -41,8 +41,9 @@ def repeated(number: int, count: int) -> Ints:
 
 
 def largest(numbers: Ints) -> int:
-    """Of at least one. For a batch's worth, this takes a quarter of the time of `max`."""
-    return numbers.item(numbers.argmax())
+    """Of at least one. For a batch's worth, Python is faster than NumPy."""
+    most: int = max(numbers.ravel().tolist()) if numbers.size <= 128 else numbers.item(numbers.argmax())
+    return most
 
 
 class Rows:
@@ -88,6 +89,8 @@ class Rows:
         return self.nbytes >= LARGE_ROW * len(self.sizes)
 
     def slice(self, start: int, stop: int) -> "Rows":
+        if start == 0 and stop == len(self.sizes):
+            return self
         if isinstance(self._data, list):
             return Rows(self.sizes[start:stop], self._data[start:stop], self._are_own)
         offset = self.offsets.item

@@ -147,6 +147,7 @@ class Form:
         axes = (VARIABLE,) * MAX_RANK if self.shape is None else self.shape
         self.variable_axes = [axis for axis, size in enumerate(axes) if size == VARIABLE]
         self.fixed_elements = abs(math.prod(axes))
+        self.fixed_bytes = self.fixed_elements * self.dtype.itemsize
         self.fill = self._fill(component)
         self.pipeline = _pipeline_of(component)
         self._delivered = [Form(component.delivered(training)) for training in (False, True)] if self.pipeline else []

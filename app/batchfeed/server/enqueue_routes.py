@@ -8,7 +8,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.protocol import Wait, fresh_id
+from batchfeed.protocol import Wait, waiter_key
 from batchfeed.records.records import Records, check_largest
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.limits import Limits
@@ -46,7 +46,7 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
     # A body of unknown length reserves all that it may have, so it has a lower limit.
     limit = "chunked_body_bytes" if limits.chunked_body_bytes < limits.body_bytes else "body_bytes"
     allowance: BodyAllowance = request.app.state.allowance
-    began, waiter = time.monotonic(), query.waiter or fresh_id()
+    began, waiter = time.monotonic(), query.waiter or waiter_key()
     async with (
         queue.expect_enqueue(waiter, query.keep_place),
         allowance.reserve(queue.identity.incarnation, getattr(limits, limit) if size is None else size, query.timeout),

@@ -13,7 +13,7 @@ from batchfeed.errors import (
     ResourceExhausted,
     Unavailable,
 )
-from batchfeed.protocol import Origin, Wait, fresh_id
+from batchfeed.protocol import Origin, Wait, waiter_key
 from batchfeed.records.records import Records
 from batchfeed.schema.status import Enqueued, ProducerInfo
 from batchfeed.service.calls import MAX_ERROR_LENGTH, QueueCalls
@@ -48,7 +48,7 @@ class Intake(QueueCalls):
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         offer = Offer(len(records), origin.producer if origin else None)
-        waiter = wait.waiter or fresh_id()
+        waiter = wait.waiter or waiter_key()
         try:
             async with self._call(settle=False), self._present(waiter) as in_time:
                 check_records(records)

@@ -68,7 +68,7 @@ class _Boxed:
 def _strips_for(form: Form) -> list[_Inline | _Boxed]:
     if form.is_string:
         return [_Boxed(), _Boxed()]
-    width = form.fixed_elements * form.dtype.itemsize
+    width = form.fixed_bytes
     return [_Inline(width) if not form.variable_axes and width <= _INLINE_BYTES else _Boxed()]
 
 
