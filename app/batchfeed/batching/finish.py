@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -100,28 +101,20 @@ def _maker(column: Column, recipe: Recipe) -> Callable[[int, int, int], Array | 
         return lambda start, stop, rows: detached(column.slice(start, stop).elements())
     if form.is_string or form.variable_axes not in ([], [0]):
         return lambda start, stop, rows: _pad_by_shape(column.slice(start, stop), rows, recipe)
-    return _RowPadder(column, recipe)
+    if form.variable_axes or recipe.least_rows or not column.values.is_packed:
+        return partial(_pad_by_row, column, recipe)
+    stacked = column.elements().reshape(len(column.lengths), *form.shape_with(()))
+    return lambda start, stop, rows: detached(stacked[start:stop])
 
 
-class _RowPadder:
+def _pad_by_row(column: Column, recipe: Recipe, start: int, stop: int, rows: int) -> Array:
     """For records that each are one run of bytes in their row, and can be copied with no thought of shape."""
-
-    def __init__(self, column: Column, recipe: Recipe) -> None:
-        self._column, self._recipe = column, recipe
-        self._fill, self._left = column.form.fill.tobytes(), column.form.name in recipe.padded_left
-
-    def __call__(self, start: int, stop: int, rows: int) -> Array:
-        column, form = self._column, self._column.form
-        width = form.fixed_bytes
-        if form.variable_axes:
-            shape = shape_when_padded(form, column.lengths[start:stop], rows, self._recipe)
-            width *= shape[1]
-        else:
-            shape = (rows, *(form.shape or ()))
-        values = column.values.slice(start, stop)
-        if values.nbytes == rows * width:
-            return detached(np.ndarray(shape, form.dtype, values.packed()))
-        return np.ndarray(shape, form.dtype, values.padded(rows, width, self._fill, self._left))
+    form, values = column.form, column.values.slice(start, stop)
+    shape = shape_when_padded(form, column.lengths[start:stop], rows, recipe)
+    width = form.fixed_bytes * (shape[1] if form.variable_axes else 1)
+    if values.nbytes == rows * width:
+        return detached(np.ndarray(shape, form.dtype, values.packed()))
+    return np.ndarray(shape, form.dtype, values.padded(rows, width, form.fill_bytes, form.name in recipe.padded_left))
 
 
 def _pad_by_shape(column: Column, rows: int, recipe: Recipe) -> Array:

@@ -19,7 +19,7 @@ _INDEX_BYTES = 8
 
 def shape_when_padded(form: Form, lengths: Ints, rows: int, recipe: Recipe) -> tuple[int, ...]:
     """Of a batch of `rows`, fillers included, whose records have these lengths."""
-    if not len(lengths):
+    if not lengths.size:
         # A batch of fillers alone still gets one position, since few models can take none.
         longest = [int(rows > 0)] * len(form.variable_axes)
     elif len(form.variable_axes) == 1:

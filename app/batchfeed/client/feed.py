@@ -46,7 +46,7 @@ class Feed:
         self._lock = link.runtime.lock()
         self._arrived, self._fetch_wanted, self._ack_owed = (link.runtime.condition(self._lock) for _ in range(3))
         self._warned = False
-        self._stopped = False
+        self._stopped = self._is_fetching = False
         cursor.drop_prefetched()
         with self._lock:
             cursor.ask(time.monotonic())
@@ -78,7 +78,7 @@ class Feed:
     def _hand_out(self) -> None:
         with self._lock:
             self._cursor.hand_out(time.monotonic())
-            if self._cursor.wants_fetch:
+            if not self._is_fetching and self._cursor.wants_fetch:
                 self._fetch_wanted.notify()
 
     def confirm(self, before: int) -> None:
@@ -100,7 +100,9 @@ class Feed:
         while True:
             with self._lock:
                 while not self._cursor.wants_fetch:
+                    self._is_fetching = False
                     await self._fetch_wanted.wait()
+                self._is_fetching = True
             await self._fetch_next()
             with self._lock:
                 self._arrived.notify()

@@ -16,6 +16,8 @@ Buffer = Any  # Anything flat with the buffer protocol. NumPy's stubs declare th
 
 # From this size up, a row costs more to copy than to handle alone.
 LARGE_ROW = 32 * 1024
+# A join passes over its rows three times, and stored rows lie all over memory.
+_ROWS_IN_CACHE = 256
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
@@ -158,4 +160,6 @@ class Rows:
         """The packed bytes, in the pieces that are cheapest to send."""
         if not isinstance(self._data, list):
             return [self._data]
-        return self._data if self.are_large else [b"".join(self._data)]
+        if self.are_large:
+            return self._data
+        return [b"".join(self._data[at : at + _ROWS_IN_CACHE]) for at in range(0, len(self._data), _ROWS_IN_CACHE)]

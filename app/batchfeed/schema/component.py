@@ -149,6 +149,7 @@ class Form:
         self.fixed_elements = abs(math.prod(axes))
         self.fixed_bytes = self.fixed_elements * self.dtype.itemsize
         self.fill = self._fill(component)
+        self.fill_bytes = b"" if self.is_string else self.fill.tobytes()
         self.pipeline = _pipeline_of(component)
         self._delivered = [Form(component.delivered(training)) for training in (False, True)] if self.pipeline else []
 

@@ -16,6 +16,7 @@ _INLINE_BYTES = 32
 _SMALLEST_WORTH_COMPACTING = 4096
 # Growing and compacting hold up every caller, so neither touches more slots than this at once.
 _SLOTS_AT_ONCE = 2**16
+_NOTHING = np.array([None])
 
 
 class _Inline:
@@ -53,13 +54,13 @@ class _Boxed:
 
     def get(self, slots: Ints) -> Rows:
         sizes, values = self.arrays
-        return Rows(sizes[slots], values[slots].tolist())
+        return Rows(sizes[slots], values.take(slots).tolist())
 
     def free(self, slots: Ints) -> None:
-        self.arrays[1][slots] = None
+        self.arrays[1].put(slots, _NOTHING)
 
     def weigh(self, slots: Ints) -> int:
-        return int(self.sizes(slots).sum())
+        return int(np.add.reduce(self.sizes(slots)))
 
     def sizes(self, slots: Ints) -> Ints:
         return self.arrays[0][slots]
