@@ -21,7 +21,6 @@ from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.sources import Sources
 from batchfeed.schema.limits import Limits
 from batchfeed.server.access import Gate
-from batchfeed.server.allocator import keep_freed_memory
 from batchfeed.server.allowance import SMALLEST_ALLOWANCE, BodyAllowance
 from batchfeed.server.app import create_app
 from batchfeed.server.connections import GuardedConnection
@@ -30,6 +29,7 @@ from batchfeed.server.origins import OriginGuard
 from batchfeed.server.tokens import Tokens
 from batchfeed.server.workers import Workers
 from batchfeed.service.registry import Service
+from batchfeed.stores.allocator import keep_freed_memory
 from batchfeed.stores.base import Stores
 from batchfeed.stores.budget import MemoryBudget, available_memory
 from batchfeed.stores.folder import FolderStores

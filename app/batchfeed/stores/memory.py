@@ -141,6 +141,7 @@ class MemoryStore:
 
     async def destroy(self) -> None:
         self.on_destroy()
+        self._state.slab.clear()
         self._adopt(QueueState(self.identity.spec))
 
     async def producer(self, producer: str) -> ProducerInfo:

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import Ints, Rows, repeated
 from batchfeed.schema.component import Form
+from batchfeed.stores.allocator import release_gradually
 
 # Up to this width a value is smaller than the object that would otherwise hold it.
 _INLINE_BYTES = 32
 _SMALLEST_WORTH_COMPACTING = 4096
 # Growing and compacting hold up every caller, so neither touches more slots than this at once.
-_SLOTS_AT_ONCE = 2**16
+_SLOTS_AT_ONCE = 2**14
+_SMALL_OBJECT_BYTES = 480
 _NOTHING = np.array([None])
 
 
@@ -35,6 +37,9 @@ class _Inline:
     def free(self, slots: Ints) -> None:
         pass
 
+    def keep_only(self, slots: Ints) -> None:
+        self.arrays = [self.arrays[0][slots]]
+
     def weigh(self, slots: Ints) -> int:
         return len(slots) * self._width
 
@@ -43,7 +48,7 @@ class _Inline:
 
 
 class _Boxed:
-    """Any other values, each in `bytes` of its own, so that it is freed the moment it leaves."""
+    """Any other values, each in a buffer of its own, so that it is freed the moment it leaves."""
 
     def __init__(self) -> None:
         self.arrays: list[NDArray[Any]] = [np.zeros(0, np.int64), np.zeros(0, object)]
@@ -59,6 +64,12 @@ class _Boxed:
     def free(self, slots: Ints) -> None:
         self.arrays[1].put(slots, _NOTHING)
 
+    def keep_only(self, slots: Ints) -> None:
+        """Small values move too: Python frees their memory by the megabyte, and a few survivors would keep it all."""
+        self.arrays = sizes, values = [each[slots] for each in self.arrays]
+        small = np.flatnonzero(sizes <= _SMALL_OBJECT_BYTES)
+        values[small] = np.fromiter([bytes(memoryview(value)) for value in values[small].tolist()], object, len(small))
+
     def weigh(self, slots: Ints) -> int:
         return int(np.add.reduce(self.sizes(slots)))
 
@@ -73,21 +84,31 @@ def _strips_for(form: Form) -> list[_Inline | _Boxed]:
     return [_Inline(width) if not form.variable_axes and width <= _INLINE_BYTES else _Boxed()]
 
 
+def _kept_axes(form: Form) -> int:
+    """How many lengths are kept for a record. Where its size tells its one length, none is."""
+    return 0 if len(form.variable_axes) == 1 and not form.is_string else len(form.variable_axes)
+
+
+def _length_table(form: Form, kept: Ints, slots: Ints, sizes: Ints) -> Ints:
+    if kept.shape[1]:
+        return kept.take(slots, axis=0)
+    return (sizes // form.fixed_bytes)[:, None] if form.variable_axes else np.empty((len(slots), 0), np.int64)
+
+
 def bookkeeping_bytes(forms: Sequence[Form]) -> int:
     """About how much memory a record takes beyond its data: id, order, lengths, and a header for each box."""
     boxes = sum(isinstance(strip, _Boxed) for form in forms for strip in _strips_for(form))
-    return 24 + 8 * sum(len(form.variable_axes) for form in forms) + 60 * boxes
+    return 24 + 8 * sum(map(_kept_axes, forms)) + 60 * boxes
 
 
 class Slab:
     def __init__(self, forms: Sequence[Form]) -> None:
         self.forms = forms
         self.ids: Ints = np.zeros(0, np.int64)
-        self._lengths = [np.zeros((0, len(form.variable_axes)), np.int64) for form in forms]
+        self._lengths = [np.zeros((0, _kept_axes(form)), np.int64) for form in forms]
         self._columns = [_strips_for(form) for form in forms]
         self._strips = [strip for strips in self._columns for strip in strips]
         self._free = array("q")
-        self._discarded: list[NDArray[Any]] = []
         self.nbytes = 0
 
     def __len__(self) -> int:
@@ -101,17 +122,18 @@ class Slab:
         slots = self._allocate(len(records))
         self.ids[slots] = ids
         for column, lengths, strips in zip(records.columns, self._lengths, self._columns, strict=True):
-            lengths[slots] = column.lengths
+            if lengths.shape[1]:
+                lengths[slots] = column.lengths
             for strip, rows in zip(strips, column.parts, strict=True):
                 strip.put(slots, rows)
         self.nbytes += records.nbytes
         return slots
 
     def get(self, slots: Ints) -> Records:
-        columns = [
-            Column(form, lengths.take(slots, axis=0), *(strip.get(slots) for strip in strips))
-            for form, lengths, strips in zip(self.forms, self._lengths, self._columns, strict=True)
-        ]
+        columns = []
+        for form, kept, strips in zip(self.forms, self._lengths, self._columns, strict=True):
+            parts = [strip.get(slots) for strip in strips]
+            columns.append(Column(form, _length_table(form, kept, slots, parts[0].sizes), *parts))
         return Records(columns, self.ids[slots])
 
     def free(self, slots: Ints) -> None:
@@ -119,14 +141,6 @@ class Slab:
         for strip in self._strips:
             strip.free(slots)
         self._free.frombytes(slots.tobytes())
-        if self._discarded:
-            self._release_some()
-
-    def _release_some(self) -> None:
-        """Giving hundreds of megabytes back to the system at once would hold up every caller."""
-        for values in self._discarded:
-            values.resize((max(0, len(values) - 16 * _SLOTS_AT_ONCE), *values.shape[1:]), refcheck=False)
-        self._discarded = [values for values in self._discarded if len(values) and len(self)]
 
     @property
     def _arrays(self) -> list[NDArray[Any]]:
@@ -140,22 +154,29 @@ class Slab:
 
     def lengths(self, slots: Ints) -> dict[str, Ints]:
         """The length of each variable component."""
-        tables = zip(self.forms, self._lengths, strict=True)
-        return {form.name: lengths[slots, 0] for form, lengths in tables if form.variable_axes}
+        return {
+            form.name: _length_table(form, kept, slots, strips[0].sizes(slots))[:, 0]
+            for form, kept, strips in zip(self.forms, self._lengths, self._columns, strict=True)
+            if form.variable_axes
+        }
 
     def priorities(self, slots: Ints) -> Ints:
         return self._strips[0].get(slots).packed().view(np.int64)
 
     def compact(self, slots: Ints) -> Ints:
         """Keep only `slots`, which must be all that are in use, and give their new numbers."""
-        self._discarded += self._arrays
+        old = self._arrays
         self.ids = self.ids[slots]
         self._lengths = [lengths[slots] for lengths in self._lengths]
         for strip in self._strips:
-            strip.arrays = [values[slots] for values in strip.arrays]
+            strip.keep_only(slots)
         self._free = array("q")
-        self._release_some()
+        release_gradually(old)
         return np.arange(len(slots))
+
+    def clear(self) -> None:
+        self.compact(np.empty(0, np.int64))
+        self.nbytes = 0
 
     def _allocate(self, count: int) -> Ints:
         if len(self._free) < count:

@@ -10,7 +10,10 @@ from batchfeed.core.queue import QueueCore
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints
 from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.stores.allocator import arrays_growing
 from batchfeed.stores.slab import Slab
+
+_DEEP = 2**15
 
 
 class QueueState:
@@ -19,6 +22,13 @@ class QueueState:
         self.core = QueueCore(spec, self.slab)
 
     def apply(self, command: Command, records: Records | None = None) -> None:
+        if len(self.slab.ids) < _DEEP:
+            self._apply(command, records)
+        else:
+            with arrays_growing():
+                self._apply(command, records)
+
+    def _apply(self, command: Command, records: Records | None) -> None:
         slots = NO_SLOTS
         if records is not None:
             slots = self.slab.put(records, np.arange(self.core.enqueued, self.core.enqueued + len(records)))
