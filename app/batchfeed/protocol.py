@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, count
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -75,8 +75,7 @@ class Wait:
     abandoned: Callable[[], Awaitable[None]] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """Whose records these are, and how many of that producer's come before them."""
 
     producer: str
@@ -84,8 +83,7 @@ class Origin:
     writer: str | None = None  # The key with which the sender claimed the producer, if it did.
 
 
-@dataclass(frozen=True, slots=True)
-class Seat:
+class Seat(NamedTuple):
     """One rank of one generation of a consumer."""
 
     consumer: str
@@ -93,8 +91,7 @@ class Seat:
     rank: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Fetch:
+class Fetch(NamedTuple):
     """A request for `step` and any later steps that are ready. `prefetch` says that the trainer is not yet waiting."""
 
     step: int

@@ -1,7 +1,7 @@
 """The backend over HTTP: one request for each call, on either transport."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -180,7 +180,7 @@ class HttpQueue:
         return Steps.read(self.forms, await self._fetch(seat, fetch, wait, "transformed"), recipe)
 
     async def _fetch(self, seat: Seat, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
-        query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": layout, **asdict(fetch)}
+        query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": layout, **fetch._asdict()}
         return await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, **query)
 
     async def ack(self, seat: Seat, before: int | None) -> None:

@@ -150,8 +150,9 @@ class Consumer(Progress):
 
     def _drop(self, count: int) -> list[Step]:
         steps = [self.steps.popleft() for _ in range(count)]
-        self.held -= sum(len(step.slots) for step in steps)
-        self.held_bytes -= sum(step.nbytes for step in steps)
+        for step in steps:
+            self.held -= len(step.slots)
+            self.held_bytes -= step.nbytes
         return steps
 
     def regroup(self, spec: ConsumerSpec, generation: int) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import Column, Records, blaming, check_lengths, element_counts, refusal, too_large
+from batchfeed.records.records import Column, Records, blaming, check_lengths, record_bytes, refusal, too_large
 from batchfeed.records.rows import LARGE_ROW, Ints, Rows, as_bytes
 from batchfeed.records.tensors import as_array, cast_elements, is_array, to_tensor
 from batchfeed.schema.base import brief
@@ -143,7 +143,7 @@ def _join_arrays(form: Form, lengths: Ints, arrays: Sequence[Array]) -> Column:
         return _column(form, lengths, np.empty(0, form.dtype))
     if form.is_string:
         return _column(form, lengths, np.concatenate(arrays))
-    sizes = element_counts(form, lengths) * form.dtype.itemsize
+    sizes = record_bytes(form, lengths)
     if sizes.sum() >= LARGE_ROW * len(arrays):
         return Column(form, lengths, Rows(sizes, [as_bytes(cast_elements(form, array.ravel())) for array in arrays]))
     try:

@@ -45,10 +45,19 @@ def blaming(form: Form, record: int | None = None) -> Iterator[None]:
 
 def element_counts(form: Form, lengths: Ints) -> Ints:
     """How many elements each record has."""
+    return _variable_elements(form, lengths) * form.fixed_elements
+
+
+def record_bytes(form: Form, lengths: Ints) -> Ints:
+    """How many bytes each record of a numeric component has."""
     if not form.variable_axes:
-        return repeated(form.fixed_elements, len(lengths))
+        return repeated(form.fixed_bytes, len(lengths))
+    return _variable_elements(form, lengths) * form.fixed_bytes
+
+
+def _variable_elements(form: Form, lengths: Ints) -> Ints:
     counts: Ints = lengths[:, 0] if len(form.variable_axes) == 1 else np.abs(lengths).prod(axis=1)
-    return counts * form.fixed_elements
+    return counts
 
 
 def check_lengths(form: Form, lengths: Ints) -> None:
@@ -82,7 +91,7 @@ class Column:
 
     @classmethod
     def of_numbers(cls, form: Form, lengths: Ints, elements: Array) -> Self:
-        return cls(form, lengths, Rows(element_counts(form, lengths) * form.dtype.itemsize, as_bytes(elements)))
+        return cls(form, lengths, Rows(record_bytes(form, lengths), as_bytes(elements)))
 
     @classmethod
     def of_strings(cls, form: Form, lengths: Ints, sizes: Ints, data: Array) -> Self:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from functools import cache, lru_cache
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 from fastapi import FastAPI
@@ -140,11 +141,18 @@ def create_app(
         exception_handlers={HTTPException: _no_route},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.service, app.state.allowance = service, allowance
-    app.state.gate, app.state.workers, app.state.data_root = gate, workers, data_root
-    app.state.limits, app.state.waiting = service.limits, Counter()
-    app.state.readers = Readers(service.catalog, data_root.open, service.limits)
-    app.state.sources = sources
+    # Starlette's own state finds each of these only after a failed lookup.
+    app.state = SimpleNamespace(  # type: ignore[assignment]
+        service=service,
+        limits=service.limits,
+        allowance=allowance,
+        gate=gate,
+        workers=workers,
+        waiting=Counter(),
+        data_root=data_root,
+        readers=Readers(service.catalog, data_root.open, service.limits),
+        sources=sources,
+    )
     for route in ROUTES:
         app.add_route(route.path, route.endpoint, methods=[route.method])
     return app

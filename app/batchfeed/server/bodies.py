@@ -39,6 +39,7 @@ class Body:
         loop, silence = asyncio.get_running_loop(), self._limits.silence_seconds
         self._clock = loop.time
         self._began = self._heard = loop.time()
+        self._next_move = self._began + _TIMER_SLACK * silence
         try:
             async with asyncio.timeout_at(self._began + silence) as self._patience:
                 start = await self._start()
@@ -90,7 +91,9 @@ class Body:
 
     def _count(self, nbytes: int) -> None:
         self._received += nbytes
-        self._heard, limits = self._clock(), self._limits
-        due = min(self._heard, self._began + self._received / limits.upload_bytes_per_second) + limits.silence_seconds
-        if due - (self._patience.when() or 0) > _TIMER_SLACK * limits.silence_seconds and not self._patience.expired():
-            self._patience.reschedule(due)
+        self._heard = self._clock()
+        if self._heard > self._next_move and not self._patience.expired():
+            limits = self._limits
+            due = min(self._heard, self._began + self._received / limits.upload_bytes_per_second)
+            self._patience.reschedule(due + limits.silence_seconds)
+            self._next_move = due + _TIMER_SLACK * limits.silence_seconds

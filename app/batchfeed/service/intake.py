@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import replace
 
 from batchfeed.errors import (
     BatchfeedError,
@@ -121,7 +120,7 @@ class Intake(QueueCalls):
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, waiter: str | None) -> None:
         """`records` go on from where the offer has got to."""
-        rest = replace(origin, offset=origin.offset + offer.done) if origin else None
+        rest = Origin(origin.producer, origin.offset + offer.done, origin.writer) if origin else None
         appended = await self._store.append(records, rest, waiter)
         self.meters.enqueued(records, appended.skipped, appended.accepted, offer.producer)
         offer.next_offset = appended.next_offset

@@ -1,7 +1,9 @@
 """The store that keeps a queue in this process. No operation suspends, so none can be cancelled halfway."""
 
 import time
+from bisect import bisect
 from collections.abc import Callable, Collection
+from itertools import accumulate
 from itertools import count as counting
 
 import numpy as np
@@ -224,9 +226,7 @@ class MemoryStore:
             return None
         shares = [step.share_of(seat.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
         counts, slab = list(map(len, shares)), self._state.slab
-        count = max(
-            1, int(np.searchsorted(np.cumsum(counts), dealing.records_to_send(len(slab), slab.nbytes), "right"))
-        )
+        count = max(1, bisect(list(accumulate(counts)), dealing.records_to_send(len(slab), slab.nbytes)))
         records = slab.get(np.concatenate(shares[:count]))
         pressure = self._limits.pressure(consumer.held, consumer.held_bytes)
         return Steps(fetch.step, counts[:count], records, pressure, consumer.skipped)

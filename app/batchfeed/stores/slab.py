@@ -25,26 +25,17 @@ class _Inline:
     """Small values of one size, side by side."""
 
     def __init__(self, width: int) -> None:
-        self._width = width
+        self.width = width
         self.arrays: list[NDArray[Any]] = [np.zeros(0, f"V{width}")]
 
     def put(self, slots: Ints, rows: Rows) -> None:
         self.arrays[0][slots] = rows.packed().view(self.arrays[0].dtype)
 
     def get(self, slots: Ints) -> Rows:
-        return Rows(repeated(self._width, len(slots)), self.arrays[0][slots].view(np.uint8))
-
-    def free(self, slots: Ints) -> None:
-        pass
+        return Rows(repeated(self.width, len(slots)), self.arrays[0][slots].view(np.uint8))
 
     def keep_only(self, slots: Ints) -> None:
         self.arrays = [self.arrays[0][slots]]
-
-    def weigh(self, slots: Ints) -> int:
-        return len(slots) * self._width
-
-    def sizes(self, slots: Ints) -> Ints:
-        return repeated(self._width, len(slots))
 
 
 class _Boxed:
@@ -69,9 +60,6 @@ class _Boxed:
         self.arrays = sizes, values = [each[slots] for each in self.arrays]
         small = np.flatnonzero(sizes <= _SMALL_OBJECT_BYTES)
         values[small] = np.fromiter([bytes(memoryview(value)) for value in values[small].tolist()], object, len(small))
-
-    def weigh(self, slots: Ints) -> int:
-        return int(np.add.reduce(self.sizes(slots)))
 
     def sizes(self, slots: Ints) -> Ints:
         return self.arrays[0][slots]
@@ -108,6 +96,8 @@ class Slab:
         self._lengths = [np.zeros((0, _kept_axes(form)), np.int64) for form in forms]
         self._columns = [_strips_for(form) for form in forms]
         self._strips = [strip for strips in self._columns for strip in strips]
+        self._boxed = [strip for strip in self._strips if isinstance(strip, _Boxed)]
+        self._inline_bytes = sum(strip.width for strip in self._strips if isinstance(strip, _Inline))
         self._free = array("q")
         self.nbytes = 0
 
@@ -138,7 +128,7 @@ class Slab:
 
     def free(self, slots: Ints) -> None:
         self.nbytes -= self.weigh(slots)
-        for strip in self._strips:
+        for strip in self._boxed:
             strip.free(slots)
         self._free.frombytes(slots.tobytes())
 
@@ -147,17 +137,20 @@ class Slab:
         return [self.ids, *self._lengths, *(values for strip in self._strips for values in strip.arrays)]
 
     def weigh(self, slots: Ints) -> int:
-        return sum(strip.weigh(slots) for strip in self._strips) if len(slots) else 0
+        return int(np.add.reduce(self.sizes(slots)))
 
     def sizes(self, slots: Ints) -> Ints:
-        return sum((strip.sizes(slots) for strip in self._strips), start=np.zeros(len(slots), np.int64))
+        sizes = repeated(self._inline_bytes, len(slots))
+        for strip in self._boxed:
+            sizes += strip.sizes(slots)
+        return sizes
 
     def lengths(self, slots: Ints) -> dict[str, Ints]:
         """The length of each variable component."""
         return {
             form.name: _length_table(form, kept, slots, strips[0].sizes(slots))[:, 0]
             for form, kept, strips in zip(self.forms, self._lengths, self._columns, strict=True)
-            if form.variable_axes
+            if form.variable_axes and isinstance(strips[0], _Boxed)
         }
 
     def priorities(self, slots: Ints) -> Ints:

@@ -8,7 +8,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.batch import published_lengths
 from batchfeed.records.convert import matched
-from batchfeed.records.records import Column, Records, blaming, check_lengths, element_counts, refusal
+from batchfeed.records.records import Column, Records, blaming, check_lengths, element_counts, record_bytes, refusal
 from batchfeed.records.rows import Ints, as_bytes, offsets_of
 from batchfeed.schema.base import MAX_RECORDS, brief
 from batchfeed.schema.component import MAX_RANK, Form
@@ -74,7 +74,7 @@ def unpadded_sizes(form: Form, values: Entry, table: Array | None) -> tuple[Ints
         return None
     else:
         _check_ragged(form, values.shape, lengths := _read_lengths(form, table))
-    return lengths, element_counts(form, lengths) * form.dtype.itemsize
+    return lengths, record_bytes(form, lengths)
 
 
 def _read_column(form: Form, unread: dict[str, Array]) -> Column:
