@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
+from batchfeed.batching.finish import Batcher, finish
+from batchfeed.batching.recipe import Recipe
 from batchfeed.errors import InvalidArgument, TooLarge
+from batchfeed.records.convert import from_any
+from batchfeed.schema.batch import ConsumerSpec
+from batchfeed.schema.component import Form
+from batchfeed.wire import json
 from tests.support.staging import TOKENS
 
 
@@ -72,3 +78,25 @@ async def test_undeclared_shapes_can_be_peeked_but_not_batched(make):
     with pytest.raises(InvalidArgument, match="no declared shape"):
         await anext(queue.batches(1))
     assert [(await queue.dequeue())["v"].shape for _ in range(2)] == [(), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"layout": "sparse"},
+        {"layout": "ragged"},
+        {"pad_side": "left", "pad_to_multiple_of": 4},
+        {"max_length": 3, "too_long": "truncate"},
+        {"last": "pad"},
+        {"pack_to": 40},
+    ],
+)
+def test_a_batch_cut_from_a_run_is_the_batch_of_its_records_alone(options):
+    forms = [*map(Form, TOKENS), Form(bf.Component("name", "text"))]
+    records = from_any(forms, [[[1 + number] * (number * 5 % 7), number, "é" * number] for number in range(11)])
+    records.ids, recipe = np.arange(11), Recipe(ConsumerSpec(batch_size=4, **options), forms)
+    batcher = Batcher(records, recipe)
+    for start, stop in [(0, 4), (4, 7), (7, 7), (7, 8), (8, 11)]:
+        cut, alone = batcher.batch(start, stop, 9), finish(records.slice(start, stop), recipe, 9)
+        assert json.batch_document(cut) == json.batch_document(alone)

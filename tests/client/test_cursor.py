@@ -28,3 +28,11 @@ def test_a_prefetch_that_failed_is_tried_again_once_the_trainer_waits(error):
     cursor.failed(cursor.next_fetch(), error("now"))
     with pytest.raises(error, match="now"):
         cursor.upcoming()
+
+
+def test_a_full_answer_is_followed_by_the_next_fetch_before_the_trainer_has_begun_on_it():
+    cursor = Cursor(Seat("c", 1), 0, auto_ack=True, prefetch=MAX_PREFETCH)
+    cursor._ready.extend(range(MAX_PREFETCH // 2 + 1))
+    assert cursor.wants_fetch
+    cursor._ready.extend(range(MAX_PREFETCH // 4))
+    assert not cursor.wants_fetch

@@ -1,3 +1,5 @@
+import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -29,3 +31,21 @@ async def test_a_drained_queue_gives_its_memory_back_and_keeps_its_order(kind):
         assert sorted((await queue.dequeue_many(10))["tokens"][:, 0].tolist()) == sorted(expected[:10])
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("emptied_by", ["draining", "deleting"])
+async def test_a_deep_queue_gives_its_memory_back_in_the_background(emptied_by):
+    count, queue = 150_000, bf.RandomShuffleQueue(COMPONENTS)
+    blocks = sys.getallocatedblocks()
+    await queue.enqueue_many({"x": range(count), "tokens": np.arange(count).repeat(3).reshape(count, 3)})
+    assert sys.getallocatedblocks() > blocks + 0.9 * count
+    if emptied_by == "deleting":
+        await queue.delete()
+    else:
+        gone = (await queue.dequeue_many(count - 1000))["x"]
+    await eventually(lambda: sys.getallocatedblocks() < blocks + count / 10)
+    await eventually(lambda: all(thread.name != "batchfeed-release" for thread in threading.enumerate()))
+    if emptied_by == "draining":
+        rest = await queue.dequeue_many(1000)
+        assert (rest["tokens"] == rest["x"][:, None]).all()
+        assert sorted([*gone, *rest["x"]]) == list(range(count))
