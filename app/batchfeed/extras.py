@@ -11,6 +11,7 @@ def need(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
+        # Without -e, a copy would replace an editable install, and later edits would have no effect.
         raise InvalidArgument(
-            f"{purpose} needs {error.name}, which is missing; in batchfeed's folder, run: pip install '.[{extra}]'"
+            f"{purpose} needs {error.name}, which is missing; in batchfeed's folder, run: pip install -e '.[{extra}]'"
         ) from None
