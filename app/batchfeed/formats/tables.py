@@ -49,8 +49,9 @@ class Rule:
         name = self.form.name
         return f"{shown} would be rounded; pass --dtype {name}=text to keep it, or --dtype {name}=float64 to allow that"
 
-    def unfit(self, cause: object) -> str:
-        return f"{cause}; pass --dtype {self.form.name}=TYPE for a new queue, or --on-error skip to leave such rows out"
+    def unfit(self, cause: object, fits_another_dtype: bool = True) -> str:
+        retype = f"--dtype {self.form.name}=TYPE for a new queue, or " if fits_another_dtype else ""
+        return f"{cause}; pass {retype}--on-error skip to leave such rows out"
 
     @property
     def forbids_rounding(self) -> bool:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -23,8 +23,8 @@ from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints, Rows
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import MAX_RANK, VARIABLE
-from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS
+from batchfeed.schema.component import MAX_RANK, VARIABLE, Component, Form
+from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS, DType
 
 _NON_FINITE = frozenset(NON_FINITE_SPELLINGS)
 
@@ -62,9 +62,11 @@ class ValueCells:
             if not (rule.forbids_rounding and (np.abs(column.elements()) >= LARGEST_EXACT_FLOAT).any()):
                 return column
         values = [_adjusted(value, rule) for value in self._values]
-        causes = {row: cause for row, value in enumerate(values) if (cause := _objection(value, rule))}
-        if causes:
-            raise Misfits(list(causes), next(iter(causes.values())))
+        objections = {row: found for row, value in enumerate(values) if (found := _objection(value, rule))}
+        if objections:
+            row, first = next(iter(objections.items()))
+            cause = first if isinstance(first, str) else rule.unfit(first, _fits_some_dtype(values[row], rule))
+            raise Misfits(list(objections), cause)
         return to_column(rule.form, values)
 
 
@@ -130,14 +132,23 @@ def _as_number(value: Any) -> Any:
     return value
 
 
-def _objection(value: Any, rule: Rule) -> str | None:
+def _fits_some_dtype(value: Any, rule: Rule) -> bool:
+    for dtype in get_args(DType):
+        retyped = Rule(Form(Component(rule.form.name, dtype, rule.form.shape)), declared=True)
+        if _objection(_adjusted(value, retyped), retyped) is None:
+            return True
+    return False
+
+
+def _objection(value: Any, rule: Rule) -> str | InvalidArgument | None:
+    """A cause with its advice, or a refusal whose advice takes too long to find for every cell."""
     leaves, _ = _leaves(value)
     if any(leaf is None for leaf in leaves):
         return rule.empty("it is null or absent" if value is None else "it holds a null", whole=value is None)
     try:
         to_tensor(rule.form, value)
     except InvalidArgument as error:
-        return rule.unfit(error)
+        return error.with_traceback(None)  # Its frames would be kept for every cell that does not fit.
     if rule.forbids_rounding:
         for leaf in leaves:
             if isinstance(leaf, int) and float(leaf) != leaf:
