@@ -238,3 +238,12 @@ def test_a_proxys_name_can_be_allowed(own_server):
     assert http("GET", "/v1/queues", Host="feed.example.com").status == 200
     assert http("GET", "/v1/queues", Origin="https://feed.example.com").status == 200
     assert "--allow-host" in http("GET", "/v1/queues", Host="other.example.com").json["detail"]
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_whoever_may_peek_may_preview(call, role):
+    assert call("PUT", "/v1/queues/shown?container=ours", token("admin"), SPEC).status < 300
+    statuses = {
+        call("GET", f"/v1/queues/shown/{end}?container=ours", token(role)).status for end in ("peek", "preview")
+    }
+    assert statuses == {403 if role == "produce" else 200}

@@ -74,7 +74,7 @@ async def queue_status(request: Request, query: QueueQuery) -> Response:
     return json_response(await (await queue_of(request, query)).details())
 
 
-@routes.add("GET", QUEUE + "/preview", {200: [Preview]}, role="observe")
+@routes.add("GET", QUEUE + "/preview", {200: [Preview]}, role=("observe", "consume"))
 async def preview_records(request: Request, query: PreviewQuery) -> Response:
     """Show the beginnings of ready records, with thumbnails"""
     records = await (await queue_of(request, query)).sample(query.n)
