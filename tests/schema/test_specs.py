@@ -5,6 +5,8 @@ import batchfeed as bf
 from batchfeed.errors import InvalidArgument
 
 X = {"name": "x", "dtype": "int32"}
+CENTER, FLIP = {"method": "samplewise_zero_center"}, {"method": "random_flip_leftright"}
+TURNS = {"method": "random_90degrees_rotation", "rotations": [1] * 65}
 
 
 @pytest.mark.parametrize(
@@ -52,3 +54,30 @@ def test_spellings_of_one_spec_are_equal():
 def test_tensorflows_spelling_puts_the_priority_in_front():
     spec = bf.QueueSpec(kind="priority", component_types=["string"], names=["job"])
     assert spec.components == (bf.Component("priority", "int64", []), bf.Component("job", "string", None))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"components": [X | {"shape": [1] * 33}]}, "shape: 33 axes are over the limit of 32"),
+        ({"component_types": ["int32"], "shapes": [[1] * 33]}, "33 axes are over the limit of 32"),
+        ({"components": [X | {"name": f"x{n}"} for n in range(1025)]}, "1025 components are over the limit of 1024"),
+        ({"component_types": ["int32"] * 1025}, "1025 components are over the limit of 1024"),
+        (
+            {"features": {"x": {"kind": "FixedLenFeature", "dtype": "int64", "shape": [1] * 32}}},
+            "32 axes are over the limit of 31",
+        ),
+        ({"components": [X | {"data_preprocessing": [CENTER] * 99}]}, "99 steps are over the limit of"),
+        ({"components": [X | {"data_augmentation": [FLIP] * 99}]}, "99 steps are over the limit of"),
+        ({"components": [X | {"data_augmentation": iter([FLIP] * 99)}]}, ": the steps are over the limit of"),
+        ({"components": [X | {"data_augmentation": [TURNS]}]}, "65 rotations are over the limit of 64"),
+    ],
+)
+def test_too_long_a_list_names_its_limit(fields, message):
+    with pytest.raises(InvalidArgument, match=message):
+        bf.QueueSpec(**fields)
+
+
+def test_the_limits_themselves_are_allowed():
+    spec = bf.QueueSpec(components=[X | {"name": f"x{n}", "shape": [1] * 32} for n in range(1024)])
+    assert (len(spec.components), len(spec.components[0].shape)) == (1024, 32)

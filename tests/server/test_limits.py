@@ -91,6 +91,12 @@ def test_each_refusal_names_its_limit_and_changes_nothing(http, create):
     assert http("POST", "q/enqueue", json.dumps({"records": [[[0] * 5000]]}).ljust(20_000)).status == 200
 
 
+def test_a_rank_that_no_server_allows_is_an_invalid_argument(http):
+    answer = http("PUT", "other", {"components": [{"name": "x", "dtype": "bool", "shape": [1] * 33}]})
+    assert answer.problem == (400, "invalid_argument")
+    assert answer.json["detail"] == "components[0]: shape: 33 axes are over the limit of 32"
+
+
 def test_brackets_in_strings_are_not_nesting():
     limits, awkward = Limits(json_depth=2), ["[[[{{{", "\\", '"[[[[', '\\"]]]', "\\\\"]
     assert wire_json.parse(json.dumps([awkward, awkward]).encode(), limits) == [awkward, awkward]

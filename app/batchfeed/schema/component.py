@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import Spec, brief
+from batchfeed.schema.counts import counted_as
 from batchfeed.schema.dtypes import (
     STRING_DTYPES,
     Array,
@@ -40,11 +41,11 @@ class Component(Spec):
         (), description="A record's shape. -1, 0 or null marks a variable dimension; a null shape allows any rank."
     )
     pad_value: Any = Field(None, validate_default=True, description='What padding holds: 0, false or "" by default.')
-    data_preprocessing: tuple[PreprocessingStep, ...] = Field(
-        (), max_length=MAX_STEPS, exclude_if=not_, description="Steps that every delivered record goes through."
+    data_preprocessing: Annotated[tuple[PreprocessingStep, ...], Field(max_length=MAX_STEPS), counted_as("steps")] = (
+        Field((), exclude_if=not_, description="Steps that every delivered record goes through.")
     )
-    data_augmentation: tuple[AugmentationStep, ...] = Field(
-        (), max_length=MAX_STEPS, exclude_if=not_, description="Random steps that come first, for training only."
+    data_augmentation: Annotated[tuple[AugmentationStep, ...], Field(max_length=MAX_STEPS), counted_as("steps")] = (
+        Field((), exclude_if=not_, description="Random steps that come first, for training only.")
     )
 
     def __init__(

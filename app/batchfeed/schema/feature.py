@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import Flag, Integer, Positive, Spec, brief
 from batchfeed.schema.component import Component
+from batchfeed.schema.counts import counted_as
 from batchfeed.schema.dtypes import (
     STRING_DTYPES,
     Array,
@@ -43,7 +44,9 @@ def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-FixedShape = Annotated[tuple[Positive, ...], Field(max_length=MAX_RANK - 1), AfterValidator(_check_size)]
+FixedShape = Annotated[
+    tuple[Positive, ...], Field(max_length=MAX_RANK - 1), counted_as("axes"), AfterValidator(_check_size)
+]
 FeatureType = Annotated[ListType, BeforeValidator(_type_name)]
 
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import Count, Positive
+from batchfeed.schema.counts import counted_as
 from batchfeed.schema.shapes import VARIABLE
 from batchfeed.schema.steps import Real, Step, Tensor, check_numeric
 
@@ -100,7 +101,9 @@ class RandomQuarterTurns(ImageStep):
     """Turn counter-clockwise by a uniformly chosen number of quarters."""
 
     method: Literal["random_90degrees_rotation"] = "random_90degrees_rotation"
-    rotations: tuple[Annotated[Count, Field(le=3)], ...] = Field(default=(0, 1, 2, 3), min_length=1, max_length=64)
+    rotations: Annotated[
+        tuple[Annotated[Count, Field(le=3)], ...], Field(min_length=1, max_length=64), counted_as("rotations")
+    ] = Field(default=(0, 1, 2, 3))
 
     def _sides(self, height: int, width: int) -> tuple[int, int]:
         if height != width and VARIABLE not in (height, width) and any(turns % 2 for turns in self.rotations):

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec
 from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, Form, Shape
+from batchfeed.schema.counts import counted_as
 from batchfeed.schema.dtypes import DType, dtype_name
 from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
 from batchfeed.schema.steps import MAX_ZCA_FEATURES
@@ -62,7 +63,7 @@ class QueueSpec(Spec):
     """All that defines a queue. It never changes."""
 
     kind: Kind = Field("fifo", description="The order in which records come out. Every kind pads.")
-    components: tuple[Component, ...] = Field(max_length=MAX_COMPONENTS)
+    components: Annotated[tuple[Component, ...], Field(max_length=MAX_COMPONENTS), counted_as("components")]
     capacity: Annotated[Integer, Field(le=MAX_RECORDS)] | None = Field(
         UNBOUNDED, description="The most ready records; negative for no bound."
     )

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from batchfeed.schema.base import MAX_RECORDS, Integer
+from batchfeed.schema.counts import counted_as
 
 VARIABLE = -1
 MAX_RANK = 32
@@ -20,4 +21,4 @@ Dimension = Annotated[
     Field(ge=VARIABLE, le=MAX_ELEMENTS),
     BeforeValidator(_variable_as_minus_one, json_schema_input_type=int | None),
 ]
-Shape = Annotated[tuple[Dimension, ...], Field(max_length=MAX_RANK)]
+Shape = Annotated[tuple[Dimension, ...], Field(max_length=MAX_RANK), counted_as("axes")]
