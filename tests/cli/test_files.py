@@ -6,6 +6,7 @@ import sys
 import pytest
 import typer
 
+import batchfeed as bf
 from batchfeed import errors
 from batchfeed.cli import app
 from tests.support.files import parquet
@@ -141,3 +142,10 @@ def test_a_files_text_cannot_drive_the_terminal(run):
 def test_a_wrong_argument_is_named(run, arguments, message):
     with pytest.raises(errors.BatchfeedError, match=message):
         run("load", "q", *arguments, a_csv="x\n1\n")
+
+
+@pytest.mark.parametrize("before", [2, 100_000], ids=["in one call", "in several"])
+def test_a_record_that_the_queue_refuses_is_counted_from_one_over_all_files(run, create, before):
+    create([bf.Component("text", "text")], max_bytes=2**22)
+    with pytest.raises(errors.TooLarge, match=f"record {before + 2} of the load has"):
+        run("load", "q", "a.txt", "b.txt", a_txt="some short text\n" * before, b_txt="c\n" + "x" * 2**22)

@@ -71,6 +71,13 @@ def test_a_full_queue_holds_a_source_back_and_a_stop_is_final(create, start):
     assert (queue.size(), queue.is_closed(), queue.info().waiters) == (0, False, [])
 
 
+def test_a_record_that_the_queue_refuses_is_counted_from_one(create, start, root):
+    (root / "long.txt").write_text("some short text\n" * 100_000 + "x" * 2**22)
+    create([bf.Component("text", "text")], max_bytes=2**22)
+    with pytest.raises(errors.TooLarge, match="record 100001 of the load has"):
+        start(files="long.txt").wait()
+
+
 def test_a_failure_reaches_the_trainers_after_the_good_records(create, start):
     queue, source = create(), start(files="cut.tfrecord")
     offset = len(tfrecord([bf.make_example({"x": x}) for x in range(2)]))

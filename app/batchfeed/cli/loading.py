@@ -14,6 +14,7 @@ from batchfeed.client.shipment import Lane, Shipment
 from batchfeed.errors import BatchfeedError, NotFound, QueueClosed, SpecMismatch
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.local_files import LocalFiles
+from batchfeed.ingest.numbering import numbered_after
 from batchfeed.ingest.planning import infer_queue, rehearse
 from batchfeed.ingest.reading import Reading
 from batchfeed.protocol import fresh_id
@@ -101,7 +102,10 @@ def _lane(queue: Queue, producer: str | None) -> Lane:
 
 
 def _send(queue: Queue, lane: Lane, reading: Reading, total: int | None) -> None:
+    sent = lane.offset
     with progress_bar(total or None) as show:
         for records in reading:
-            run_blocking(Shipment(queue._link, lane, records).send(Deadline(None)))
+            with numbered_after(sent):
+                run_blocking(Shipment(queue._link, lane, records).send(Deadline(None)))
+            sent += len(records)
             show(reading.progress())

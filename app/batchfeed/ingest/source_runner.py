@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from batchfeed.errors import BatchfeedError, OffsetGap, QueueClosed, ResourceExhausted, Stalled, Unavailable
 from batchfeed.formats.streams import Opener
 from batchfeed.ingest.file_sets import FileSet
+from batchfeed.ingest.numbering import numbered_after
 from batchfeed.ingest.reading import Reading
 from batchfeed.ingest.source_ledger import Ledger, Saved
 from batchfeed.protocol import Origin, Wait
@@ -143,4 +144,5 @@ class Runner:
 
     async def _send(self, queue: QueueService, records: Records, offset: int) -> None:
         """What the queue has already is skipped, so this may be repeated."""
-        await patiently(lambda: queue.enqueue(records, Origin(self._saved.producer, offset, self._owner), Wait()))
+        with numbered_after(offset):
+            await patiently(lambda: queue.enqueue(records, Origin(self._saved.producer, offset, self._owner), Wait()))
