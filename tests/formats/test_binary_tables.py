@@ -232,8 +232,35 @@ def test_a_feature_is_noted_beside_a_record_that_is_skipped(read):
 def test_features_are_chosen_as_columns_are(read):
     content = tfrecord([bf.make_example({"a:b": 1, "Label": 2, "y": 3})])
     assert read(content, columns=["a:b", "label"]).records == [{"a_b": 1, "Label": 2}]
-    assert "no column 'typo', only 'Label', 'a:b', 'y'" in str(read(content, columns=["typo"]).error)
+    assert str(read(content, columns=["typo"]).error).endswith("the sample's features: 'Label', 'a:b', 'y'")
     assert "cannot be renamed" in str(read(content, columns={"x": "y"}).error)
+
+
+def test_columns_choose_among_given_features(read):
+    content = tfrecord([bf.make_sequence_example({"a:b": 1, "y": 3}, {"steps": [4, 5]})])
+    number = bf.FixedLenFeature([], "int64")
+    given = {
+        "features": {"a:b": number, "rare": bf.FixedLenFeature([], "int64", default_value=7), "absent": number},
+        "sequence_features": {"steps": bf.FixedLenSequenceFeature([], "int64")},
+    }
+    assert read(content, **given, columns=["A_B"]).records == [{"a_b": 1}]
+    assert read(content, **given, columns=["steps"]).records == [{"steps": [4, 5]}]
+    assert "--column 'y' is not among --features: 'a:b', " in str(read(content, **given, columns=["y"]).error)
+    assert "cannot be renamed" in str(read(content, **given, columns={"x": "rare"}).error)
+    existing = [bf.Component("a_b", "int64"), bf.Component("rare", "int64")]
+    assert read(content, **given, columns=["a:b"], components=existing).records == [{"a_b": 1, "rare": 7}]
+
+
+@pytest.mark.parametrize("options", [{}, {"reader": "tfrecord"}], ids=["Examples", "raw"])
+@pytest.mark.parametrize("good", [0, 2])
+def test_a_record_that_fails_its_checksum_is_counted_from_one(read, options, good):
+    example = bf.make_example({"y": 1})
+    content = bytearray(tfrecord([example] * (good + 1)))
+    content[-1] ^= 1
+    offset = good * len(tfrecord([example]))
+    error = read(bytes(content), **options).error
+    assert (type(error), error.details["offset"]) == (DataLoss, offset)
+    assert str(error).endswith(f", record {good + 1}, offset {offset}: it fails its checksum")
 
 
 def test_a_feature_of_two_types_is_named(read):

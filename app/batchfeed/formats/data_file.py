@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
 from batchfeed.formats.chunks import Chunk
@@ -14,6 +14,8 @@ from batchfeed.schema.source import FileOptions
 
 # Archives hold data that is compressed already, or numbers; only a bomb shrinks by much more.
 _MAX_ARCHIVE_RATIO = 200
+
+Error = TypeVar("Error", bound=BatchfeedError)
 
 
 class Place(NamedTuple):
@@ -58,14 +60,14 @@ class DataFile:
     def note(self, text: str) -> None:
         self.on_note(f"{self.name!r}: {text}")
 
-    def error(self, kind: type[BatchfeedError], place: Place, cause: str) -> BatchfeedError:
+    def error(self, kind: type[Error], place: Place, cause: str) -> Error:
         unit = f"{place.unit} {place.number}, " if place.unit else ""
         details: dict[str, object] = {"file": printable(self.name), "offset": place.offset}
         if place.unit in ("line", "row"):
             details[place.unit] = place.number
         return kind(f"{self.name!r}, {unit}offset {place.offset}: {cause}", **details)
 
-    def damage(self, place: Place, cause: str) -> BatchfeedError:
+    def damage(self, place: Place, cause: str) -> DataLoss:
         return self.error(DataLoss, place, cause)
 
     def refusal(self, cause: str) -> InvalidArgument:

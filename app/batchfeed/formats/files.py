@@ -8,7 +8,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv_layout import looks_delimited
-from batchfeed.formats.data_file import DataFile, Fault, place_in
+from batchfeed.formats.data_file import DataFile, Fault, Place, place_in
 from batchfeed.formats.example_records import ExampleDecoder, without_record
 from batchfeed.formats.frames import looks_like_tfrecord
 from batchfeed.formats.json_tables import json_tables
@@ -19,6 +19,7 @@ from batchfeed.formats.streams import Opener, open_stream
 from batchfeed.formats.table_records import note_left_out, records_of, rules_for
 from batchfeed.formats.tables import Tables
 from batchfeed.records.records import Records
+from batchfeed.schema.feature import component_name
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.schema.reader import ReaderSpec
 from batchfeed.schema.source import FileOptions, Format
@@ -101,7 +102,12 @@ def chunks_in(file: DataFile) -> Iterator[Chunk]:
     limit = file.options.max_record_bytes
     if reader.max_record_bytes == ReaderSpec.model_fields["max_record_bytes"].default:
         reader = reader.model_copy(update={"max_record_bytes": limit})
-    return chunks_of(reader, file.stream, skip_damaged=True)
+    for chunk in chunks_of(reader, file.stream, skip_damaged=True):
+        if chunk.skipped:
+            # A reader counts from 0, and a place from 1, so the next record's index is this one's number.
+            place = Place(chunk.skipped.details["offset"], "record", chunk.first)
+            chunk.skipped = file.damage(place, "it fails its checksum")
+        yield chunk
 
 
 def tables_in(file: DataFile, format: Format | None) -> Tables:
@@ -142,7 +148,11 @@ def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | No
     options = file.options
     check_example_options(file)
     given = options if options.has_features else queue
-    decoder = ExampleDecoder(queue.components, given.features, given.sequence_features)
+    features = [given.features or {}, given.sequence_features or {}]
+    if options.columns:
+        taken = {component.name for component in queue.components}
+        features = [{name: each[name] for name in each if component_name(name) in taken} for each in features]
+    decoder = ExampleDecoder(queue.components, features[0], features[1])
     for chunk in chunks_in(file):
         file.parsed_bytes = chunk.offsets[0]
         yield None

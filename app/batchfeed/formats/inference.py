@@ -12,7 +12,7 @@ from batchfeed.formats.data_file import DataFile, Fault, Place
 from batchfeed.formats.example_inference import infer_features
 from batchfeed.formats.example_records import without_record
 from batchfeed.formats.files import check_example_options, chunks_in, format_of, holds_examples, tables_in
-from batchfeed.formats.table_records import check_settings, find_name, match_columns, setting_for
+from batchfeed.formats.table_records import check_settings, find_name, listing, match_columns, setting_for
 from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, Finding, Table
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import VARIABLE, Component
@@ -24,6 +24,8 @@ from batchfeed.schema.source import FileOptions
 _MAX_EXAMPLES = 5000
 _MAX_ODD_EXAMPLES = 20
 _FAULT_BYTES = 2**10  # What a fault counts for, so that a file of nothing else is not read to its end.
+
+_BothFeatures = tuple[dict[str, Any], dict[str, Any]]  # Features, and sequence features.
 
 
 class Sighting(NamedTuple):
@@ -105,9 +107,10 @@ class Sample:
     def fields(self) -> dict[str, Any]:
         options = self._options
         if options.has_features:
-            return self._feature_fields(options.features or {}, options.sequence_features or {})
+            given = options.features or {}, options.sequence_features or {}
+            return self._feature_fields(*self._chosen(given, "--features"))
         if self._examples:
-            return self._feature_fields(*self._infer_features())
+            return self._feature_fields(*self._chosen(self._infer_features(), "the sample's features"))
         assert self._file is not None or self._damage is not None
         components = [made for name, column in self._columns.items() if (made := self._component(name, column))]
         if not components or self._file is None:
@@ -115,10 +118,10 @@ class Sample:
         check_settings(options, [component.name for component in components])
         return {"components": components}
 
-    def _infer_features(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _infer_features(self) -> _BothFeatures:
         assert self._file is not None
         examples = self._examples[:: len(self._examples) // _MAX_EXAMPLES + 1]
-        found: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        found: _BothFeatures = {}, {}
         faults: list[InvalidArgument] = []
         while len(faults) < _MAX_ODD_EXAMPLES:
             try:
@@ -129,9 +132,16 @@ class Sample:
                 del examples[error.details["record"]]
         if not any(found):
             raise self._file.refusal(_why_no_features(faults))
+        return found
+
+    def _chosen(self, found: _BothFeatures, origin: str) -> _BothFeatures:
         if not self._options.columns:
             return found
-        chosen = match_columns(self._file, [*found[0], *found[1]]).values()
+        names, chosen = [*found[0], *found[1]], set()
+        for column in self._options.columns.values():
+            if (name := find_name(column, names)) is None:
+                raise InvalidArgument(f"--column {brief(column)} is not among {origin}: {listing(names)}")
+            chosen.add(name)
         features, sequence_features = ({name: each[name] for name in each if name in chosen} for each in found)
         return features, sequence_features
 

@@ -63,7 +63,7 @@ def match_columns(file: DataFile, names: Sequence[str], named: bool = True, spar
     for component, column in found.items():
         if column is None and not sparse:
             raise file.refusal(
-                f"it has no column {brief(setting_for(component, chosen) or component)}, only {_listing(names)}; "
+                f"it has no column {brief(setting_for(component, chosen) or component)}, only {listing(names)}; "
                 f"pass --column {component}=COLUMN to say which is meant"
             )
     taken = {column for column in found.values() if column}
@@ -77,11 +77,11 @@ def match_columns(file: DataFile, names: Sequence[str], named: bool = True, spar
 def note_left_out(file: DataFile, names: Sequence[str], how: str) -> None:
     """It names no file, so that a thousand shards give one note and leave room for others."""
     file.on_note(
-        f"the queue has no component for {_listing(names)}, so that is left out; to have it in a new queue, {how}"
+        f"the queue has no component for {listing(names)}, so that is left out; to have it in a new queue, {how}"
     )
 
 
-def _listing(names: Sequence[str]) -> str:
+def listing(names: Sequence[str]) -> str:
     return ", ".join(map(brief, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
 
 
