@@ -106,6 +106,5 @@ def test_distributed_needs_a_process_group(queue):
 def test_without_pytorch_the_error_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import batchfeed.torch"
     assert (
-        "batchfeed[torch]"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
+        ".[torch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
     )

@@ -13,7 +13,7 @@ try:
     from torch.utils.data import IterableDataset, get_worker_info
     from torch.utils.data._utils.collate import default_collate_fn_map
 except ImportError as error:
-    raise ImportError("batchfeed.torch needs PyTorch: pip install 'batchfeed[torch]'") from error
+    raise ImportError("batchfeed.torch needs PyTorch: pip install -e '.[torch]'") from error
 
 from batchfeed.client.queues import Queue
 from batchfeed.client.streams import BatchStream

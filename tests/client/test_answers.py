@@ -105,3 +105,20 @@ def test_ctrl_c_ends_a_wait_and_hangs_up(answer):
 
     with answering(answer, interrupt, timeout=2) as call, pytest.raises(KeyboardInterrupt):
         call()
+
+
+def test_a_connection_that_a_proxy_has_written_to_while_idle_is_not_used_again():
+    answered, written = threading.Event(), threading.Event()
+
+    def write_unasked(connection):
+        answered.wait()
+        connection.sendall(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
+        written.set()
+        stay(connection)
+
+    with answering(SIZED, write_unasked, timeout=2) as call:
+        assert call() == (200, b"hello")
+        answered.set()
+        written.wait()
+        with pytest.raises(Unavailable, match="timed out"):  # On a new connection, which nobody answers.
+            call()

@@ -28,7 +28,7 @@ def outcome(read):
 
 
 def land(forms, body, start_bytes=1000):
-    landing = Landing(forms, 2**16)
+    landing = Landing(forms)
     buffers = landing.buffers_for(body[:start_bytes], len(body))
     assert sum(map(len, buffers)) == len(body)
     Filling(buffers).write(body.data)

@@ -167,7 +167,7 @@ class Recipe:
 
 
 class Recipes:
-    """The latest recipes for one queue's components. Callers ask for the same few again and again."""
+    """Recipes for one queue's components, since callers ask for the same few. When there are many, all are dropped."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Recipe] = {}
@@ -181,7 +181,7 @@ class Recipes:
 
     def of(self, spec: BatchSpec, forms: Sequence[Form]) -> Recipe:
         """A recipe keeps its spec alive, so no other can have the same id meanwhile."""
-        return self.get(id(spec), lambda: Recipe(spec, forms))
+        return self.get(("spec", id(spec)), lambda: Recipe(spec, forms))
 
 
 def peek_recipe(forms: Sequence[Form], count: int, layout: Layout | None) -> Recipe:

@@ -15,6 +15,8 @@ from batchfeed.client.transport import REUSE_SECONDS, Address, Request, Response
 
 Idle = deque[tuple[Connection, int, float]]
 
+_JUST_USED_SECONDS = 0.02
+
 
 class BlockingTransport:
     def __init__(self, address: Address) -> None:
@@ -28,7 +30,7 @@ class BlockingTransport:
 
     async def send(self, request: Request) -> Response:
         try:
-            connection = self._take() or Connection(self.address)
+            connection = self._take(request) or Connection(self.address)
             try:
                 with interruptible(connection.shut_down):
                     response = connection.exchange(request)
@@ -46,12 +48,15 @@ class BlockingTransport:
     async def close(self) -> None:
         _close_all(self._idle)
 
-    def _take(self) -> Connection | None:
+    def _take(self, request: Request) -> Connection | None:
         with suppress(IndexError):
             while True:
                 connection, owner, since = self._idle.pop()
+                idle = time.monotonic() - since
+                # Looking gives up the GIL, which a busy trainer would keep from its next fetch for milliseconds.
+                is_trusted = request.is_repeatable and idle < _JUST_USED_SECONDS
                 # After a fork the connection is the parent's; closing only drops this process's copy.
-                if owner == os.getpid() and time.monotonic() - since < REUSE_SECONDS and connection.is_open:
+                if owner == os.getpid() and idle < REUSE_SECONDS and (is_trusted or connection.is_quiet):
                     return connection
                 connection.socket.close()
         return None

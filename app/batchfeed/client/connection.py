@@ -21,7 +21,6 @@ from batchfeed.records.rows import Bytes
 _HEAD_BYTES = 16 * 1024
 _LONGEST_HEAD = 2**20
 _PIECES_AT_ONCE = 512  # Within every system's limit.
-_ESTABLISHED = b"\x01"  # The first byte of Linux's TCP_INFO.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -80,10 +79,8 @@ class Connection:
         self.is_reusable = False
 
     @property
-    def is_open(self) -> bool:
-        """Of an idle connection."""
-        if self._is_direct:  # Unlike a poll, this keeps the GIL.
-            return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == _ESTABLISHED
+    def is_quiet(self) -> bool:
+        """Whether an idle connection has been neither closed nor written to."""
         with _Selector() as selector:
             selector.register(self.socket, selectors.EVENT_READ)
             return not selector.select(0)

@@ -1,7 +1,7 @@
 """A trainer's place in a consumer's steps: what to fetch and what to acknowledge. No I/O; it is told the time."""
 
 from collections import deque
-from itertools import repeat
+from typing import NamedTuple
 
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import Fetch, Seat, Steps
@@ -10,6 +10,14 @@ from batchfeed.protocol import Fetch, Seat, Steps
 PREFETCH_SECONDS = 0.1
 MIN_PREFETCH, MAX_PREFETCH = 2, 512
 MAX_PREFETCH_BYTES = 32 * 2**20
+
+
+class Fetched(NamedTuple):
+    """One step of an answer, and where its records start there."""
+
+    steps: Steps
+    step: int
+    start: int
 
 
 class Cursor:
@@ -23,7 +31,7 @@ class Cursor:
         self.parked_until = 0.0  # While a fetch waits on the server, that keeps the lease alive.
         self.auto_ack = auto_ack
         self._prefetch = prefetch
-        self._ready: deque[tuple[Steps, tuple[int, int]]] = deque()
+        self._ready: deque[Fetched] = deque()
         self._held_off = False
         self._handed_at: float | None = None
         self._pace = PREFETCH_SECONDS
@@ -43,8 +51,8 @@ class Cursor:
         self._handed_at = now
         self.step += 1
 
-    def upcoming(self) -> tuple[Steps, tuple[int, int]] | None:
-        """The next step's fetch, number and start; else the failure that came after the last one, once; else None."""
+    def upcoming(self) -> Fetched | None:
+        """The next step; else the failure that came after the last one, once; else None."""
         if self._ready:
             return self._ready[0]
         if self.failure is not None:
@@ -80,7 +88,7 @@ class Cursor:
         return Fetch(self.step + len(self._ready), max(1, room), self.ack_due, prefetch=not self.is_starved)
 
     def received(self, fetch: Fetch, steps: Steps) -> None:
-        self._ready.extend(zip(repeat(steps), steps.starts()))
+        self._ready.extend([Fetched(steps, step, start) for step, start in steps.starts()])
         self.skipped = steps.skipped
         self._held_off = False
         self._batch_bytes = 1 + steps.nbytes // len(steps.counts)

@@ -68,7 +68,7 @@ class Feed:
                 cursor.asked_at = None
         # The step counts as handed out last of all, so that Ctrl-C while it is being padded does not skip it.
         try:
-            batch = self._finisher.step(upcoming[0], *upcoming[1])
+            batch = self._finisher.step(*upcoming)
         except BatchfeedError:
             self._hand_out()
             raise

@@ -72,8 +72,9 @@ class HttpBackend:
                 "more": wait.more,
             }
         pairs = "&".join(_pairs(query))
+        is_fetch = method == "POST" and path.endswith("/fetch")
         response = await self.transport.send(
-            Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds)
+            Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds, is_fetch)
         )
         if response.status >= 300:
             raise problems.read(response.status, response.body)

@@ -67,6 +67,7 @@ class Request(NamedTuple):
     headers: Mapping[str, str]
     body: Sequence[memoryview]
     read_timeout: float
+    is_repeatable: bool = False  # Its caller sends it again if it fails.
 
 
 class Response(NamedTuple):

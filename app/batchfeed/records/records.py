@@ -27,10 +27,11 @@ def too_large(record: int, nbytes: int, setting: str) -> TooLarge:
     return TooLarge(f"record {record} has {nbytes} bytes, and can never fit {setting}", record=record)
 
 
-def check_largest(records: "Records", most_bytes: int, setting: str) -> None:
-    """Refuse records whose largest could never fit."""
+def check_each_within(records: "Records", most_bytes: int, setting: str) -> None:
+    """Refuse the first record that could never fit."""
     if len(records) and records.nbytes > most_bytes and (sizes := records.sizes()).max() > most_bytes:
-        raise too_large(int(sizes.argmax()), int(sizes.max()), setting)
+        record = int((sizes > most_bytes).argmax())
+        raise too_large(record, int(sizes[record]), setting)
 
 
 @contextmanager

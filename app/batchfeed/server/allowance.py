@@ -29,7 +29,7 @@ class _Pool:
                         break
                 else:
                     raise DeadlineExceeded(
-                        f"timed out: other enqueues' bodies take {self.used} of the {self.total} bytes allowed",
+                        f"timed out: other enqueues' bodies take {self.used} of the {self.total} bytes kept for bodies",
                         accepted=0,
                     )
         self.used += nbytes

@@ -43,6 +43,7 @@ from batchfeed.service.registry import Service
 
 VERSION = version("batchfeed")
 
+_LONGEST_VALID_PATH = 300
 _log = logging.getLogger("batchfeed")
 _routes = Routes("server")
 
@@ -107,7 +108,6 @@ async def _no_route(request: Request, error: Exception) -> Response:
     return response
 
 
-@lru_cache(1024)
 def _find(method: str, path: str) -> tuple[Route, dict[str, str]] | None:
     for route in ROUTES:
         if route.method == ("GET" if method == "HEAD" else method) and (match := route.pattern.match(path)):
@@ -115,10 +115,18 @@ def _find(method: str, path: str) -> tuple[Route, dict[str, str]] | None:
     return None
 
 
+_find_again = lru_cache(1024)(_find)
+
+
 class App(FastAPI):
+    """A request for a route goes straight to it, since FastAPI's layers would only add to its cost.
+
+    Its router still gets all others, and tells a wrong path from a wrong method.
+    """
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A request for a route goes straight to it. FastAPI's layers would only add to its cost."""
-        if (found := _find(scope["method"], scope["path"])) is None:
+        find = _find_again if len(scope["path"]) <= _LONGEST_VALID_PATH else _find
+        if (found := find(scope["method"], scope["path"])) is None:
             await super().__call__(scope, receive, send)
             return
         began, (route, scope["path_params"]), scope["app"] = time.perf_counter(), found, self

@@ -1,7 +1,7 @@
 """Reading a request's body, within the limits on its size and pace."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
@@ -10,6 +10,7 @@ from batchfeed.errors import DeadlineExceeded, Unavailable
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.limits import Limits
 from batchfeed.server.shortcuts import Filling, direct_connection
+from batchfeed.wire.landing import Landing
 
 # Enough for the header and lengths of any usual safetensors body.
 _START_BYTES = 32 * 2**10
@@ -24,36 +25,33 @@ class Body:
     """
 
     def __init__(self, request: Request, limits: Limits, size: int | None, limit: str) -> None:
-        self.size = size
         self._request = request
         self._limits = limits
+        self._size = size
         self._limit = limit
         self._received = 0
         self._is_complete = False
+        self._clock = asyncio.get_running_loop().time
+        self._began = self._heard = self._clock()
+        self._patience = asyncio.timeout_at(self._began + limits.silence_seconds)
+        self._next_move = self._began + _TIMER_SLACK * limits.silence_seconds
 
-    async def read(self, buffers_for: Callable[[Bytes, int], Sequence[Bytes] | None] | None = None) -> Bytes | None:
-        """The whole body, which may be read-only.
-
-        Given the start and size of a long one, `buffers_for` may have it go elsewhere. The result is then None.
-        """
-        loop, silence = asyncio.get_running_loop(), self._limits.silence_seconds
-        self._clock = loop.time
-        self._began = self._heard = loop.time()
-        self._next_move = self._began + _TIMER_SLACK * silence
+    async def read(self, landing: Landing | None = None) -> Bytes:
+        """The body, which may be read-only. If `landing` takes it instead, only its start."""
         try:
-            async with asyncio.timeout_at(self._began + silence) as self._patience:
+            async with self._patience:
                 start = await self._start()
                 if self._is_complete:
                     return start
-                if buffers_for and self.size is not None and (buffers := buffers_for(start, self.size)):
+                if landing and self._size is not None and (buffers := landing.buffers_for(start, self._size)):
                     await self._fill(buffers, start)
-                    return None
+                    return start
                 # Pages are only taken from the system as they are filled.
-                body = np.empty(getattr(self._limits, self._limit) if self.size is None else self.size, np.uint8)
+                body = np.empty(getattr(self._limits, self._limit) if self._size is None else self._size, np.uint8)
                 await self._fill([body], start)
                 return body[: self._received]
         except TimeoutError:
-            is_silent = loop.time() - self._heard >= (1 - 2 * _TIMER_SLACK) * silence
+            is_silent = self._clock() - self._heard >= (1 - 2 * _TIMER_SLACK) * self._limits.silence_seconds
             how, limit = ("stopped", "silence_seconds") if is_silent else ("came too slowly", "upload_bytes_per_second")
             setting = self._limits.setting(limit)
             raise DeadlineExceeded(
@@ -71,7 +69,7 @@ class Body:
     async def _fill(self, buffers: Sequence[Bytes], start: Bytes) -> None:
         filling = Filling(buffers)
         filling.write(start.data)
-        if self.size is not None and not filling.is_full and (connection := direct_connection(self._request.scope)):
+        if self._size is not None and not filling.is_full and (connection := direct_connection(self._request.scope)):
             await connection.read_rest_into(filling, self._count)
             return
         while not self._is_complete:
@@ -84,7 +82,7 @@ class Body:
         chunk: bytes = message["body"]
         self._is_complete = not message["more_body"]
         self._count(len(chunk))
-        if self.size is None and self._received > getattr(self._limits, self._limit):
+        if self._size is None and self._received > getattr(self._limits, self._limit):
             advice = "send it in parts, or with a Content-Length" if self._limit == "chunked_body_bytes" else ""
             raise self._limits.too_large(self._limit, f"the body has {self._received} bytes or more", advice)
         return chunk

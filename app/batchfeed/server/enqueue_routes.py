@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from batchfeed.protocol import Wait, waiter_key
-from batchfeed.records.records import Records, check_largest
+from batchfeed.records.records import Records, check_each_within
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.limits import Limits
 from batchfeed.schema.queue import QueueSpec
@@ -54,19 +54,19 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
         left = max(0.0, query.timeout - (time.monotonic() - began))
         wait = Wait(left, waiter, query.keep_place, query.more, partial(exchange.until_abandoned, request))
         records = await _receive(request, queue, media_type, Body(request, limits, size, limit))
-        check_largest(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
+        check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
         enqueued = await queue.enqueue(records, query.origin, wait)
     return json_response({name: count for name, count in vars(enqueued).items() if count is not None})
 
 
 async def _receive(request: Request, queue: QueueService, media_type: str, incoming: Body) -> Records:
     forms, limits = queue.forms, exchange.limits_of(request)
-    landing = Landing(forms, _SMALL_JSON_BYTES)
-    body = await incoming.read(landing.buffers_for if media_type == safetensors.MEDIA_TYPE else None)
-    if body is None:
+    landing = Landing(forms) if media_type == safetensors.MEDIA_TYPE else None
+    body = await incoming.read(landing)
+    if landing and landing.has_body:
         return await _read_binary(landing.records, landing.other_bytes <= _SMALL_BINARY_BYTES)
-    if media_type == safetensors.MEDIA_TYPE:
-        is_small = len(body) <= _SMALL_BINARY_BYTES and safetensors.header_size(body) <= _SMALL_JSON_BYTES
+    if landing:
+        is_small = len(body) <= _SMALL_BINARY_BYTES and safetensors.header_size(body) <= safetensors.SMALL_HEADER_BYTES
         return await _read_binary(lambda: binary_records.from_tensors(forms, safetensors.read(body)[0]), is_small)
     if media_type == exchange.TFRECORD_MEDIA_TYPE:
         return await asyncio.to_thread(_read_tfrecord, queue.identity.spec, body, limits)

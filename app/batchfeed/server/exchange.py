@@ -8,7 +8,7 @@ import orjson
 from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from batchfeed.errors import BatchfeedError, UnsupportedMediaType
 from batchfeed.protocol import Wait
@@ -66,9 +66,7 @@ def declared_size(request: Request, limit: str) -> int | None:
 
 
 async def read_body(request: Request, size: int | None, limit: str) -> Bytes:
-    body = await Body(request, limits_of(request), size, limit).read()
-    assert body is not None
-    return body
+    return await Body(request, limits_of(request), size, limit).read()
 
 
 async def read_document(request: Request) -> Any:
@@ -115,6 +113,9 @@ class BinaryResponse(Response):
     def __init__(self, pieces: Sequence[memoryview]) -> None:
         self.status_code, self.pieces = 200, pieces
         self.raw_headers = [(b"content-length", b"%d" % sum(map(len, pieces))), _BINARY_TYPE]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send_response(self, scope, send)
 
 
 async def send_response(response: Response, scope: Scope, send: Send) -> None:

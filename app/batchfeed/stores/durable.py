@@ -15,7 +15,7 @@ import numpy as np
 from batchfeed.core import commands
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import DataLoss, ResourceExhausted
-from batchfeed.records.records import Records, check_largest
+from batchfeed.records.records import Records, check_each_within
 from batchfeed.stores.base import Undone
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.committer import Committer
@@ -78,7 +78,7 @@ class DurableStore(MemoryStore):
 
     async def check_sizes(self, records: Records) -> None:
         await super().check_sizes(records)
-        check_largest(records, MAX_RECORD_BYTES, f"a durable queue's limit of {MAX_RECORD_BYTES}")
+        check_each_within(records, MAX_RECORD_BYTES, f"a durable queue's limit of {MAX_RECORD_BYTES}")
 
     async def sync(self) -> None:
         await self._committer.sync()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchfeed.records.records import Records, check_largest
+from batchfeed.records.records import Records, check_each_within
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.stores.base import Full
 from batchfeed.stores.budget import MemoryBudget, Share
@@ -67,7 +67,7 @@ class ByteLimits:
 
     def check_each_fits(self, records: Records) -> None:
         for limit in self._limits:
-            check_largest(records, limit.nbytes - limit.per_record, limit.setting)
+            check_each_within(records, limit.nbytes - limit.per_record, limit.setting)
 
     def admit(self, records: Records) -> int:
         """How many of the records, from the first on, fit now."""

@@ -17,7 +17,7 @@ _INLINE_BYTES = 32
 _SMALLEST_WORTH_COMPACTING = 4096
 # Growing and compacting hold up every caller, so neither touches more slots than this at once.
 _SLOTS_AT_ONCE = 2**14
-_SMALL_OBJECT_BYTES = 480
+_SMALL_OBJECT_BYTES = 479  # With its header, the largest `bytes` that Python allocates by itself.
 _NOTHING = np.array([None])
 
 
@@ -32,7 +32,10 @@ class _Inline:
         self.arrays[0][slots] = rows.packed().view(self.arrays[0].dtype)
 
     def get(self, slots: Ints) -> Rows:
-        return Rows(repeated(self.width, len(slots)), self.arrays[0][slots].view(np.uint8))
+        return Rows(self.sizes(slots), self.arrays[0][slots].view(np.uint8))
+
+    def sizes(self, slots: Ints) -> Ints:
+        return repeated(self.width, len(slots))
 
     def keep_only(self, slots: Ints) -> None:
         self.arrays = [self.arrays[0][slots]]
@@ -150,7 +153,7 @@ class Slab:
         return {
             form.name: _length_table(form, kept, slots, strips[0].sizes(slots))[:, 0]
             for form, kept, strips in zip(self.forms, self._lengths, self._columns, strict=True)
-            if form.variable_axes and isinstance(strips[0], _Boxed)
+            if form.variable_axes
         }
 
     def priorities(self, slots: Ints) -> Ints:

@@ -13,7 +13,7 @@ from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.stores.allocator import arrays_growing
 from batchfeed.stores.slab import Slab
 
-_DEEP = 2**15
+_DEEP = 2**15  # With fewer slots, the arrays are small enough to be moved anywhere.
 
 
 class QueueState:

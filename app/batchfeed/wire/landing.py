@@ -14,16 +14,16 @@ from batchfeed.wire.binary_records import LENGTHS, from_tensors, unpadded_sizes
 
 
 class Landing:
-    def __init__(self, forms: Sequence[Form], most_header_bytes: int) -> None:
+    def __init__(self, forms: Sequence[Form]) -> None:
         self._forms = forms
-        self._most_header_bytes = most_header_bytes
         self._columns: dict[str, Column] = {}
         self._others: dict[str, tuple[safetensors.Entry, Bytes]] = {}
+        self.has_body = False
         self.other_bytes = 0  # Those that are yet to be checked.
 
     def buffers_for(self, start: Bytes, size: int) -> list[Bytes] | None:
         """The buffers that a body is to fill, in order. None if its start does not tell, or is wrong."""
-        if (header_size := safetensors.header_size(start)) > min(self._most_header_bytes, len(start) - 8):
+        if (header_size := safetensors.header_size(start)) > min(safetensors.SMALL_HEADER_BYTES, len(start) - 8):
             return None
         try:
             entries, _ = safetensors.read_header(start, size)
@@ -41,6 +41,7 @@ class Landing:
                 self._others[name] = entry, places[name][0]
                 self.other_bytes += entry.end - entry.start
             buffers += places[name]
+        self.has_body = True
         return buffers
 
     def records(self) -> Records:

@@ -19,6 +19,7 @@ from batchfeed.schema.dtypes import Array, DType, numpy_dtype
 
 MEDIA_TYPE = "application/vnd.safetensors"
 MAX_HEADER_BYTES = 4 * 2**20
+SMALL_HEADER_BYTES = 64 * 2**10  # Quick enough to read on an event loop.
 
 _METADATA = "__metadata__"
 _DTYPES: dict[str, DType] = {

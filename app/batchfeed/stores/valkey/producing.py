@@ -11,7 +11,7 @@ from batchfeed.core import rules
 from batchfeed.core.producers import MAX_AUTOMATIC, MAX_REPORTS
 from batchfeed.errors import BatchfeedError, Unavailable
 from batchfeed.protocol import AUTOMATIC_PREFIX, Identity, Origin, fresh_id
-from batchfeed.records.records import Records, check_largest
+from batchfeed.records.records import Records, check_each_within
 from batchfeed.schema.status import ProducerInfo
 from batchfeed.stores.base import Appended
 from batchfeed.stores.valkey.script import QueueScript
@@ -31,7 +31,7 @@ class Producing(QueueScript):
 
     async def check_sizes(self, records: Records) -> None:
         self._limits.check_each_fits(records)
-        check_largest(records, self._max_record_bytes, f"the store's limit of {self._max_record_bytes}")
+        check_each_within(records, self._max_record_bytes, f"the store's limit of {self._max_record_bytes}")
 
     async def arrive(self, waiter: str, has_place: bool) -> bool:
         if in_time := waiter in self._waiters or bool((await self._run("arrive", waiter=waiter))["in_time"]):
