@@ -15,7 +15,8 @@ from batchfeed.client.runtime import Job
 from batchfeed.client.shipment import Lane, Shipment
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, TooLarge
 from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
-from batchfeed.records.convert import RecordBuffer, from_records
+from batchfeed.records.convert import from_records
+from batchfeed.records.record_buffer import RecordBuffer
 from batchfeed.schema.base import check_name, printable
 
 _log = logging.getLogger("batchfeed")
@@ -64,11 +65,11 @@ class Outbox:
     @property
     def pending(self) -> int:
         with self._lock:
-            return len(self._buffer) + (self._shipment.count - self._shipment.done if self._shipment else 0)
+            return self._buffer.count + (self._shipment.count - self._shipment.done if self._shipment else 0)
 
     @property
     def _is_full(self) -> bool:
-        return self._buffer.nbytes >= FLUSH_BYTES or len(self._buffer) >= FLUSH_RECORDS
+        return self._buffer.nbytes >= FLUSH_BYTES or self._buffer.count >= FLUSH_RECORDS
 
     async def open(self) -> None:
         if self._pid != os.getpid():
@@ -81,8 +82,9 @@ class Outbox:
                 self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
 
     async def put(self, record: Any, timeout: float | None) -> None:
-        await self.open()
-        if len(self._buffer) and time.monotonic() > self._send_at:
+        if self._lane is None or self._pid != os.getpid():
+            await self.open()
+        if self._buffer.count and time.monotonic() > self._send_at:
             await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
         with self._lock:
             if self._is_full or self._failure:
@@ -93,9 +95,9 @@ class Outbox:
                 self._wake()
             self._buffer.add(record, self._offset)
             self._offset += 1
-            if len(self._buffer) == 1:
+            if self._buffer.count == 1:
                 self._send_at = time.monotonic() + self._flush_after
-            if len(self._buffer) == 1 or self._is_full:
+            if self._buffer.count == 1 or self._is_full:
                 self._wake()
 
     async def flush(self, timeout: float | None) -> None:
@@ -248,11 +250,11 @@ class Outbox:
         with self._lock:
             while self._shipment is None:
                 early = self._send_at - time.monotonic()
-                if len(self._buffer) and (early <= 0 or self._is_full):
+                if self._buffer.count and (early <= 0 or self._is_full):
                     assert self._lane is not None
                     self._shipment = Shipment(self.link, self._lane, self._buffer.records())
                     self._buffer = self._new_buffer()
                     self._progress.notify()
                 else:
-                    await self._has_work.wait(min(early, 3600) if len(self._buffer) else None)
+                    await self._has_work.wait(min(early, 3600) if self._buffer.count else None)
             return self._shipment

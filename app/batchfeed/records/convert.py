@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import Column, Records, blaming, check_lengths, record_bytes, refusal, too_large
+from batchfeed.records.records import Column, Records, blaming, check_lengths, record_bytes, refusal
 from batchfeed.records.rows import LARGE_ROW, Ints, Rows, as_bytes
 from batchfeed.records.tensors import as_array, cast_elements, is_array, to_tensor
 from batchfeed.schema.base import brief
@@ -53,7 +53,7 @@ def matched(columns: Sequence[Column]) -> Records:
 
 def split_record(forms: Sequence[Form], record: Any, index: int) -> Sequence[Any]:
     """A record's values in the order of the components."""
-    if isinstance(record, dict | Mapping):
+    if isinstance(record, (dict, Mapping)):
         return _by_name(forms, record, index)
     if isinstance(record, list | tuple):
         if len(record) == len(forms) and not _lacks_its_list(forms, record):
@@ -158,38 +158,3 @@ def _column(form: Form, lengths: Ints, elements: Array) -> Column:
         return Column.of_numbers(form, lengths, elements)
     strings = Rows.of(elements.tolist())
     return Column.of_strings(form, lengths, strings.sizes, strings.packed())
-
-
-class RecordBuffer:
-    """Collects records one at a time. Each is checked and copied as it comes, so the caller may reuse its arrays."""
-
-    def __init__(self, forms: Sequence[Form], max_bytes: int | None) -> None:
-        self._forms = forms
-        self._max_bytes = max_bytes
-        self._records: list[list[Tensor]] = []
-        self.nbytes = 0
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def add(self, record: Any, index: int) -> None:
-        tensors = []
-        nbytes = 0
-        for form, value in zip(self._forms, split_record(self._forms, record, index), strict=True):
-            try:
-                lengths, elements = to_tensor(form, value)
-                if form.pipeline is not None:
-                    form.pipeline.check_shape(form.shape_with(lengths))
-                    form.pipeline.check_values(elements)
-            except InvalidArgument as error:
-                raise refusal(error, form, index) from None
-            tensors.append((lengths, elements.copy()))
-            nbytes += elements.nbytes + (sum(map(len, elements)) if form.is_string else 0)
-        if self._max_bytes is not None and nbytes > self._max_bytes:
-            raise too_large(index, nbytes, f"max_bytes={self._max_bytes}")
-        self._records.append(tensors)
-        self.nbytes += nbytes
-
-    def records(self) -> Records:
-        columns = zip(self._forms, zip(*self._records, strict=True), strict=True)
-        return Records([join_tensors(form, tensors) for form, tensors in columns])
