@@ -42,7 +42,7 @@ def test_a_buffer_is_used_again_once_its_last_view_is_gone(idle, keep):
 def test_idle_buffers_are_bounded(idle):
     arrays = [allocate(size * MIB) for size in (1, 3, 32, 40) * 9]
     del arrays
-    assert 0 < sum(map(len, idle)) <= 64 * MIB
+    assert 0 < sum(map(len, idle)) <= 128 * MIB
 
 
 @pytest.mark.parametrize("shape", [[2**18], [-1]])

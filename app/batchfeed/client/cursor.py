@@ -9,7 +9,7 @@ from batchfeed.protocol import Fetch, Seat, Steps
 # Left to itself, a cursor holds what the trainer uses in this time, so that a slow trainer hoards nothing.
 PREFETCH_SECONDS = 0.1
 MIN_PREFETCH, MAX_PREFETCH = 2, 512
-MAX_PREFETCH_BYTES = 32 * 2**20
+MAX_PREFETCH_BYTES = 64 * 2**20
 
 
 class Fetched(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SMALLEST, _LARGEST = 2**20, 32 * 2**20
-_MOST_IDLE_BYTES = 64 * 2**20
+_MOST_IDLE_BYTES = 128 * 2**20
 
 # A buffer comes back on any thread, even in the middle of a call here, so each step must be atomic and lock-free.
 _idle: deque[NDArray[np.uint8]] = deque()

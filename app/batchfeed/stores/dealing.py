@@ -15,8 +15,9 @@ from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import MAX_WINDOW, ConsumerSpec
 from batchfeed.stores.base import Circumstances
 
-# A fetch gets later steps only up to about this size.
-MAX_FETCH_BYTES = 8 * 2**20
+# A fetch gets later steps only up to about these sizes. Each record keeps the other callers waiting a little.
+MAX_FETCH_BYTES = 20 * 2**20
+_MAX_FETCH_RECORDS = 2**14
 
 
 class Dealer(Protocol):
@@ -40,7 +41,7 @@ class Dealer(Protocol):
 
 def records_to_send(count: int, nbytes: int) -> int:
     """About how many records of a queue with these totals make a full answer."""
-    return MAX_FETCH_BYTES // (1 + nbytes // max(1, count))
+    return min(_MAX_FETCH_RECORDS, MAX_FETCH_BYTES // (1 + nbytes // max(1, count)))
 
 
 def steps_to_deal(spec: ConsumerSpec, fetch: Fetch, count: int, nbytes: int) -> int:
