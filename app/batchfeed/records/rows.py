@@ -17,7 +17,7 @@ Buffer = Any  # Anything flat with the buffer protocol. NumPy's stubs declare th
 # From this size up, a row costs more to copy than to handle alone.
 LARGE_ROW = 32 * 1024
 # A join passes over its rows three times, and stored rows lie all over memory.
-_ROWS_IN_CACHE = 256
+ROWS_IN_CACHE = 256
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:
@@ -162,4 +162,4 @@ class Rows:
             return [self._data]
         if self.are_large:
             return self._data
-        return [b"".join(self._data[at : at + _ROWS_IN_CACHE]) for at in range(0, len(self._data), _ROWS_IN_CACHE)]
+        return [b"".join(self._data[at : at + ROWS_IN_CACHE]) for at in range(0, len(self._data), ROWS_IN_CACHE)]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import LARGE_ROW, Buffer, Ints, Rows, as_bytes
+from batchfeed.records.rows import LARGE_ROW, ROWS_IN_CACHE, Buffer, Ints, Rows, as_bytes
 from batchfeed.schema.component import Form
 from batchfeed.schema.queue import QueueSpec, forms_of
 
@@ -82,7 +82,11 @@ class Layout:
 def _cut(payloads: Sequence[bytes], sizes: Ints) -> list[Buffer]:
     """Each payload's pieces in turn, given a row of sizes for each. A small piece is cheaper to copy than to view."""
     if sizes.sum() < LARGE_ROW * len(sizes):
-        return list(map(io.BytesIO(b"".join(payloads)).read, sizes.ravel().tolist()))
+        pieces: list[Buffer] = []
+        for at in range(0, len(payloads), ROWS_IN_CACHE):
+            block = slice(at, at + ROWS_IN_CACHE)
+            pieces += map(io.BytesIO(b"".join(payloads[block])).read, sizes[block].ravel().tolist())
+        return pieces
     return [
         piece
         for payload, own in zip(payloads, sizes, strict=True)
