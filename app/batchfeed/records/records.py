@@ -190,10 +190,7 @@ def joined(runs: Sequence[Records]) -> Records:
         return runs[0]
     columns = []
     for alike in zip(*(run.columns for run in runs), strict=True):
-        parts = [
-            Rows(np.concatenate([rows.sizes for rows in part]), np.concatenate([rows.packed() for rows in part]))
-            for part in zip(*(column.parts for column in alike), strict=True)
-        ]
+        parts = map(Rows.joined, zip(*(column.parts for column in alike), strict=True))
         columns.append(Column(alike[0].form, np.concatenate([column.lengths for column in alike]), *parts))
     ids = [run.ids for run in runs if run.ids is not None]
     return Records(columns, np.concatenate(ids) if ids else None)

@@ -67,6 +67,11 @@ class Rows:
     def of(cls, pieces: list[Buffer]) -> Self:
         return cls(np.fromiter(map(len, pieces), np.int64, len(pieces)), pieces)
 
+    @classmethod
+    def joined(cls, runs: "Sequence[Rows]") -> Self:
+        data = np.concatenate([run.packed() for run in runs], out=allocate(sum(run.nbytes for run in runs)))
+        return cls(np.concatenate([run.sizes for run in runs]), data)
+
     def __len__(self) -> int:
         return len(self.sizes)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from batchfeed.records.buffers import allocate
 from batchfeed.schema import image_steps, steps
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import converted
@@ -41,7 +42,11 @@ def operate(step: Step, batch: Array, choices: Any, statistic: Any) -> Array:
 
 
 def as_floats(batch: Array) -> Array:
-    return batch.astype(np.float64 if batch.dtype == np.float64 else np.float32, order="C", copy=False)
+    if batch.dtype in (np.float32, np.float64):
+        return np.ascontiguousarray(batch)
+    floats = allocate(4 * batch.size).view(np.float32).reshape(batch.shape)
+    floats[...] = batch
+    return floats
 
 
 def _calculate(step: steps.Arithmetic, batch: Array, statistic: Any) -> Array:

@@ -68,7 +68,7 @@ def transformed_bytes(column: Column, training: bool) -> int:
     """The size of a column after its pipeline, worked out from its shapes."""
     assert column.form.pipeline is not None
     if not (delivered := column.form.delivered(training)).variable_axes:
-        return len(column.lengths) * delivered.fixed_elements * delivered.dtype.itemsize
+        return len(column.lengths) * delivered.fixed_bytes
     shapes, which = shapes_of(column)
     sizes = [abs(math.prod(column.form.pipeline.outcome(training, shape).tensor.shape)) for shape in shapes]
     return int(np.array(sizes, np.int64)[which].sum()) * delivered.dtype.itemsize
