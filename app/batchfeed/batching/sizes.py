@@ -54,10 +54,10 @@ def finished_bytes(records: Records, recipe: Recipe) -> int:
         form = column.form
         width = form.dtype.itemsize
         if not form.variable_axes:
-            total += rows * form.fixed_elements * width
+            total += rows * form.fixed_bytes
         elif form.name in recipe.packed:
             positions = (recipe.spec.batch_size or 0) * recipe.packed[form.name]
-            total += positions * (form.fixed_elements * width + PACKING_BYTES)
+            total += positions * (form.fixed_bytes + PACKING_BYTES)
         elif layout == "padded":
             total += _positions(shape_when_padded(form, column.lengths, rows, recipe)) * width
         else:

@@ -51,7 +51,13 @@ class HttpBackend:
         self.token = token
 
     async def call(
-        self, method: str, path: str, query: Mapping[str, object], body: Body = None, wait: Wait | None = None
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object],
+        body: Body = None,
+        wait: Wait | None = None,
+        is_repeatable: bool = False,
     ) -> Bytes:
         """Names are checked before they get here, so nothing in a path needs escaping."""
         headers = {"Accept": safetensors.MEDIA_TYPE, "Accept-Encoding": "identity"}
@@ -72,9 +78,8 @@ class HttpBackend:
                 "more": wait.more,
             }
         pairs = "&".join(_pairs(query))
-        is_fetch = method == "POST" and path.endswith("/fetch")
         response = await self.transport.send(
-            Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds, is_fetch)
+            Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds, is_repeatable)
         )
         if response.status >= 300:
             raise problems.read(response.status, response.body)
@@ -113,17 +118,25 @@ class HttpQueue:
         self._server = server
 
     async def _call(
-        self, method: str, route: str, body: Body = None, wait: Wait | None = None, **query: object
+        self,
+        method: str,
+        route: str,
+        body: Body = None,
+        wait: Wait | None = None,
+        is_repeatable: bool = False,
+        **query: object,
     ) -> Bytes:
         query |= {"container": self.identity.container, "incarnation": self.identity.incarnation}
-        return await self._server.call(method, f"/v1/queues/{self.identity.name}{route}", query, body, wait)
+        return await self._server.call(
+            method, f"/v1/queues/{self.identity.name}{route}", query, body, wait, is_repeatable
+        )
 
     async def info(self) -> QueueInfo:
         return self._server.parse(QueueInfo, await self._call("GET", ""))
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         body = safetensors.write(binary_records.to_tensors(records))
-        query = {"producer": origin.producer, "offset": origin.offset, "writer": origin.writer} if origin else {}
+        query = origin._asdict() if origin else {}
         return self._server.parse(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
 
     async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
@@ -182,7 +195,7 @@ class HttpQueue:
 
     async def _fetch(self, seat: Seat, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
         query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": layout, **fetch._asdict()}
-        return await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, **query)
+        return await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, is_repeatable=True, **query)
 
     async def ack(self, seat: Seat, before: int | None) -> None:
         await self._call(

@@ -82,8 +82,7 @@ class Outbox:
                 self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
 
     async def put(self, record: Any, timeout: float | None) -> None:
-        if self._lane is None or self._pid != os.getpid():
-            await self.open()
+        await self.open()
         if self._buffer.count and time.monotonic() > self._send_at:
             await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
         with self._lock:

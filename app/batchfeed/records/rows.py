@@ -37,6 +37,7 @@ def offsets_of(sizes: Ints) -> Ints:
 
 
 def repeated(number: int, count: int) -> Ints:
+    """`np.full` without its Python layer, for what runs in every request."""
     numbers = np.empty(count, np.int64)
     numbers.fill(number)
     return numbers
@@ -129,13 +130,17 @@ class Rows:
         return self._data if self._are_own else self._as_bytes()
 
     def _as_bytes(self) -> Iterable[bytes]:
-        if isinstance(self._data, list) or self.are_large:
-            return map(bytes, self.pieces())
-        return map(io.BytesIO(self._data.data).read, self.sizes.tolist())
+        return map(bytes, self.pieces()) if self._is_read_as_views else self.read()
+
+    @property
+    def _is_read_as_views(self) -> bool:
+        return isinstance(self._data, list) or self.are_large
 
     def read(self) -> Iterable[Buffer]:
         """Each row in turn. For small rows, a copy is cheaper to make than a view."""
-        return self.pieces() if isinstance(self._data, list) or self.are_large else self._as_bytes()
+        if self._is_read_as_views:
+            return self.pieces()
+        return map(io.BytesIO(self.packed().data).read, self.sizes.tolist())
 
     def padded(self, count: int, width: int, fill: bytes, left: bool) -> NDArray[Any]:
         """`count` rows of `width` bytes end to end, each with `fill` repeated where it has no data."""

@@ -56,7 +56,7 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
         records = await _receive(request, queue, media_type, Body(request, limits, size, limit))
         check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
         enqueued = await queue.enqueue(records, query.origin, wait)
-    return json_response({name: count for name, count in vars(enqueued).items() if count is not None})
+    return json_response(enqueued.model_dump(exclude_none=True))
 
 
 async def _receive(request: Request, queue: QueueService, media_type: str, incoming: Body) -> Records:

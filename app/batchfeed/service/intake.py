@@ -120,7 +120,7 @@ class Intake(QueueCalls):
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, waiter: str | None) -> None:
         """`records` go on from where the offer has got to."""
-        rest = Origin(origin.producer, origin.offset + offer.done, origin.writer) if origin else None
+        rest = origin._replace(offset=origin.offset + offer.done) if origin else None
         appended = await self._store.append(records, rest, waiter)
         self.meters.enqueued(records, appended.skipped, appended.accepted, offer.producer)
         offer.next_offset = appended.next_offset
