@@ -149,3 +149,11 @@ def test_a_record_that_the_queue_refuses_is_counted_from_one_over_all_files(run,
     create([bf.Component("text", "text")], max_bytes=2**22)
     with pytest.raises(errors.TooLarge, match=f"record {before + 2} of the load has"):
         run("load", "q", "a.txt", "b.txt", a_txt="some short text\n" * before, b_txt="c\n" + "x" * 2**22)
+
+
+def test_output_to_a_pipe_is_utf8_in_any_locale(tmp_path):
+    (path := tmp_path / "names.jsonl").write_text('{"name": "Zoë"}\n', encoding="utf-8")
+    environment = clean_environment() | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "batchfeed", "inspect", path]
+    assert "Zoë" in subprocess.check_output(command, env=environment).decode()
+    assert json.loads(subprocess.check_output([*command, "--json"], env=environment))["records"] == [{"name": "Zoë"}]

@@ -1,7 +1,9 @@
 """Users' text on a terminal. It cannot move the cursor, reorder a line, or be read as markup."""
 
+import io
 import json
 import re
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,12 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 _BEYOND_ASCII = re.compile(r"[^ -~]")
+
+
+def let_stdout_take_any_text() -> None:
+    """A pipe or file gets UTF-8, as JSON must be. A terminal gets escapes for what its encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def safe(text: object, limit: int | None = None) -> str:
