@@ -1,15 +1,14 @@
 """Records become a batch here, on the server for plain HTTP callers and in the client for its streams."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from batchfeed.batching.fitting import fit
 from batchfeed.batching.packing import pack, rows_in_order
+from batchfeed.batching.padding import RowPadder, pad_by_shape
 from batchfeed.batching.recipe import Recipe
-from batchfeed.batching.sizes import check_finished, check_transformed, shape_when_padded
+from batchfeed.batching.sizes import check_finished, check_transformed
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, detached, offsets_of
@@ -49,7 +48,9 @@ class Batcher:
         check_finished(self.records, recipe, limits)
         assert self.records.ids is not None
         self._ids, self._recipe = self.records.ids, recipe
-        self._makers = [(column, _maker(column, recipe)) for column in self.records.columns]
+        columns = self.records.columns
+        self._makers = {column.form.name: _maker(column, recipe) for column in columns}
+        self._variable = [column for column in columns if column.form.variable_axes]
 
     def batch(self, start: int, stop: int, step: int | None) -> Batch:
         recipe = self._recipe
@@ -57,14 +58,13 @@ class Batcher:
         packed = _packed(self.records.slice(start, stop), recipe) if recipe.packed else {}
         arrays: dict[str, Array | SparseTensor] = {}
         lengths, packings = {}, {}
-        for column, make in self._makers:
-            form = column.form
-            if form.name in packed:
-                arrays[form.name], packings[form.name] = packed[form.name]
+        for name, make in self._makers.items():
+            if name in packed:
+                arrays[name], packings[name] = packed[name]
             else:
-                arrays[form.name] = make(start, stop, rows)
-            if form.variable_axes:
-                lengths[form.name] = published_lengths(form, _extended(column.lengths[start:stop], rows, 0))
+                arrays[name] = make(start, stop, rows)
+        for column in self._variable:
+            lengths[column.form.name] = published_lengths(column.form, _extended(column.lengths[start:stop], rows, 0))
         ids, layout = _extended(self._ids[start:stop], rows, FILLER_ID), recipe.spec.layout
         return Batch(recipe.forms, arrays, lengths, ids, layout, step, self.skipped, packings, recipe.padded_left)
 
@@ -100,32 +100,11 @@ def _maker(column: Column, recipe: Recipe) -> Callable[[int, int, int], Array | 
     if form.variable_axes and layout != "padded":
         return lambda start, stop, rows: detached(column.slice(start, stop).elements())
     if form.is_string or form.variable_axes not in ([], [0]):
-        return lambda start, stop, rows: _pad_by_shape(column.slice(start, stop), rows, recipe)
+        return lambda start, stop, rows: pad_by_shape(column.slice(start, stop), rows, recipe)
     if form.variable_axes or recipe.least_rows or not column.values.is_packed:
-        return partial(_pad_by_row, column, recipe)
+        return RowPadder(column, recipe).pad
     stacked = column.elements().reshape(len(column.lengths), *form.shape_with(()))
     return lambda start, stop, rows: detached(stacked[start:stop])
-
-
-def _pad_by_row(column: Column, recipe: Recipe, start: int, stop: int, rows: int) -> Array:
-    """For records that each are one run of bytes in their row, and can be copied with no thought of shape."""
-    form, values = column.form, column.values.slice(start, stop)
-    shape = shape_when_padded(form, column.lengths[start:stop], rows, recipe)
-    width = form.fixed_bytes * (shape[1] if form.variable_axes else 1)
-    if values.nbytes == rows * width:
-        return detached(np.ndarray(shape, form.dtype, values.packed()))
-    return np.ndarray(shape, form.dtype, values.padded(rows, width, form.fill_bytes, form.name in recipe.padded_left))
-
-
-def _pad_by_shape(column: Column, rows: int, recipe: Recipe) -> Array:
-    form = column.form
-    shape = shape_when_padded(form, column.lengths, rows, recipe)
-    if column.element_total == math.prod(shape):
-        return detached(column.elements()).reshape(shape)
-    padded = np.full(shape, form.fill, form.dtype)
-    for row, array in enumerate(column.arrays()):
-        padded[row, ...][form.place_of(array.shape, shape[1:], form.name in recipe.padded_left)] = array
-    return padded
 
 
 def _sparse(column: Column, rows: int) -> SparseTensor:

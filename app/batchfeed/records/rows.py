@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from itertools import chain, pairwise, repeat
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -141,30 +141,6 @@ class Rows:
         if self._is_read_as_views:
             return self.pieces()
         return map(io.BytesIO(self.packed().data).read, self.sizes.tolist())
-
-    def padded(self, count: int, width: int, fill: bytes, left: bool) -> NDArray[Any]:
-        """`count` rows of `width` bytes end to end, each with `fill` repeated where it has no data."""
-        if self.are_large:
-            return self._padded_in_place(count, width, fill, left)
-        rows = self._as_bytes()
-        if fillers := count - len(self.sizes):
-            rows = chain(rows, repeat(b"", fillers))
-        if left or any(fill):
-            blank = fill * (width // len(fill))
-            rows = (blank[len(row) :] + row if left else row + blank[len(row) :] for row in rows)
-        # NumPy fills a short string up with zeros.
-        return np.fromiter(rows, f"S{width}", count)
-
-    def _padded_in_place(self, count: int, width: int, fill: bytes, left: bool) -> Bytes:
-        """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
-        padded = allocate(count * width).reshape(count, width)
-        value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
-        for row, piece in zip(padded, chain(self.pieces(), repeat(b"")), strict=False):
-            gap = width - len(piece)
-            own, blank = (row[gap:], row[:gap]) if left else (row[: len(piece)], row[len(piece) :])
-            own[:] = np.frombuffer(piece, np.uint8)
-            blank.view(value.dtype).fill(value.item())
-        return padded.reshape(-1)
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""

@@ -1,0 +1,80 @@
+"""Pads a column's records to one shape."""
+
+import io
+import math
+from collections.abc import Iterable
+from itertools import chain, repeat
+
+import numpy as np
+
+from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.sizes import padded_length, shape_when_padded
+from batchfeed.records.buffers import allocate
+from batchfeed.records.records import Column
+from batchfeed.records.rows import LARGE_ROW, Buffer, Bytes, detached
+from batchfeed.schema.dtypes import Array
+
+
+def pad_by_shape(column: Column, rows: int, recipe: Recipe) -> Array:
+    form = column.form
+    shape = shape_when_padded(form, column.lengths, rows, recipe)
+    if column.element_total == math.prod(shape):
+        return detached(column.elements()).reshape(shape)
+    padded = np.full(shape, form.fill, form.dtype)
+    for row, array in enumerate(column.arrays()):
+        padded[row, ...][form.place_of(array.shape, shape[1:], form.name in recipe.padded_left)] = array
+    return padded
+
+
+class RowPadder:
+    """For numbers that vary in their first axis at most. Each record is then one run of bytes in its row."""
+
+    def __init__(self, column: Column, recipe: Recipe) -> None:
+        self._form = form = column.form
+        self._values = values = column.values
+        self._sizes: list[int] = values.sizes.tolist()
+        self._packed = values.packed().data if values.is_packed else None
+        self._shaping = recipe.shapings.get(form.name)
+        self._is_left = form.name in recipe.padded_left
+        self._ends_in_zeros = not (self._is_left or any(form.fill_bytes))
+        self._inner_shape = form.shape_with(())[len(form.variable_axes) :]
+
+    def pad(self, start: int, stop: int, rows: int) -> Array:
+        """The records from `start` to `stop`, and fillers up to `rows`."""
+        form, sizes = self._form, self._sizes[start:stop]
+        shape, width, nbytes = (rows, *self._inner_shape), form.fixed_bytes, sum(sizes)
+        if form.variable_axes:
+            length = padded_length(max(sizes) // width if sizes else None, rows, self._shaping)
+            shape, width = (rows, length, *self._inner_shape), width * length
+        if nbytes == rows * width:
+            return detached(np.ndarray(shape, form.dtype, self._values.slice(start, stop).packed()))
+        if nbytes >= LARGE_ROW * len(sizes):
+            return np.ndarray(shape, form.dtype, self._in_place(self._values.slice(start, stop).pieces(), rows, width))
+        if self._packed is None:
+            pieces: Iterable[bytes] = map(bytes, self._values.pieces()[start:stop])
+        else:
+            first = self._values.offsets.item(start)
+            pieces = map(io.BytesIO(self._packed[first : first + nbytes]).read, sizes)
+        if rows > len(sizes):
+            pieces = chain(pieces, repeat(b""))
+        if not self._ends_in_zeros:
+            pieces = self._filled_up(pieces, width)
+        # NumPy fills a short string up with zeros.
+        return np.ndarray(shape, form.dtype, np.fromiter(pieces, f"S{width}", rows))
+
+    def _filled_up(self, pieces: Iterable[bytes], width: int) -> Iterable[bytes]:
+        blank = self._form.fill_bytes * (width // self._form.dtype.itemsize)
+        if self._is_left:
+            return (blank[len(piece) :] + piece for piece in pieces)
+        return (piece + blank[len(piece) :] for piece in pieces)
+
+    def _in_place(self, pieces: Iterable[Buffer], rows: int, width: int) -> Bytes:
+        """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
+        padded, fill = allocate(rows * width).reshape(rows, width), self._form.fill_bytes
+        value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
+        for row, piece in zip(padded, chain(pieces, repeat(b"")), strict=False):
+            gap = width - len(piece)
+            own, blank = (row[gap:], row[:gap]) if self._is_left else (row[: len(piece)], row[len(piece) :])
+            own[:] = np.frombuffer(piece, np.uint8)
+            blank.view(value.dtype).fill(value.item())
+        return padded.reshape(-1)
