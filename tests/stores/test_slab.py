@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
+from batchfeed.records.convert import from_any
+from batchfeed.schema.component import Form
+from batchfeed.stores.slab import Slab
 from tests.conftest import LOCAL_KINDS
 from tests.support.model import draw, philox
 from tests.support.staging import eventually
@@ -49,3 +52,28 @@ async def test_a_deep_queue_gives_its_memory_back_in_the_background(emptied_by):
         rest = await queue.dequeue_many(1000)
         assert (rest["tokens"] == rest["x"][:, None]).all()
         assert sorted([*gone, *rest["x"]]) == list(range(count))
+
+
+@pytest.mark.parametrize("leaves_by", ["dequeue", "acknowledgement"])
+async def test_a_record_is_freed_with_no_further_call(leaves_by):
+    count, queue = 3000, bf.FIFOQueue(COMPONENTS)
+    await queue.enqueue_many({"x": range(count), "tokens": np.ones((count, 3), np.int32)})
+    async with queue.batches(count - 1, prefetch=0) as stream:
+        full = sys.getallocatedblocks()
+        if leaves_by == "dequeue":
+            await queue.dequeue_many(count - 1)
+        else:
+            await anext(stream)
+            await stream.commit()
+        await eventually(lambda: sys.getallocatedblocks() < full - count // 2)
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["reused", "compacted"])
+def test_a_late_sweep_spares_the_records_that_have_taken_the_slots(moved):
+    forms = [Form(bf.Component("tokens", "int32", [-1]))]
+    slab = Slab(forms)
+    old = slab.put(from_any(forms, {"tokens": [[1], [2, 2]]}), np.arange(2))
+    slab.free(old[:1])
+    new = slab.compact(old[1:]) if moved else slab.put(from_any(forms, {"tokens": [[2, 2]]}), np.array([2]))
+    slab.sweep()
+    assert (new.tolist(), slab.get(new).columns[0].elements().tolist()) == (old[:1].tolist(), [2, 2])

@@ -1,5 +1,6 @@
 """The store that keeps a queue in this process. No operation suspends, so none can be cancelled halfway."""
 
+import asyncio
 import time
 from bisect import bisect
 from collections.abc import Callable, Collection
@@ -43,6 +44,7 @@ class MemoryStore:
 
     def _adopt(self, state: QueueState) -> None:
         self._state = state
+        state.slab.sweep()
         self._limits.account_for(len(state.slab), state.slab.nbytes)
         self._leases = Leases()
         self._asked: dict[str, dict[int, int]] = {}
@@ -55,7 +57,11 @@ class MemoryStore:
 
     def _apply(self, command: commands.Command, records: Records | None = None) -> None:
         self._state.apply(command, records)
-        self._limits.account_for(len(self._state.slab), self._state.slab.nbytes)
+        slab = self._state.slab
+        if slab.needs_sweeping:
+            # Freeing costs as much as gathering, so it is done after the answer, while the trainer reads that.
+            asyncio.get_running_loop().call_soon(slab.sweep)
+        self._limits.account_for(len(slab), slab.nbytes)
         self.listeners.changed()
 
     async def status(self, enqueues_waiting: bool) -> Status:

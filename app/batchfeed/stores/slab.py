@@ -42,7 +42,7 @@ class _Inline:
 
 
 class _Boxed:
-    """Any other values, each in a buffer of its own, so that it is freed the moment it leaves."""
+    """Any other values, each in a buffer of its own, so that it is freed when it leaves."""
 
     def __init__(self) -> None:
         self.arrays: list[NDArray[Any]] = [np.zeros(0, np.int64), np.zeros(0, object)]
@@ -102,6 +102,7 @@ class Slab:
         self._boxed = [strip for strip in self._strips if isinstance(strip, _Boxed)]
         self._inline_bytes = sum(strip.width for strip in self._strips if isinstance(strip, _Inline))
         self._free = array("q")
+        self._unswept: list[Ints] = []  # Free slots that still have their values.
         self.nbytes = 0
 
     def __len__(self) -> int:
@@ -112,6 +113,7 @@ class Slab:
         return len(self) <= _SLOTS_AT_ONCE and len(self.ids) > max(_SMALLEST_WORTH_COMPACTING, 8 * len(self))
 
     def put(self, records: Records, ids: Ints) -> Ints:
+        self.sweep()
         slots = self._allocate(len(records))
         self.ids[slots] = ids
         for column, lengths, strips in zip(records.columns, self._lengths, self._columns, strict=True):
@@ -130,10 +132,21 @@ class Slab:
         return Records(columns, self.ids[slots])
 
     def free(self, slots: Ints) -> None:
+        """The memory comes back with the next `sweep`."""
         self.nbytes -= self.weigh(slots)
-        for strip in self._boxed:
-            strip.free(slots)
         self._free.frombytes(slots.tobytes())
+        if self._boxed:
+            self._unswept.append(slots)
+
+    @property
+    def needs_sweeping(self) -> bool:
+        return bool(self._unswept)
+
+    def sweep(self) -> None:
+        while self._unswept:
+            slots = np.sort(self._unswept.pop())  # Neighbours in slots tend to be neighbours in memory.
+            for strip in self._boxed:
+                strip.free(slots)
 
     @property
     def _arrays(self) -> list[NDArray[Any]]:
@@ -166,7 +179,7 @@ class Slab:
         self._lengths = [lengths[slots] for lengths in self._lengths]
         for strip in self._strips:
             strip.keep_only(slots)
-        self._free = array("q")
+        self._free, self._unswept = array("q"), []
         release_gradually(old)
         return np.arange(len(slots))
 
