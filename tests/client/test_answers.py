@@ -1,5 +1,6 @@
 """The blocking client's own HTTP, against answers as proxies frame them."""
 
+import random
 import signal
 import socket
 import threading
@@ -122,3 +123,33 @@ def test_a_connection_that_a_proxy_has_written_to_while_idle_is_not_used_again()
         written.wait()
         with pytest.raises(Unavailable, match="timed out"):  # On a new connection, which nobody answers.
             call()
+
+
+def large(size):
+    body = random.Random(size).randbytes(size)
+    return OK + b"Content-Length: %d\r\n\r\n" % size + body, body
+
+
+@pytest.mark.parametrize("last_piece", [1, 2**19 - 1, 2**19 + 1])
+def test_the_end_of_a_large_answer_and_a_small_one_after_it_wake_the_reader(last_piece):
+    """A reader that is not woken gets them only at its timeout, which is longer than a test may take."""
+    answer, body = large(3 * 2**20)
+
+    def go_on(connection):
+        connection.sendall(answer[-last_piece:])
+        connection.recv(1000)
+        connection.sendall(SIZED)
+        stay(connection)
+
+    with answering(answer[:-last_piece], go_on, timeout=3600) as call:
+        assert (call() == (200, body), call()) == (True, (200, b"hello"))
+
+
+@pytest.mark.parametrize("missing", [1, 2**20])
+@pytest.mark.parametrize(
+    ("then", "timeout", "cause"), [(lambda connection: None, 3600, "cut short"), (stay, 0.05, "timed out")]
+)
+def test_a_large_answer_that_stops_is_no_answer(missing, then, timeout, cause):
+    answer, _ = large(3 * 2**20)
+    with answering(answer[:-missing], then, timeout=timeout) as call, pytest.raises(Unavailable, match=cause):
+        call()

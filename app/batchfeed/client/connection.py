@@ -21,6 +21,7 @@ from batchfeed.records.rows import Bytes
 _HEAD_BYTES = 16 * 1024
 _LONGEST_HEAD = 2**20
 _PIECES_AT_ONCE = 512  # Within every system's limit.
+_WAKE_BYTES = 2**19  # Waking for each packet of a large answer costs both sides.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -114,7 +115,7 @@ class Connection:
             self.socket.setsockopt(socket.SOL_SOCKET, option, interval)
 
     def _send(self, pieces: Sequence[memoryview]) -> None:
-        left = [piece for piece in reversed(pieces) if len(piece)]
+        left = [*filter(len, reversed(pieces))]
         while left:
             sent = (
                 self.socket.sendmsg(left[: -_PIECES_AT_ONCE - 1 : -1])
@@ -150,6 +151,15 @@ class Connection:
         return Response(answer.status, body)
 
     def _fill(self, rest: Bytes) -> None:
+        if self._is_direct and len(rest) > 4 * _WAKE_BYTES:
+            # The last bytes are left out of this, so that enough to wake this thread is always still to come.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+            self._receive_into(rest[:-_WAKE_BYTES])
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            rest = rest[-_WAKE_BYTES:]
+        self._receive_into(rest)
+
+    def _receive_into(self, rest: Bytes) -> None:
         while len(rest):
             if not (count := self.socket.recv_into(rest.data, 0, socket.MSG_WAITALL if self._is_direct else 0)):
                 raise ConnectionResetError("the answer was cut short")
