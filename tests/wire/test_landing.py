@@ -1,5 +1,8 @@
 """A body that is received into many buffers reads as it does in one."""
 
+import os
+import socket
+
 import numpy as np
 import pytest
 import safetensors.numpy as official
@@ -79,3 +82,18 @@ def test_a_large_value_is_stored_where_it_landed_and_keeps_no_other():
     stored = slab.get(slab.put(records.slice(1, 3), np.arange(2))).columns[0].values.pieces()
     assert list(map(id, stored)) == list(map(id, records.columns[0].values.pieces()[1:]))
     assert [piece.base for piece in stored] == [None, None]
+
+
+@pytest.mark.skipif(not hasattr(os, "readv"), reason="this platform cannot scatter a read")
+@pytest.mark.parametrize("first", [0, 1, 3, 4, 299])
+def test_a_scattered_read_goes_on_where_the_last_ended_and_leaves_the_next_request(first):
+    body, buffers = bytes(range(100)) * 3, [np.zeros(size, np.uint8) for size in [3, 0] * 100]
+    filling, (sender, receiver) = Filling(buffers), socket.socketpair()
+    with sender, receiver:
+        receiver.setblocking(False)
+        sender.sendall(body[:first])
+        assert sum(filling.read_waiting(receiver.fileno()) for _ in range(3)) == first
+        sender.sendall(body[first:] + b"next")
+        while not filling.is_full:
+            assert filling.read_waiting(receiver.fileno())
+        assert (b"".join(buffers), receiver.recv(9)) == (body, b"next")

@@ -4,6 +4,7 @@ Through uvicorn, each byte that comes in is copied five times, and each piece th
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 
 import httptools
@@ -16,6 +17,8 @@ from batchfeed.records.rows import Buffer, Bytes
 Headers = Sequence[tuple[bytes, bytes]]
 
 _CONNECTION = "batchfeed.connection"
+_CAN_SCATTER = hasattr(os, "readv")
+_BUFFERS_AT_ONCE = 64
 
 
 class Filling:
@@ -42,6 +45,18 @@ class Filling:
             room[:count], data = data[:count], data[count:]
             self.advance(count)
 
+    def read_waiting(self, descriptor: int) -> int:
+        """Take all that a socket has, in one call. An event loop would make one for each buffer."""
+        try:
+            rest = count = os.readv(descriptor, self._left[: -_BUFFERS_AT_ONCE - 1 : -1])
+        except OSError:  # Nothing has come; or the connection is broken, which the event loop finds next.
+            return 0
+        while self._left and rest >= len(self._left[-1]):
+            rest -= len(self._left.pop())
+        if rest:
+            self.advance(rest)
+        return count
+
     def abandon(self) -> None:
         self._left.clear()
 
@@ -54,12 +69,15 @@ class _Inflow(asyncio.BufferedProtocol):
         self.on_progress = on_progress
         self._filling = filling
         self._connection = connection
+        self._descriptor: int = connection.transport.get_extra_info("socket").fileno()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._filling.room
 
     def buffer_updated(self, nbytes: int) -> None:
         self._filling.advance(nbytes)
+        if _CAN_SCATTER and not self._filling.is_full:
+            nbytes += self._filling.read_waiting(self._descriptor)
         if self._filling.is_full:
             self._connection.flow.pause_reading()
             self.ended.set()
@@ -83,6 +101,14 @@ class DirectConnection(HttpToolsProtocol):
         super().on_message_begin()
         if self.scheme == "http":  # Under TLS, the cipher's copies are what counts.
             self.scope["extensions"] = {_CONNECTION: {"of": self}}
+
+    def on_body(self, body: bytes) -> None:
+        # Added to empty bytes, a piece is not copied. Added to a bytearray it is, twice; but many pieces need one.
+        if not (held := self.cycle.body):
+            self.cycle.body = b""  # type: ignore[assignment]
+        elif isinstance(held, bytes):
+            self.cycle.body = bytearray(held)
+        super().on_body(body)
 
     async def read_rest_into(self, filling: Filling, on_progress: Callable[[int], None]) -> None:
         """`filling` has room for exactly what is left of the body, after all that ASGI has."""
