@@ -145,7 +145,9 @@ def _join_arrays(form: Form, lengths: Ints, arrays: Sequence[Array]) -> Column:
         return _column(form, lengths, np.concatenate(arrays))
     sizes = record_bytes(form, lengths)
     if sizes.sum() >= LARGE_ROW * len(arrays):
-        return Column(form, lengths, Rows(sizes, [as_bytes(cast_elements(form, array.ravel())) for array in arrays]))
+        if arrays[0].dtype != form.dtype:
+            arrays = [cast_elements(form, array.ravel()) for array in arrays]
+        return Column(form, lengths, Rows(sizes, [*map(as_bytes, arrays)]))
     try:
         joined = np.frombuffer(bytearray().join(arrays), arrays[0].dtype)  # type: ignore[arg-type]
     except (TypeError, ValueError):  # One is not contiguous, or their dtype has no buffer.

@@ -64,10 +64,12 @@ def _coalesce(buffers: Sequence[Buffer]) -> list[memoryview]:
     for buffer in buffers:
         if len(buffer) < LARGE_ROW:
             small.append(buffer)
-        else:
+        elif small:
             pieces += [b"".join(small), buffer]
             small = []
-    return [memoryview(piece) for piece in [*pieces, b"".join(small)] if len(piece)]
+        else:
+            pieces.append(buffer)
+    return [memoryview(piece) for piece in filter(len, [*pieces, b"".join(small)])]
 
 
 class Entry(NamedTuple):
