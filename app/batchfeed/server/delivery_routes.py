@@ -1,17 +1,17 @@
 """The routes of producers and consumers."""
 
 import logging
+from functools import cache
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from batchfeed.batching.finish import finish
-from batchfeed.batching.recipe import Recipe
 from batchfeed.errors import InvalidArgument, NotFound
 from batchfeed.protocol import Fetch, Seat
 from batchfeed.records.records import Records
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo
 from batchfeed.server import documents, exchange
 from batchfeed.server.exchange import json_response
@@ -47,7 +47,7 @@ async def fetch(request: Request, query: FetchQuery) -> Response:
     steps, spec = await queue.fetch_with_spec(_seat(request, query), wanted, wait, to_finish=layout != "raw")
     if binary and layout == "raw":
         return exchange.BinaryResponse(await offload.run(steps.write, len(steps.records) > _MANY_RECORDS))
-    recipe = Recipe(_spec_for(spec, layout), queue.forms)
+    recipe = queue.recipes.of(_spec_for(spec, layout), queue.forms)
 
     def answer() -> Response:
         if binary and layout:
@@ -69,9 +69,12 @@ async def fetch(request: Request, query: FetchQuery) -> Response:
 def _spec_for(spec: ConsumerSpec, layout: str | None) -> BatchSpec:
     if layout is None:
         return spec
-    if layout == "raw" or spec.layout == "raw":
-        return BatchSpec(layout="raw")
-    return BatchSpec(layout="ragged", training=spec.training)
+    return _unpadded("raw", None) if "raw" in (layout, spec.layout) else _unpadded("ragged", spec.training)
+
+
+@cache
+def _unpadded(layout: Layout, training: bool | None) -> BatchSpec:
+    return BatchSpec(layout=layout, training=training)
 
 
 @routes.add("POST", CONSUMER + "/ack", {204: []}, role="consume")

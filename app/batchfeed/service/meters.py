@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.recipe import Recipes
 from batchfeed.protocol import Fetch, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
@@ -66,6 +66,7 @@ class Meters:
         varying = [index for index, form in enumerate(forms) if form.variable_axes or form.is_string]
         self.lengths = {index: array("q") for index in varying[:MEASURED_COMPONENTS]}
         self._forms = forms
+        self._recipes = Recipes()
         self._pads = any(form.shape and form.variable_axes for form in forms)
         self._began = clock()
         self._sent_before: OrderedDict[Seat, int] = OrderedDict()
@@ -112,7 +113,7 @@ class Meters:
         self.outgoing.add(now, len(records))
         self.delivered_at = now
         if self._pads and spec is not None and self._deliveries.takes(now):
-            real, whole = count_elements(records, counts, Recipe(spec, self._forms))
+            real, whole = count_elements(records, counts, self._recipes.of(spec, self._forms))
             self.real_elements.add(now, real)
             self.batch_elements.add(now, whole)
 

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from batchfeed.batching.plan import needs_planning
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.recipe import Recipes
 from batchfeed.core import rules
 from batchfeed.errors import BatchfeedError, DataLoss, Unavailable
 from batchfeed.protocol import Fetch, Identity, Seat, Steps, fresh_id
@@ -41,6 +41,7 @@ class Consuming(Producing):
     def __init__(self, shards: Shards, identity: Identity, server: str, max_record_bytes: int) -> None:
         super().__init__(shards, identity, server, max_record_bytes)
         self._hold_ids = count()
+        self._recipes = Recipes()
         self._holds: dict[int, str] = {}
         # Each consumer as a fetch last found it with nothing to read.
         self._awaited: dict[str, SharedConsumer] = {}
@@ -164,7 +165,7 @@ class Consuming(Producing):
         known = self._awaited.get(seat.consumer)
         if known is None or known.generation != seat.generation:
             known = SharedConsumer.read((await run("survey"))["consumer"])
-        spec, recipe = known.spec, Recipe(known.spec, self._layout.forms)
+        spec, recipe = known.spec, self._recipes.of(known.spec, self._layout.forms)
         count, nbytes = self._latest.count, self._latest.nbytes
         # With no record seen, their size is unknown.
         steps = dealing.steps_to_deal(spec, fetch, count, nbytes) if count else 1

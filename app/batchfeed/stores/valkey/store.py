@@ -84,7 +84,7 @@ class ValkeyStore(Consuming):
         )
 
     async def consumer_count(self) -> int:
-        return len((await self._run("status")).consumers)
+        return int((await self._run("count_consumers"))["consumer_count"])
 
     async def is_closed(self) -> bool:
         return (await self._run("peek", count=0)).closed

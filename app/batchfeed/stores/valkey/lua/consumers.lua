@@ -172,6 +172,8 @@ function operations.leave() on_expiry.lease(args.consumer) end
 
 function operations.consumer() load_consumer(args.consumer) end
 
+function operations.count_consumers() reply.consumer_count = call('HLEN', CONSUMERS) end
+
 function operations.status() reply.consumers = call('HVALS', CONSUMERS) end
 
 -- Runs an operation if the caller's seat, step and acknowledgement are in order.
