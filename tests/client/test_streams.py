@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+import weakref
 from itertools import islice
 from unittest.mock import Mock
 
@@ -10,7 +11,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, ProducerFailed, Stalled
-from tests.support.staging import parked, until, until_info, xs
+from tests.support.staging import no_garbage_collection, parked, until, until_info, xs
 
 
 def filled(create, count, close=True, **spec):
@@ -270,3 +271,12 @@ def test_a_wait_at_the_end_names_the_stream_that_holds_it_up(create):
         next(forgotten)
         with pytest.raises(DeadlineExceeded, match=f"from consumer '{forgotten.state_dict()['consumer']}'"):
             next(queue.batches(1, timeout=0))
+
+
+def test_what_a_dropped_stream_had_fetched_is_freed_with_no_garbage_collection(create):
+    with no_garbage_collection():
+        with filled(create, 4).batches(1, prefetch=3) as stream:
+            next(stream)
+            fetched = weakref.ref(until(lambda: stream._session._cursor._ready)[0].steps.records.ids)
+        stream = None
+        until(lambda: fetched() is None)

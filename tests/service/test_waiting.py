@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import weakref
 
 import anyio
 import pytest
@@ -9,7 +10,7 @@ from batchfeed.client import patience
 from batchfeed.errors import DeadlineExceeded, NotFound, OutOfRange, PartlyAccepted, Stalled, TooLarge
 from batchfeed.protocol import Wait
 from batchfeed.service import waiting
-from tests.support.staging import NUMBER, parked, until_info, xs
+from tests.support.staging import NUMBER, eventually, no_garbage_collection, parked, until_info, xs
 
 pytestmark = pytest.mark.every_store
 
@@ -191,3 +192,18 @@ async def test_a_large_record_whose_sender_gave_up_is_no_stall(make):
     trainer = await parked(queue, queue.dequeue_many(2))
     await queue.enqueue([[0]])
     assert (await trainer).count == 2
+
+
+async def test_a_call_that_has_waited_is_freed_with_no_garbage_collection():
+    async def never():
+        watched.set()
+        await asyncio.Event().wait()
+
+    queue, watched = bf.FIFOQueue(NUMBER), asyncio.Event()
+    with no_garbage_collection():
+        call = asyncio.create_task(queue._link.backend.dequeue_one(Wait(30, abandoned=never)))
+        request, never = weakref.ref(never), None
+        await watched.wait()
+        await queue.enqueue([1])
+        assert (await call)["x"] == 1
+        await eventually(lambda: request() is None)

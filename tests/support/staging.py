@@ -1,7 +1,9 @@
 """Races are staged by waiting for a state, never for a time."""
 
 import asyncio
+import gc
 import time
+from contextlib import contextmanager
 
 import batchfeed as bf
 
@@ -36,3 +38,12 @@ def xs(batch):
 async def eventually(condition):
     while not condition():
         await asyncio.sleep(0.002)
+
+
+@contextmanager
+def no_garbage_collection():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -115,6 +115,7 @@ class _ThreadJob(threading.Thread):
     def run(self) -> None:
         with suppress(asyncio.CancelledError):
             run_blocking(self._work())
+        del self._work  # Its owner has this job, a cycle that would keep the owner's batches or records in memory.
 
 
 class _ThreadHandle:

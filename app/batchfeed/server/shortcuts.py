@@ -5,6 +5,7 @@ Through uvicorn, each byte that comes in is copied five times, and each piece th
 
 import asyncio
 import os
+import weakref
 from collections.abc import Callable, Sequence
 
 import httptools
@@ -100,7 +101,7 @@ class DirectConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         if self.scheme == "http":  # Under TLS, the cipher's copies are what counts.
-            self.scope["extensions"] = {_CONNECTION: {"of": self}}
+            self.scope["extensions"] = {_CONNECTION: {"of": weakref.ref(self)}}
 
     def on_body(self, body: bytes) -> None:
         # Added to empty bytes, a piece is not copied. Added to a bytearray it is, twice; but many pieces need one.
@@ -158,5 +159,5 @@ class DirectConnection(HttpToolsProtocol):
 
 
 def direct_connection(scope: Scope) -> DirectConnection | None:
-    connection: DirectConnection | None = scope.get("extensions", {}).get(_CONNECTION, {}).get("of")
-    return connection
+    extension = scope.get("extensions", {}).get(_CONNECTION)
+    return extension["of"]() if extension else None

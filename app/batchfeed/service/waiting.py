@@ -134,11 +134,12 @@ class Place(Generic[Want]):
         self.dismiss(CallerLeft("the caller went away"))
 
     def disarm(self) -> None:
-        self._error = None  # Its traceback leads back here, a cycle that would keep the caller's records in memory.
+        """An error and a cancelled task both lead back here, in cycles that would keep the request in memory."""
+        self._error = None
         if self._has_slept:
             self.line.waits.stop(time.monotonic())
-        for alarm in self._alarms:
-            alarm.cancel()
+        while self._alarms:
+            self._alarms.pop().cancel()
 
 
 class WaitingRoom:
