@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
+from batchfeed.batching.recipe import dequeue_recipe
+from batchfeed.client.runtime import run_blocking
+from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.component import Form
+from batchfeed.service.registry import Service
+from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.folder import FolderStores
 from batchfeed.stores.slab import Slab
 from tests.conftest import LOCAL_KINDS
 from tests.support.model import draw, philox
@@ -66,6 +72,37 @@ async def test_a_record_is_freed_with_no_further_call(leaves_by):
             await anext(stream)
             await stream.commit()
         await eventually(lambda: sys.getallocatedblocks() < full - count // 2)
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_a_server_frees_a_record_with_no_further_call(tmp_path, durable):
+    count, service = 3000, Service(FolderStores(tmp_path, MemoryBudget()))
+    await service.start()
+    try:
+        queue = await service.create_queue("c", "q", bf.QueueSpec(components=COMPONENTS, durable=durable))
+        records = from_any(queue.forms, {"x": range(count), "tokens": np.ones((count, 3), np.int32)})
+        await queue.enqueue(records, None, Wait(0))
+        full = sys.getallocatedblocks()
+        await queue.dequeue(dequeue_recipe(queue.forms, count - 1, False, {}), Wait(0))
+        await eventually(lambda: sys.getallocatedblocks() < full - count // 2)
+    finally:
+        await service.aclose()
+
+
+async def test_an_in_process_caller_who_never_waits_piles_nothing_up():
+    count, queue = 3000, bf.FIFOQueue(COMPONENTS)
+    for _ in range(2):  # The first round fills Python's free lists.
+        blocks = sys.getallocatedblocks()
+        for x in range(count):
+            await queue.enqueue([x, [1, 2]])
+            await queue.dequeue()
+    assert sys.getallocatedblocks() < blocks + count
+
+
+def test_an_in_process_dequeue_that_need_not_wait_needs_no_event_loop():
+    queue = bf.FIFOQueue(COMPONENTS)
+    run_blocking(queue.enqueue([0, [1, 2]]))
+    assert run_blocking(queue.dequeue())["tokens"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("moved", [False, True], ids=["reused", "compacted"])

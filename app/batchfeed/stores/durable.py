@@ -21,7 +21,7 @@ from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.committer import Committer
 from batchfeed.stores.disk import Disk
 from batchfeed.stores.journal import RECORD_OVERHEAD, Entry, Journal, Snapshot
-from batchfeed.stores.memory import MemoryStore
+from batchfeed.stores.memory import ServedStore
 from batchfeed.stores.state import QueueState
 
 _log = logging.getLogger("batchfeed")
@@ -32,7 +32,7 @@ MAX_RECORD_BYTES = 900_000_000  # SQLite holds at most 10^9 bytes in a value.
 REFUSE_SECONDS = 2.0
 
 
-class DurableStore(MemoryStore):
+class DurableStore(ServedStore):
     def __init__(self, disk: Disk, journal: Journal, state: QueueState, budget: MemoryBudget) -> None:
         assert journal.identity is not None
         super().__init__(journal.identity, budget)

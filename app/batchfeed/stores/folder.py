@@ -11,7 +11,7 @@ from batchfeed.stores.disk import Disk
 from batchfeed.stores.durable import DurableStore
 from batchfeed.stores.folder_catalog import FolderCatalog
 from batchfeed.stores.journal import Journal
-from batchfeed.stores.memory import MemoryStores
+from batchfeed.stores.memory import MemoryStores, ServedStore
 
 
 class FolderStores(MemoryStores):
@@ -20,6 +20,8 @@ class FolderStores(MemoryStores):
     Unless `claim_at_start` is set, a folder without queues is left alone until the first durable one is created, so
     that several servers which keep nothing can run with the default folder.
     """
+
+    _store_type = ServedStore
 
     def __init__(self, folder: Path, budget: MemoryBudget, claim_at_start: bool = True) -> None:
         super().__init__(budget)

@@ -59,10 +59,13 @@ class MemoryStore:
         self._state.apply(command, records)
         slab = self._state.slab
         if slab.needs_sweeping:
-            # Freeing costs as much as gathering, so it is done after the answer, while the trainer reads that.
-            asyncio.get_running_loop().call_soon(slab.sweep)
+            self._sweep()
         self._limits.account_for(len(slab), slab.nbytes)
         self.listeners.changed()
+
+    def _sweep(self) -> None:
+        """At once, since an in-process caller may never give its event loop a turn."""
+        self._state.slab.sweep()
 
     async def status(self, enqueues_waiting: bool) -> Status:
         core, last = self._core, self._last_enqueue
@@ -278,8 +281,16 @@ class MemoryStore:
         return consumer.describe(self.identity.incarnation, slab.weigh(consumer.pool), self._core.closed and not slab)
 
 
+class ServedStore(MemoryStore):
+    def _sweep(self) -> None:
+        """Freeing costs as much as gathering, so a server does it after the answer, while the trainer reads that."""
+        asyncio.get_running_loop().call_soon(self._state.slab.sweep)
+
+
 class MemoryStores:
     """Stores with no disk behind them."""
+
+    _store_type = MemoryStore
 
     def __init__(self, budget: MemoryBudget | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.catalog = MemoryCatalog()
@@ -302,7 +313,7 @@ class MemoryStores:
     async def create(self, identity: Identity) -> Store:
         if identity.spec.durable:
             raise InvalidArgument("a durable queue needs a server: run `batchfeed serve`")
-        return self._keep(MemoryStore(identity, self._budget, self._clock))
+        return self._keep(self._store_type(identity, self._budget, self._clock))
 
     def _keep(self, store: MemoryStore) -> Store:
         place = store.identity.container, store.identity.name
