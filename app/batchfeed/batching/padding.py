@@ -1,6 +1,5 @@
 """Pads a column's records to one shape."""
 
-import io
 import math
 from collections.abc import Iterable
 from itertools import chain, repeat
@@ -8,10 +7,10 @@ from itertools import chain, repeat
 import numpy as np
 
 from batchfeed.batching.recipe import Recipe
-from batchfeed.batching.sizes import padded_length, shape_when_padded
+from batchfeed.batching.sizes import filler_length, shape_when_padded
 from batchfeed.records.buffers import allocate
 from batchfeed.records.records import Column
-from batchfeed.records.rows import LARGE_ROW, Buffer, Bytes, detached
+from batchfeed.records.rows import Buffer, Bytes, are_large, cut_copies, detached
 from batchfeed.schema.dtypes import Array
 
 
@@ -44,23 +43,25 @@ class RowPadder:
         form, sizes = self._form, self._sizes[start:stop]
         shape, width, nbytes = (rows, *self._inner_shape), form.fixed_bytes, sum(sizes)
         if form.variable_axes:
-            length = padded_length(max(sizes) // width if sizes else None, rows, self._shaping)
+            longest = max(sizes) // width if sizes else filler_length(rows)
+            length = longest if self._shaping is None else self._shaping.padded(longest)
             shape, width = (rows, length, *self._inner_shape), width * length
         if nbytes == rows * width:
             return detached(np.ndarray(shape, form.dtype, self._values.slice(start, stop).packed()))
-        if nbytes >= LARGE_ROW * len(sizes):
+        if are_large(nbytes, len(sizes)):
             return np.ndarray(shape, form.dtype, self._in_place(self._values.slice(start, stop).pieces(), rows, width))
+        return np.ndarray(shape, form.dtype, self._as_strings(self._copies(start, sizes, nbytes), rows, width))
+
+    def _copies(self, start: int, sizes: list[int], nbytes: int) -> Iterable[bytes]:
         if self._packed is None:
-            pieces: Iterable[bytes] = map(bytes, self._values.pieces()[start:stop])
-        else:
-            first = self._values.offsets.item(start)
-            pieces = map(io.BytesIO(self._packed[first : first + nbytes]).read, sizes)
-        if rows > len(sizes):
-            pieces = chain(pieces, repeat(b""))
-        if not self._ends_in_zeros:
-            pieces = self._filled_up(pieces, width)
-        # NumPy fills a short string up with zeros.
-        return np.ndarray(shape, form.dtype, np.fromiter(pieces, f"S{width}", rows))
+            return map(bytes, self._values.pieces()[start : start + len(sizes)])
+        first = self._values.offsets.item(start)
+        return cut_copies(self._packed[first : first + nbytes], sizes)
+
+    def _as_strings(self, pieces: Iterable[bytes], rows: int, width: int) -> Array:
+        """NumPy fills a short string up with zeros."""
+        pieces = chain(pieces, repeat(b""))
+        return np.fromiter(pieces if self._ends_in_zeros else self._filled_up(pieces, width), f"S{width}", rows)
 
     def _filled_up(self, pieces: Iterable[bytes], width: int) -> Iterable[bytes]:
         blank = self._form.fill_bytes * (width // self._form.dtype.itemsize)

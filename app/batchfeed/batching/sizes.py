@@ -1,9 +1,8 @@
 """How large a batch will be, worked out from its records' shapes before anything is allocated."""
 
 import math
-from typing import Any
 
-from batchfeed.batching.recipe import PACKING_BYTES, Recipe, Shaping
+from batchfeed.batching.recipe import PACKING_BYTES, Recipe
 from batchfeed.errors import TooLarge
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints, largest
@@ -18,21 +17,22 @@ _DEFAULT_BYTES = Limits().batch_bytes
 _INDEX_BYTES = 8
 
 
-def padded_length(longest: int | None, rows: int, shaping: Shaping | None) -> int:
-    """Of a batch's first variable axis. Fillers alone have no `longest`, and get one position: few models take none."""
-    length = int(rows > 0) if longest is None else longest
-    return length if shaping is None else shaping.padded(length)
+def filler_length(rows: int) -> int:
+    """A batch of fillers alone still gets one position, since few models can take none."""
+    return int(rows > 0)
 
 
 def shape_when_padded(form: Form, lengths: Ints, rows: int, recipe: Recipe) -> tuple[int, ...]:
     """Of a batch of `rows`, fillers included, whose records have these lengths."""
-    longest: list[Any] = [None] * len(form.variable_axes)
-    if lengths.size:
-        longest = [largest(lengths)] if len(form.variable_axes) == 1 else lengths.max(axis=0, initial=0).tolist()
-    padded = [
-        padded_length(most, rows, None if axis else recipe.shapings.get(form.name)) for axis, most in enumerate(longest)
-    ]
-    return (rows, *form.shape_with(padded))
+    if not lengths.size:
+        longest = [filler_length(rows)] * len(form.variable_axes)
+    elif len(form.variable_axes) == 1:
+        longest = [largest(lengths)]
+    else:
+        longest = lengths.max(axis=0, initial=0).tolist()
+    if form.name in recipe.shapings:
+        longest[0] = recipe.shapings[form.name].padded(longest[0])
+    return (rows, *form.shape_with(longest))
 
 
 def _padded_shapes(records: Records, recipe: Recipe) -> Shapes:

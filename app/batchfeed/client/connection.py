@@ -16,7 +16,7 @@ import httptools
 
 from batchfeed.client.transport import CONNECT_SECONDS, Address, Request, Response
 from batchfeed.records.buffers import allocate
-from batchfeed.records.rows import Bytes
+from batchfeed.records.rows import Bytes, drop_bytes
 
 _HEAD_BYTES = 16 * 1024
 _LONGEST_HEAD = 2**20
@@ -122,10 +122,7 @@ class Connection:
                 if self._is_direct
                 else self.socket.send(left[-1])
             )
-            while left and sent >= len(left[-1]):
-                sent -= len(left.pop())
-            if sent:
-                left[-1] = left[-1][sent:]
+            drop_bytes(left, sent)
 
     def _receive(self) -> Response:
         answer, received = _Answer(), 0

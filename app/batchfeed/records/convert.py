@@ -14,7 +14,7 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records, blaming, check_lengths, record_bytes, refusal
-from batchfeed.records.rows import LARGE_ROW, Ints, Rows, as_bytes
+from batchfeed.records.rows import Ints, Rows, are_large, as_bytes
 from batchfeed.records.tensors import as_array, cast_elements, is_array, to_tensor
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import VARIABLE, Form
@@ -144,7 +144,7 @@ def _join_arrays(form: Form, lengths: Ints, arrays: Sequence[Array]) -> Column:
     if form.is_string:
         return _column(form, lengths, np.concatenate(arrays))
     sizes = record_bytes(form, lengths)
-    if sizes.sum() >= LARGE_ROW * len(arrays):
+    if are_large(int(sizes.sum()), len(arrays)):
         if arrays[0].dtype != form.dtype:
             arrays = [cast_elements(form, array.ravel()) for array in arrays]
         return Column(form, lengths, Rows(sizes, [*map(as_bytes, arrays)]))

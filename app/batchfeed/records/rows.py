@@ -49,6 +49,23 @@ def largest(numbers: Ints) -> int:
     return most
 
 
+def are_large(nbytes: int, count: int) -> bool:
+    return nbytes >= LARGE_ROW * count
+
+
+def cut_copies(data: memoryview, sizes: Iterable[int]) -> Iterable[bytes]:
+    """For small rows, a copy is cheaper to make than a view."""
+    return map(io.BytesIO(data).read, sizes)
+
+
+def drop_bytes(backwards: list[memoryview], nbytes: int) -> None:
+    """Take what has been sent or received off pieces that are listed last first."""
+    while backwards and nbytes >= len(backwards[-1]):
+        nbytes -= len(backwards.pop())
+    if nbytes:
+        backwards[-1] = backwards[-1][nbytes:]
+
+
 class Rows:
     """Either packed end to end in one array, as on the wire, or a list with one buffer for each row, as stored.
 
@@ -94,7 +111,7 @@ class Rows:
 
     @property
     def are_large(self) -> bool:
-        return self.nbytes >= LARGE_ROW * len(self.sizes)
+        return are_large(self.nbytes, len(self.sizes))
 
     def slice(self, start: int, stop: int) -> "Rows":
         if start == 0 and stop == len(self.sizes):
@@ -137,10 +154,10 @@ class Rows:
         return isinstance(self._data, list) or self.are_large
 
     def read(self) -> Iterable[Buffer]:
-        """Each row in turn. For small rows, a copy is cheaper to make than a view."""
+        """Each row in turn, as a copy or a view."""
         if self._is_read_as_views:
             return self.pieces()
-        return map(io.BytesIO(self.packed().data).read, self.sizes.tolist())
+        return cut_copies(self.packed().data, self.sizes.tolist())
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from batchfeed.records.rows import Buffer, Bytes
+from batchfeed.records.rows import Buffer, Bytes, drop_bytes
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -37,8 +37,7 @@ class Filling:
         return self._left[-1]
 
     def advance(self, nbytes: int) -> None:
-        if rest := self._left.pop()[nbytes:]:
-            self._left.append(rest)
+        drop_bytes(self._left, nbytes)
 
     def write(self, data: memoryview) -> None:
         while data:
@@ -49,13 +48,10 @@ class Filling:
     def read_waiting(self, descriptor: int) -> int:
         """Take all that a socket has, in one call. An event loop would make one for each buffer."""
         try:
-            rest = count = os.readv(descriptor, self._left[: -_BUFFERS_AT_ONCE - 1 : -1])
+            count = os.readv(descriptor, self._left[: -_BUFFERS_AT_ONCE - 1 : -1])
         except OSError:  # Nothing has come; or the connection is broken, which the event loop finds next.
             return 0
-        while self._left and rest >= len(self._left[-1]):
-            rest -= len(self._left.pop())
-        if rest:
-            self.advance(rest)
+        self.advance(count)
         return count
 
     def abandon(self) -> None:

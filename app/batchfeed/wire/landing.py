@@ -7,7 +7,7 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import LARGE_ROW, Bytes, Rows
+from batchfeed.records.rows import Bytes, Rows, are_large
 from batchfeed.schema.component import Form
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import LENGTHS, from_tensors, unpadded_sizes
@@ -53,7 +53,7 @@ class Landing:
 def _large_column(form: Form, entries: dict[str, safetensors.Entry], start: Bytes) -> Column | None:
     values, table = entries[form.name], entries.get(form.name + LENGTHS) if form.variable_axes else None
     nbytes, count = values.end - values.start, (table or values).shape[:1]
-    if not count or nbytes < LARGE_ROW * max(1, count[0]) or (table and table.end > len(start)):
+    if not count or not are_large(nbytes, max(1, count[0])) or (table and table.end > len(start)):
         return None
     found = unpadded_sizes(form, values, table.array(start[table.start : table.end].copy()) if table else None)
     if found is None:
