@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from itertools import islice
 from unittest.mock import Mock
 
@@ -11,7 +12,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, ProducerFailed, Stalled
-from tests.support.staging import no_garbage_collection, parked, until, until_info, xs
+from tests.support.staging import eventually, no_garbage_collection, parked, until, until_info, xs
 
 
 def filled(create, count, close=True, **spec):
@@ -280,3 +281,30 @@ def test_what_a_dropped_stream_had_fetched_is_freed_with_no_garbage_collection(c
             fetched = weakref.ref(until(lambda: stream._session._cursor._ready)[0].steps.records.ids)
         stream = None
         until(lambda: fetched() is None)
+
+
+@pytest.mark.parametrize("end_was_seen", [False, True])
+async def test_a_dropped_asyncio_stream_is_freed_with_no_garbage_collection(make, end_was_seen):
+    queue = await make()
+    await queue.enqueue_many({"x": range(4)})
+    if end_was_seen:
+        await queue.close()
+    with no_garbage_collection():
+        async with queue.batches(1, prefetch=8) as stream:
+            await anext(stream)
+            cursor = weakref.ref(stream._session._cursor)
+            await eventually(lambda: cursor()._ready and (cursor().failure or not end_was_seen))
+        stream = None
+        await eventually(lambda: cursor() is None)
+
+
+def test_a_failed_loop_leaves_its_last_batch_to_no_garbage_collection(create):
+    def train():
+        for batch in filled(create, 1, close=False).batches(1, timeout=0):
+            seen.append(weakref.ref(batch["x"]))
+
+    seen = []
+    with no_garbage_collection():
+        with suppress(DeadlineExceeded):
+            train()
+        until(lambda: seen[0]() is None)

@@ -56,8 +56,11 @@ class Cursor:
         if self._ready:
             return self._ready[0]
         if self.failure is not None:
-            failure, self.failure, self.asked_at, self._held_off = self.failure, None, None, True
-            raise failure
+            self.asked_at, self._held_off = None, True
+            try:
+                raise self.failure  # In a local it would be in its own traceback, and keep the trainer's frame.
+            finally:
+                self.failure = None
         return None
 
     def drop_prefetched(self) -> None:

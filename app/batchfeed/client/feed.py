@@ -88,12 +88,14 @@ class Feed:
     def cancel(self) -> None:
         with self._lock:
             self._stopped = True
+            self._cursor.failure = None  # Its traceback leads back here, and the next feed asks again.
             self._arrived.notify()
         for job in self._jobs:
             job.cancel()
 
     async def join(self) -> None:
-        for job in self._jobs:
+        jobs, self._jobs = self._jobs, []  # A cancelled task leads back here.
+        for job in jobs:
             await job.join()
 
     async def _fetch_all(self) -> None:
