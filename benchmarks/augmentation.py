@@ -106,16 +106,18 @@ def main() -> None:
     arguments = parser.parse_args()
     images = np.random.default_rng(0).integers(256, size=(arguments.batches * BATCH, SIDE, SIDE, 3), dtype=np.uint8)
 
-    results = {LOOP: [timed(loop_batches(images), len(images)) for _ in range(RUNS)]}
-    results["batchfeed, the pipeline alone"] = [timed(pipeline_batches(images), len(images)) for _ in range(RUNS)]
-    results["batchfeed, in-process queue"] = [asyncio.run(in_process(images)) for _ in range(RUNS)]
     with tempfile.TemporaryDirectory() as folder:
-        server = ServerProcess(folder)
-        try:
-            for side in ("client", "server"):
-                results[f"batchfeed over HTTP, on the {side}"] = [served(server, images, side) for _ in range(RUNS)]
-        finally:
-            server.stop()
+        with ServerProcess(folder) as server:
+            ways = {
+                LOOP: lambda: timed(loop_batches(images), len(images)),
+                "batchfeed, the pipeline alone": lambda: timed(pipeline_batches(images), len(images)),
+                "batchfeed, in-process queue": lambda: asyncio.run(in_process(images)),
+                "batchfeed over HTTP, on the client": lambda: served(server, images, "client"),
+                "batchfeed over HTTP, on the server": lambda: served(server, images, "server"),
+            }
+            # In turns, so that a slow spell of the machine falls on all of them.
+            rounds = [{name: measure() for name, measure in ways.items()} for _ in range(RUNS)]
+        results = {name: [timings[name] for timings in rounds] for name in ways}
         if arguments.tensorflow:
             results |= tensorflow(arguments.tensorflow, images, folder)
 
