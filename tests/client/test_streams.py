@@ -298,7 +298,7 @@ async def test_a_dropped_asyncio_stream_is_freed_with_no_garbage_collection(make
         await eventually(lambda: cursor() is None)
 
 
-def test_a_failed_loop_leaves_its_last_batch_to_no_garbage_collection(create):
+def test_a_failed_loops_last_batch_is_freed_with_no_garbage_collection(create):
     def train():
         for batch in filled(create, 1, close=False).batches(1, timeout=0):
             seen.append(weakref.ref(batch["x"]))

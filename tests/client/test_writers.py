@@ -1,7 +1,9 @@
 import asyncio
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.client import outbox, shipment
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
-from tests.support.staging import NUMBER, parked, until, until_info, xs
+from tests.support.staging import NUMBER, no_garbage_collection, parked, until, until_info, xs
 
 pytestmark = pytest.mark.every_store
 
@@ -212,3 +214,21 @@ async def test_an_enqueue_in_several_parts_outlasts_a_close(make, monkeypatch):
     await queue.close()
     assert [x async for batch in queue.batches(1) for x in xs(batch)] == list(range(7))
     assert await producer == 7
+
+
+def test_a_writers_failure_keeps_nothing_of_its_caller_in_memory(create):
+    def produce():
+        data = np.arange(3)
+        seen.append(weakref.ref(data))
+        writer.put({"x": data[0]})
+        writer.flush()
+
+    seen, queue = [], create()
+    writer = queue.writer()
+    queue.close()
+    with no_garbage_collection():
+        with suppress(QueueClosed):
+            produce()
+        assert writer.pending == 1
+        assert seen[0]() is None
+    writer.fail("given up")

@@ -184,9 +184,11 @@ class Outbox:
         deadline = Deadline(timeout)
         while True:
             if self._failure is not None:
-                failure, self._failure, self._job = self._failure, None, None
-                failure.add_note(f"The writer still has {self.pending} records; flush() tries them again.")
-                raise failure
+                self._failure.add_note(f"The writer still has {self.pending} records; flush() tries them again.")
+                try:
+                    raise self._failure  # In a local it would be in its own traceback, and keep the producer's frame.
+                finally:
+                    self._failure = self._job = None
             if done():
                 return
             self._wake()
