@@ -1,6 +1,6 @@
 """The part of a stored folder that `test_stored_formats` leaves out: statistics, a source and a reader, each midway.
 
-These folders are never made again either. `expected.json` is what `observe` saw on a server that was given the same
+This folder is never made again either. `expected.json` is what `observe` saw on a server that was given the same
 calls, and was not stopped.
 """
 
@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 import batchfeed as bf
-from batchfeed.stores.journal import FORMAT_VERSION
 
 CONTAINER = "stored"
 
@@ -46,8 +45,7 @@ def observe(client):
     return seen | {"reader": [reader.num_records_produced(), reader.num_work_units_completed()]}
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_stored_statistics_sources_and_readers_go_on(own_server, tmp_path, version):
-    folder = shutil.copytree(Path(__file__).parent / f"format-{version}-catalog", tmp_path / "data")
+def test_stored_statistics_sources_and_readers_go_on(own_server, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "samples/format-1-catalog", tmp_path / "data")
     with bf.Client(own_server("--data-root", str(save_files(tmp_path / "root"))).url) as client:
         assert observe(client) == json.loads((folder / "expected.json").read_text(encoding="utf-8"))

@@ -1,6 +1,6 @@
-"""Every release opens what an earlier one stored. The folders here are never made again: a new format adds another.
+"""Every release opens what an earlier one stored. The folder is never made again: a new format adds another.
 
-Each has a queue of each kind, with every dtype, a snapshot, and every command after it. `expected.json` is what
+It has a queue of each kind, with every dtype, a snapshot, and every command after it. `expected.json` is what
 `observe` saw on the server that wrote them, had it not been stopped.
 """
 
@@ -8,9 +8,6 @@ import json
 import shutil
 from pathlib import Path
 
-import pytest
-
-from batchfeed.stores.journal import FORMAT_VERSION
 from tests.support.http import Http
 
 
@@ -34,9 +31,8 @@ def observe(http, name):
     return seen | {"ids": rest["ids"], "batch": rest["batch"]}
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_folder_opens_whole(own_server, tmp_path, version):
-    folder = shutil.copytree(Path(__file__).parent / f"format-{version}", tmp_path / "data")
+def test_a_stored_folder_opens_whole(own_server, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "samples/format-1", tmp_path / "data")
     http = Http(own_server().port, "stored")
     expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))
     assert {name: observe(http, name) for name in ("fifo", "random_shuffle", "priority")} == expected
