@@ -16,9 +16,10 @@ test: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-# PyTorch is large, so its tests skip until this has been run.
+# PyTorch and the training frameworks are large, so their tests skip until this has been run.
 torch: | $(BIN)/pip
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 accelerate lightning torchdata transformers
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -31,7 +32,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix
 
 # Pins what is installed. To upgrade: empty constraints.txt, delete .venv, and run this.
-constraints: .venv/.dev
+constraints: .venv/.dev torch
 	$(BIN)/pip freeze --exclude-editable --exclude torch > constraints.txt
 
 $(BIN)/pip:
