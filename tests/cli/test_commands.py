@@ -83,7 +83,7 @@ def test_a_signal_wakes_every_waiter_and_no_slow_caller_delays_the_exit(own_serv
         until(lambda: len(empty.info().waiters + full.info().waiters) == 3)
     server.stop(how)
     answers = [http.finish(connection) for connection in waiting]
-    assert [answer.problem for answer in answers] == [(503, "unavailable")] * 3
+    assert [answer.problem for answer in answers] == [(503, "unavailable")] * 2 + [(409, "partly_accepted")]
     assert answers[2].json["accepted"] == 1
     assert "ERROR" not in "".join(server.log)
     stuck_upload.close()

@@ -190,10 +190,11 @@ def test_an_answer_that_is_never_read_is_dropped(impatient):
 
 def test_connections_are_counted(own_server):
     server = own_server("--limit", "connections=1")
-    with connect(server, HEAD + b"\r\n") as first:
-        assert answer_on(first).status == 200
+    with connect(server, HEAD) as first:
         with connect(server, HEAD + b"\r\n") as second:
             assert answer_on(second).problem == (503, "unavailable")
+        first.sendall(b"\r\n")
+        assert answer_on(first).status == 200
 
 
 def test_large_json_is_parsed_by_a_child_that_ends_with_the_server(own_server):

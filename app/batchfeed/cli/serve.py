@@ -1,6 +1,8 @@
 """The `serve` command."""
 
 import os
+import re
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +11,18 @@ import typer
 from batchfeed.cli.logs import LogFormat, LogFormatOption, LogLevel, LogLevelOption, start_logging
 from batchfeed.cli.sizes import parse_size
 
+# Kubernetes and Docker's links set BATCHFEED_PORT to the address of a service named batchfeed. That is not a setting.
+_PORT_IS_A_LINK = re.fullmatch(r"(tcp|udp|sctp)://.+:\d+", os.environ.get("BATCHFEED_PORT", ""))
+
 
 def serve(
     host: Annotated[str, typer.Option(envvar="BATCHFEED_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="BATCHFEED_PORT", min=0, max=65535, help="0 picks a free one.")] = 8750,
+    port: Annotated[
+        int,
+        typer.Option(
+            envvar=None if _PORT_IS_A_LINK else "BATCHFEED_PORT", min=0, max=65535, help="0 picks a free one."
+        ),
+    ] = 8750,
     data_dir: Annotated[
         Path | None,
         typer.Option(envvar="BATCHFEED_DATA_DIR", help="Where durable queues live. Default: your state folder."),
@@ -76,6 +86,16 @@ def serve(
             help="The folder below which readers and sources may read files. Default: none.",
         ),
     ] = None,
+    keep_alive: Annotated[
+        int | None,
+        typer.Option(
+            envvar="BATCHFEED_KEEP_ALIVE",
+            min=1,
+            max=86_400,
+            metavar="SECONDS",
+            help="How long an idle connection stays open. Keep it above your load balancer's. Default: 650.",
+        ),
+    ] = None,
     limit: Annotated[
         list[str] | None,
         typer.Option(
@@ -98,7 +118,10 @@ def serve(
             print(f"{f'{name}={field.default}':32}{field.description}")
         return
 
-    from batchfeed.server.run import Server, Settings
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the server has started, and handles it.
+
+    from batchfeed.server.run import KEEP_ALIVE_SECONDS, Server, Settings
 
     start_logging(log_format, log_level)
     settings = Settings(
@@ -114,6 +137,7 @@ def serve(
         tls_key=tls_key,
         data_root=data_root,
         store=store,
+        keep_alive=keep_alive or KEEP_ALIVE_SECONDS,
         limits=Limits.from_settings(limit or ()),
     )
     Server(settings).run()

@@ -4,6 +4,7 @@ A request whose headers arrive in one piece, as nearly all do, sets no timer her
 """
 
 import asyncio
+from collections import OrderedDict
 from typing import Any
 
 import httptools
@@ -26,9 +27,10 @@ def _disconnect(cycle: RequestResponseCycle) -> None:
 
 
 class GuardedConnection(DirectConnection):
-    def __init__(self, limits: Limits, **uvicorn_arguments: Any) -> None:
+    def __init__(self, limits: Limits, idle: "OrderedDict[GuardedConnection, None]", **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
+        self._idle = idle  # All of the server's connections that are between requests, the longest idle first.
         self._in_head = False
         self._earlier: RequestResponseCycle | None = None  # The request being served, if others wait behind it.
         self._framing_bytes = 0  # Received since the last complete head or piece of body.
@@ -37,12 +39,21 @@ class GuardedConnection(DirectConnection):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self.connections) > self._limits.connections:
+        if len(self.connections) > self._limits.connections and not self._close_an_idle_one():
             self._refuse(Unavailable(f"all connections that {self._limits.setting('connections')} allows are in use"))
         else:
             self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
 
+    def _close_an_idle_one(self) -> bool:
+        for other in self._idle:
+            if not other.transport.get_write_buffer_size():  # Otherwise its last answer is still being sent.
+                del self._idle[other]
+                other.transport.abort()
+                return True
+        return False
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._idle.pop(self, None)
         self._stop_read_timer()
         self._stop_write_timer()
         # uvicorn tells only the last request, and an earlier one would go on to take records for nobody.
@@ -53,6 +64,7 @@ class GuardedConnection(DirectConnection):
     def data_received(self, data: bytes) -> None:
         if self._is_deaf:
             return
+        self._idle.pop(self, None)
         self._framing_bytes += len(data)
         self._unset_keepalive_if_required()
         self._parse(data)
@@ -84,6 +96,7 @@ class GuardedConnection(DirectConnection):
 
     def on_message_begin(self) -> None:
         self._in_head = True
+        self._idle.pop(self, None)
         self._unset_keepalive_if_required()
         super().on_message_begin()
 
@@ -115,12 +128,15 @@ class GuardedConnection(DirectConnection):
         super().on_message_complete()
         if self.cycle.response_complete:
             self._stop_read_timer()
+            self._idle[self] = None
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
     def on_response_complete(self) -> None:
         self._earlier = self.pipeline[-1][0] if self.pipeline else None
+        if not (self.pipeline or self._in_head or self.transport.is_closing()):
+            self._idle[self] = None
         super().on_response_complete()
 
     def pause_writing(self) -> None:

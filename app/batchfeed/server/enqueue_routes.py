@@ -1,6 +1,7 @@
 """The route by which records come in."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
+from batchfeed.errors import BatchfeedError, PartlyAccepted
 from batchfeed.protocol import Wait, waiter_key
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.records.rows import Bytes
@@ -30,6 +32,10 @@ _MEDIA_TYPES = json.MEDIA_TYPE, json.LINES_MEDIA_TYPE, safetensors.MEDIA_TYPE, e
 # Up to these sizes a body is decoded on the event loop, which takes some milliseconds at most.
 _SMALL_JSON_BYTES = 64 * 2**10
 _SMALL_BINARY_BYTES = 8 * 2**20
+# `curl --retry`, and many HTTP libraries, send a request again after these.
+_RETRIED_STATUSES = 408, 429, 500, 502, 503, 504
+
+_log = logging.getLogger("batchfeed")
 
 routes = Routes("queues")
 
@@ -55,8 +61,28 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
         wait = Wait(left, waiter, query.keep_place, query.more, partial(exchange.until_abandoned, request))
         records = await _receive(request, queue, media_type, Body(request, limits, size, limit))
         check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
-        enqueued = await queue.enqueue(records, query.origin, wait)
+        enqueued = await (
+            queue.enqueue(records, query.origin, wait) if query.origin else _enqueue_once(queue, records, wait)
+        )
     return json_response(enqueued.model_dump(exclude_none=True))
+
+
+async def _enqueue_once(queue: QueueService, records: Records, wait: Wait) -> Enqueued:
+    """With no producer id, a resend would repeat what went in. So a failure after that must not invite one."""
+    try:
+        return await queue.enqueue(records, None, wait)
+    except BatchfeedError as error:
+        accepted = None if error.status == 500 else error.accepted
+        if accepted == 0 or error.status not in _RETRIED_STATUSES:
+            raise
+        cause, reason = error.code, str(error)
+    except Exception:
+        _log.exception("an enqueue failed")
+        accepted, cause, reason = None, BatchfeedError.code, "batchfeed has a bug; the server's log has the details"
+    stored = f"some of the {len(records)} records may have gone in"
+    if accepted is not None:
+        stored = f"the first {accepted} of {len(records)} records went in"
+    raise PartlyAccepted(f"{stored}, which a resend would repeat: {reason}", accepted=accepted, cause=cause)
 
 
 async def _receive(request: Request, queue: QueueService, media_type: str, incoming: Body) -> Records:

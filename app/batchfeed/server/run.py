@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import ssl
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,8 +37,8 @@ from batchfeed.stores.folder import FolderStores
 
 _log = logging.getLogger("batchfeed")
 
-# Far above the time for which clients reuse a connection, so that a request does not race its closing.
-_KEEP_ALIVE_SECONDS = 120
+# Above the 600 s for which some load balancers reuse a connection, so that a request does not race its closing.
+KEEP_ALIVE_SECONDS = 650
 # At shutdown, a connection still sending or receiving after this long is cut.
 _GRACE_SECONDS = 0.7
 # Connections may take this share of the open files. The rest is for journals, sources and the store.
@@ -61,6 +62,7 @@ class Settings:
     tls_key: Path | None = None
     data_root: Path | None = None
     store: str | None = field(default=None, repr=False)
+    keep_alive: int = KEEP_ALIVE_SECONDS
     limits: Limits = field(default_factory=Limits)
 
 
@@ -83,7 +85,7 @@ class Server(uvicorn.Server):
             uvicorn.Config(
                 create_app(self.service, self.allowance, gate, self.workers, data_root, self.sources),
                 loop="uvloop" if find_spec("uvloop") else "asyncio",
-                http=partial(GuardedConnection, limits),  # type: ignore[arg-type]
+                http=partial(GuardedConnection, limits, OrderedDict()),  # type: ignore[arg-type]
                 ws="none",
                 workers=1,
                 lifespan="off",
@@ -92,7 +94,7 @@ class Server(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_keep_alive=settings.keep_alive,
                 timeout_graceful_shutdown=1,
             )
         )
@@ -115,6 +117,8 @@ class Server(uvicorn.Server):
         super().run(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if hasattr(signal, "SIGHUP"):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
         try:
             await self.service.start()
             listener = self._binding.listen(self.config.backlog)
@@ -124,8 +128,6 @@ class Server(uvicorn.Server):
         self.config.ssl = self._tls
         await super().startup([listener])
         self.sources.start()
-        if (self._settings.token_file or self._tls) and hasattr(signal, "SIGHUP"):
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload)
         gc.freeze()  # Every full collection would otherwise walk all that was imported, and stall all callers.
         gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
         host, port = listener.getsockname()[:2]
@@ -134,6 +136,8 @@ class Server(uvicorn.Server):
 
     def _reload(self) -> None:
         """A restart would lose the queues that are in memory, so tokens and certificates change without one."""
+        if not self._settings.token_file and not self._tls:
+            _log.info("ignored SIGHUP: there is no token file or certificate to read again")
         if self._settings.token_file:
             self._tokens.reload()
         if self._tls and self._settings.tls_cert:
