@@ -152,14 +152,8 @@ def test_a_bad_url_is_refused(url):
 
 @pytest.mark.parametrize("kind", [getattr(errors, name) for name in errors.__all__])
 def test_every_error_survives_the_wire_and_pickling(kind):
-    error = pickle.loads(
-        pickle.dumps(problems.read(kind.status, orjson.dumps(problems.document(kind("why", accepted=3)))))
-    )
+    error = pickle.loads(pickle.dumps(problems.read(orjson.dumps(problems.document(kind("why", accepted=3))))))
     assert (type(error), str(error), error.accepted) == (kind, "why", 3)
-
-
-def test_a_proxys_own_error_page_is_understood():
-    assert isinstance(problems.read(502, b"<html>\x1b"), Unavailable)
 
 
 def test_pickled_queues_never_share_an_offset(create, server, container):

@@ -1,15 +1,11 @@
 """Bodies and records that are too large for the server, or for a proxy before it."""
 
-import http.client
-import http.server
-import threading
-from contextlib import closing
-
 import numpy as np
 import pytest
 
 import batchfeed as bf
 from batchfeed.errors import TooLarge
+from tests.support.gateway import Fault, Gateway
 from tests.support.server import ServerProcess
 
 BLOB = [bf.Component("x", "uint8", [-1])]
@@ -90,29 +86,9 @@ async def test_an_awaited_writer_does_the_same(server, container):
 @pytest.fixture
 def strict_proxy(server):
     """Like many proxies, it refuses a large body in HTML, and hangs up without reading it."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            if (size := int(self.headers["content-length"])) > 3000:
-                self.send_error(413)
-                return
-            with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as upstream:
-                upstream.request(self.command, self.path, self.rfile.read(size), dict(self.headers))
-                with upstream.getresponse() as answer:
-                    self.send_response(answer.status)
-                    self.send_header("content-length", answer.length)
-                    self.end_headers()
-                    self.wfile.write(answer.read())
-
-        do_GET = do_POST
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{proxy.server_port}"
-        proxy.shutdown()
+    refusal = Fault(413)
+    with Gateway(server.port, lambda request: int(request.headers["content-length"]) > 3000 and refusal) as proxy:
+        yield proxy.url
 
 
 def test_a_proxys_limit_is_found_by_halving(create, container, strict_proxy):

@@ -63,8 +63,7 @@ class Remote:
     def _read(self, model: type[Answer], path: str, **query: object) -> Answer:
         from batchfeed.client.runtime import run_blocking
 
-        server = self.client._server
-        return server.parse(model, run_blocking(server.call("GET", path, query | {"container": self.container})))
+        return run_blocking(self.client._server.call_for(model, "GET", path, query | {"container": self.container}))
 
 
 def _route(name: str, ending: str) -> str:

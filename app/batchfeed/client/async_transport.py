@@ -2,14 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator
 
 import aiohttp
 import numpy as np
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import StreamWriter
 
 from batchfeed.client.transport import CONNECT_SECONDS, REUSE_SECONDS, Address, Request, Response, unreachable
 from batchfeed.records.buffers import allocate
 from batchfeed.records.rows import Bytes
+
+_UPLOAD_STEP_BYTES = 2**19
 
 _Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, None]]
 
@@ -33,19 +37,18 @@ class AsyncTransport:
 
     async def send(self, request: Request) -> Response:
         timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=request.read_timeout)
-        body = _stream(request.body) if len(request.body) > 1 else b"".join(request.body) or None
         session, url = await self._session(), f"{self.address}{request.target}"
         try:
             async with session.request(
                 request.method,
                 url,
-                data=body,
+                data=_Upload(request) if request.body else None,
                 headers=request.headers,
                 timeout=timeout,
                 allow_redirects=False,
                 ssl=self.address.tls or True,
             ) as answer:
-                return Response(answer.status, await _read(answer))
+                return Response(answer.status, answer.headers, await _read(answer))
         except (aiohttp.ClientError, OSError) as error:
             raise unreachable(self.address, error) from None
 
@@ -62,9 +65,29 @@ class AsyncTransport:
         return self._sessions[key][0]
 
 
-async def _stream(pieces: Sequence[memoryview]) -> AsyncIterator[memoryview]:
-    for piece in pieces:
-        yield piece
+class _Upload(aiohttp.Payload):
+    """A body that times out if the server stops reading it. aiohttp's own timeout starts only once it is sent."""
+
+    _autoclose = True
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(None)
+        self._request = request
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        assert isinstance(writer, StreamWriter)
+        try:
+            for piece in self._request.body:
+                for start in range(0, len(piece), _UPLOAD_STEP_BYTES):
+                    async with asyncio.timeout(self._request.read_timeout):
+                        await writer.write(piece[start : start + _UPLOAD_STEP_BYTES])
+        except (TimeoutError, asyncio.CancelledError):
+            if writer.transport is not None:
+                writer.transport.abort()  # Closing would wait for the unsent bytes, and keep the socket meanwhile.
+            raise
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._request.body).decode(encoding, errors)
 
 
 async def _read(answer: aiohttp.ClientResponse) -> Bytes:

@@ -9,8 +9,10 @@ import socket
 import ssl
 import struct
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import httptools
 
@@ -22,7 +24,11 @@ _HEAD_BYTES = 16 * 1024
 _LONGEST_HEAD = 2**20
 _PIECES_AT_ONCE = 512  # Within every system's limit.
 _WAKE_BYTES = 2**19  # Waking for each packet of a large answer costs both sides.
+# The system's timeout bounds a whole call, and does not say when the last byte moved. Short calls tell that closely.
+_CALLS_IN_A_TIMEOUT = 30
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+Result = TypeVar("Result")
 
 
 class _Surplus(Exception):
@@ -36,13 +42,17 @@ class _Answer:
         self.parser = httptools.HttpResponseParser(self)
         self.status = 0
         self.length: int | None = None
+        self.headers: dict[str, str] = {}
         self.pieces: list[bytes] = []
-        self.is_chunked = self.is_complete = self.keep_alive = False
+        self.is_complete = self.keep_alive = False
 
     def feed(self, data: bytes) -> None:
         try:
             self.parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            # The parser wraps whatever a callback raises, and that may be Ctrl-C or another signal's exception.
+            if isinstance(error, httptools.HttpParserCallbackError) and not isinstance(error.__context__, _Surplus):
+                raise error.__context__ or error from None
             if not self.is_complete:
                 raise ConnectionError("the answer is not HTTP") from None
             self.keep_alive = False
@@ -50,15 +60,15 @@ class _Answer:
     def on_message_begin(self) -> None:
         if self.is_complete:
             raise _Surplus
+        self.headers.clear()  # Those of an interim answer.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if (name := name.lower()) == b"content-length":
-            self.length = int(value)
-        self.is_chunked |= name == b"transfer-encoding"
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
         if (status := self.parser.get_status_code()) >= 200:
             self.status, self.keep_alive = status, self.parser.should_keep_alive()
+            self.length = int(self.headers.get("content-length", 0))
 
     def on_body(self, body: bytes) -> None:
         self.pieces.append(body)
@@ -76,7 +86,7 @@ class Connection:
         if tls is not None:
             self.socket = tls.wrap_socket(self.socket, server_hostname=address.host)
         self._is_direct = tls is None and sys.platform == "linux" and sys.maxsize > 2**32
-        self._timeout: float | None = None
+        self._timeout = 0.0
         self.is_reusable = False
 
     @property
@@ -95,13 +105,10 @@ class Connection:
             f"Host: {self._address.authority}",
         ]
         head = "\r\n".join([*lines, *map(": ".join, request.headers.items()), "\r\n"])
-        try:
-            # A server or proxy may refuse a request and hang up before its body is through. Its answer is still there.
-            with suppress(ConnectionError, ssl.SSLEOFError):
-                self._send([memoryview(head.encode()), *request.body])
-            return self._receive()
-        except BlockingIOError:
-            raise TimeoutError("timed out") from None
+        # A server or proxy may refuse a request and hang up before its body is through. Its answer is still there.
+        with suppress(ConnectionError, ssl.SSLEOFError):
+            self._send([memoryview(head.encode()), *request.body])
+        return self._receive()
 
     def _set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
@@ -110,15 +117,25 @@ class Connection:
             return
         if self.socket.gettimeout() is not None:
             self.socket.settimeout(None)
-        interval = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
+        interval = struct.pack("ll", *divmod(round(seconds / _CALLS_IN_A_TIMEOUT * 1e6), 10**6))
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             self.socket.setsockopt(socket.SOL_SOCKET, option, interval)
+
+    def _transfer(self, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Repeat a socket call until it moves something, or the other side has been silent for the whole timeout."""
+        give_up = time.monotonic() + self._timeout
+        while True:
+            try:
+                return call(*arguments)
+            except BlockingIOError:
+                if time.monotonic() >= give_up:
+                    raise TimeoutError("timed out") from None
 
     def _send(self, pieces: Sequence[memoryview]) -> None:
         left = [*filter(len, reversed(pieces))]
         while left:
             sent = (
-                self.socket.sendmsg(left[: -_PIECES_AT_ONCE - 1 : -1])
+                self._transfer(self.socket.sendmsg, left[: -_PIECES_AT_ONCE - 1 : -1])
                 if self._is_direct
                 else self.socket.send(left[-1])
             )
@@ -128,9 +145,9 @@ class Connection:
         answer, received = _Answer(), 0
         try:
             while not (answer.is_complete or (answer.status and answer.length)):
-                if data := self.socket.recv(_HEAD_BYTES):
+                if data := self._transfer(self.socket.recv, _HEAD_BYTES):
                     answer.feed(data)
-                elif not answer.is_chunked and (answer.pieces or answer.status >= 300):
+                elif "transfer-encoding" not in answer.headers and (answer.pieces or answer.status >= 300):
                     break  # With neither a length nor chunks, a body ends with its connection.
                 else:
                     raise ConnectionResetError(
@@ -145,7 +162,7 @@ class Connection:
         body.data[: len(start)] = start
         self._fill(body[len(start) :])
         self.is_reusable = answer.keep_alive
-        return Response(answer.status, body)
+        return Response(answer.status, answer.headers, body)
 
     def _fill(self, rest: Bytes) -> None:
         if self._is_direct and len(rest) > 4 * _WAKE_BYTES:
@@ -157,8 +174,9 @@ class Connection:
         self._receive_into(rest)
 
     def _receive_into(self, rest: Bytes) -> None:
+        flags = socket.MSG_WAITALL if self._is_direct else 0
         while len(rest):
-            if not (count := self.socket.recv_into(rest.data, 0, socket.MSG_WAITALL if self._is_direct else 0)):
+            if not (count := self._transfer(self.socket.recv_into, rest.data, 0, flags)):
                 raise ConnectionResetError("the answer was cut short")
             rest = rest[count:]
 

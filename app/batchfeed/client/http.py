@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from importlib.metadata import version
+from typing import Any
 from urllib.parse import quote
 
 import orjson
-from pydantic import BaseModel, ValidationError
 
 from batchfeed.batching.recipe import Recipe, single_recipe
-from batchfeed.client.transport import Request, Transport
-from batchfeed.errors import BatchfeedError
+from batchfeed.client.answers import Model, check_success, document, no_content, tensors
+from batchfeed.client.transport import Request, Response, Transport
 from batchfeed.protocol import MAX_TIMEOUT, Fetch, Identity, Origin, Seat, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
@@ -21,13 +21,18 @@ from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
 from batchfeed.transforms.run import Statistics
 from batchfeed.transforms.statistics import checked
-from batchfeed.wire import binary_batches, binary_records, json, problems, safetensors, statistics
+from batchfeed.wire import binary_batches, binary_records, json, safetensors, statistics
 
 # How long a server may be silent, beyond the wait that it was asked for, before it is taken for dead.
 ANSWER_SECONDS = 30.0
 HEARTBEAT_ANSWER_SECONDS = 5.0  # One dead connection must not use up a lease.
 
-Model = TypeVar("Model", bound=BaseModel)
+_HEADERS = {
+    "Accept": safetensors.MEDIA_TYPE,
+    "Accept-Encoding": "identity",
+    "User-Agent": f"batchfeed/{version('batchfeed')}",
+}
+
 Body = Mapping[str, Any] | Sequence[memoryview] | None
 
 
@@ -58,9 +63,9 @@ class HttpBackend:
         body: Body = None,
         wait: Wait | None = None,
         is_repeatable: bool = False,
-    ) -> Bytes:
+    ) -> Response:
         """Names are checked before they get here, so nothing in a path needs escaping."""
-        headers = {"Accept": safetensors.MEDIA_TYPE, "Accept-Encoding": "identity"}
+        headers = {**_HEADERS}
         if self.token:
             headers["Authorization"] = f"Bearer {self.token}"
         if body is not None:
@@ -81,15 +86,12 @@ class HttpBackend:
         response = await self.transport.send(
             Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds, is_repeatable)
         )
-        if response.status >= 300:
-            raise problems.read(response.status, response.body)
-        return response.body
+        return check_success(response)
 
-    def parse(self, model: type[Model], body: Bytes) -> Model:
-        try:
-            return model.model_validate_json(body.tobytes())
-        except ValidationError:
-            raise BatchfeedError(f"{self.transport.address} did not answer as a batchfeed server would") from None
+    async def call_for(
+        self, model: type[Model], method: str, path: str, query: Mapping[str, object], body: Body = None
+    ) -> Model:
+        return document(model, await self.call(method, path, query, body))
 
     async def create_queue(self, container: str, name: str, spec: QueueSpec) -> "HttpQueue":
         answer = await self.call("PUT", f"/v1/queues/{name}", {"container": container}, spec.model_dump())
@@ -101,13 +103,13 @@ class HttpBackend:
         return self._attach(await self.call("GET", f"/v1/queues/{name}", {"container": container}))
 
     async def list_queues(self, container: str) -> list[QueueInfo]:
-        return self.parse(QueueList, await self.call("GET", "/v1/queues", {"container": container})).queues
+        return (await self.call_for(QueueList, "GET", "/v1/queues", {"container": container})).queues
 
     async def delete_container(self, container: str) -> None:
-        await self.call("DELETE", f"/v1/containers/{container}", {})
+        no_content(await self.call("DELETE", f"/v1/containers/{container}", {}))
 
-    def _attach(self, body: Bytes) -> "HttpQueue":
-        info = self.parse(QueueInfo, body)
+    def _attach(self, answer: Response) -> "HttpQueue":
+        info = document(QueueInfo, answer)
         return HttpQueue(self, Identity(info.container, info.name, info.incarnation, info.spec))
 
 
@@ -125,67 +127,68 @@ class HttpQueue:
         wait: Wait | None = None,
         is_repeatable: bool = False,
         **query: object,
-    ) -> Bytes:
+    ) -> Response:
         query |= {"container": self.identity.container, "incarnation": self.identity.incarnation}
         return await self._server.call(
             method, f"/v1/queues/{self.identity.name}{route}", query, body, wait, is_repeatable
         )
 
     async def info(self) -> QueueInfo:
-        return self._server.parse(QueueInfo, await self._call("GET", ""))
+        return document(QueueInfo, await self._call("GET", ""))
 
     async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
         body = safetensors.write(binary_records.to_tensors(records))
         query = origin._asdict() if origin else {}
-        return self._server.parse(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
+        return document(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
 
     async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
         recipe = recipe or single_recipe(self.forms, "raw", None)
         file = await self._call("POST", "/dequeue", wait=wait, layout=recipe.spec.layout, **_training(recipe))
-        return binary_batches.read_record(list(recipe.forms.values()), file)
+        return binary_batches.read_record(list(recipe.forms.values()), tensors(file))
 
     async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
         # The server finishes these, so that a batch which cannot be finished stays in the queue.
         options = recipe.spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
         options |= {"n": recipe.spec.batch_size, "up_to": recipe.spec.last == "partial", **_training(recipe)}
-        return binary_batches.read_batch(recipe, await self._call("POST", "/dequeue", wait=wait, **options))
+        return binary_batches.read_batch(recipe, tensors(await self._call("POST", "/dequeue", wait=wait, **options)))
 
     async def peek(self, recipe: Recipe) -> Batch:
         file = await self._call("GET", "/peek", n=recipe.spec.batch_size, layout=recipe.spec.layout)
-        return binary_batches.read_batch(recipe, file)
+        return binary_batches.read_batch(recipe, tensors(file))
 
     async def statistics(self) -> Statistics | None:
-        file = await self._call("GET", "/statistics")
-        return statistics.read(file) if len(file) else None
+        answer = await self._call("GET", "/statistics")
+        return None if answer.status == 204 else statistics.read(tensors(answer))
 
     async def set_statistics(self, given: Any) -> None:
-        await self._call("PUT", "/statistics", statistics.write(checked(self.forms, given)))
+        no_content(await self._call("PUT", "/statistics", statistics.write(checked(self.forms, given))))
 
     async def fit(self, wait: Wait) -> Statistics:
-        return statistics.read(await self._call("POST", "/statistics/fit", wait=wait))
+        return statistics.read(tensors(await self._call("POST", "/statistics/fit", wait=wait)))
 
     async def fit_sample(self, wait: Wait) -> Records:
-        tensors, _ = safetensors.read(await self._call("POST", "/statistics/sample", wait=wait))
-        return binary_records.from_tensors(self.forms, tensors)
+        sample, _ = safetensors.read(tensors(await self._call("POST", "/statistics/sample", wait=wait)))
+        return binary_records.from_tensors(self.forms, sample)
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
-        await self._call("POST", "/close", {"error": error}, cancel_pending_enqueues=cancel_pending_enqueues)
+        answer = await self._call("POST", "/close", {"error": error}, cancel_pending_enqueues=cancel_pending_enqueues)
+        document(QueueInfo, answer)
 
     async def delete(self) -> None:
-        await self._call("DELETE", "")
+        no_content(await self._call("DELETE", ""))
 
     async def claim_producer(self, producer: str, writer: str) -> ProducerInfo:
-        return self._server.parse(ProducerInfo, await self._call("POST", f"/producers/{producer}/claim", writer=writer))
+        return document(ProducerInfo, await self._call("POST", f"/producers/{producer}/claim", writer=writer))
 
     async def finish_producer(self, producer: str) -> ProducerInfo:
-        return self._server.parse(ProducerInfo, await self._call("POST", f"/producers/{producer}/finish"))
+        return document(ProducerInfo, await self._call("POST", f"/producers/{producer}/finish"))
 
     async def report_error(self, producer: str, error: str) -> None:
-        await self._call("POST", f"/producers/{producer}/report", {"error": error})
+        no_content(await self._call("POST", f"/producers/{producer}/report", {"error": error}))
 
     async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         answer = await self._call("PUT", f"/consumers/{consumer}", spec.model_dump(), rank=rank)
-        return self._server.parse(ConsumerInfo, answer)
+        return document(ConsumerInfo, answer)
 
     async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
         return Steps.read(self.forms, await self._fetch(seat, fetch, wait, "raw"))
@@ -195,18 +198,16 @@ class HttpQueue:
 
     async def _fetch(self, seat: Seat, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
         query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": layout, **fetch._asdict()}
-        return await self._call("POST", f"/consumers/{seat.consumer}/fetch", wait=wait, is_repeatable=True, **query)
+        route = f"/consumers/{seat.consumer}/fetch"
+        return tensors(await self._call("POST", route, wait=wait, is_repeatable=True, **query))
 
     async def ack(self, seat: Seat, before: int | None) -> None:
-        await self._call(
-            "POST", f"/consumers/{seat.consumer}/ack", generation=seat.generation, rank=seat.rank, before=before
-        )
+        route = f"/consumers/{seat.consumer}/ack"
+        no_content(await self._call("POST", route, generation=seat.generation, rank=seat.rank, before=before))
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         body = {"state": state.model_dump(), **spec.model_dump(), "training": spec.training}
-        return self._server.parse(
-            ConsumerInfo, await self._call("POST", f"/consumers/{consumer}/resume", body, rank=rank)
-        )
+        return document(ConsumerInfo, await self._call("POST", f"/consumers/{consumer}/resume", body, rank=rank))
 
     async def delete_consumer(self, consumer: str) -> None:
-        await self._call("DELETE", f"/consumers/{consumer}")
+        no_content(await self._call("DELETE", f"/consumers/{consumer}"))

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from batchfeed.client.answers import document, no_content, tensors
 from batchfeed.client.http import Body, HttpBackend, HttpQueue
 from batchfeed.client.patience import Retries
 from batchfeed.client.readers import ReaderLink
+from batchfeed.client.transport import Response
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import QueueBackend, Wait
-from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.reader import ReaderInfo, ReaderList, ReaderState, SharedReaderSpec
 from batchfeed.wire.readings import Reading
@@ -32,13 +33,13 @@ async def open_reader(
     """Attach to a reader; with a `spec`, create it if it is absent."""
     path, query = f"/v1/readers/{check_name(name)}", {"container": check_container(container)}
     method, body = ("GET", None) if spec is None else ("PUT", SharedReaderSpec.parse(spec).model_dump())
-    info = server.parse(ReaderInfo, await retries.run(lambda: server.call(method, path, query, body)))
+    info = await retries.run(lambda: server.call_for(ReaderInfo, method, path, query, body))
     return ReaderLink(HttpReader(server, info), retries, info)
 
 
 async def list_readers(server: HttpBackend, retries: Retries, container: str | None) -> list[ReaderInfo]:
     query = {"container": check_container(container)}
-    return server.parse(ReaderList, await retries.run(lambda: server.call("GET", "/v1/readers", query))).readers
+    return (await retries.run(lambda: server.call_for(ReaderList, "GET", "/v1/readers", query))).readers
 
 
 class HttpReader:
@@ -48,12 +49,12 @@ class HttpReader:
 
     async def _call(
         self, method: str, route: str, body: Body = None, wait: Wait | None = None, **query: object
-    ) -> Bytes:
+    ) -> Response:
         query |= {"container": self._created.container, "incarnation": self._created.incarnation}
         return await self._server.call(method, f"/v1/readers/{self._created.name}{route}", query, body, wait)
 
     async def info(self) -> ReaderInfo:
-        return self._server.parse(ReaderInfo, await self._call("GET", ""))
+        return document(ReaderInfo, await self._call("GET", ""))
 
     async def read(self, queue: QueueBackend, count: int, wait: Wait) -> Reading:
         work = queue.identity
@@ -63,16 +64,16 @@ class HttpReader:
                 f"{self._created.container!r}; queue {work.name!r} is not one"
             )
         query = {"queue": work.name, "queue_incarnation": work.incarnation, "n": count}
-        return Reading.read(await self._call("POST", "/read", None, wait, **query))
+        return Reading.read(tensors(await self._call("POST", "/read", None, wait, **query)))
 
     async def reset(self) -> None:
-        await self._call("POST", "/reset")
+        document(ReaderInfo, await self._call("POST", "/reset"))
 
     async def save_state(self) -> ReaderState:
-        return self._server.parse(ReaderState, await self._call("GET", "/state"))
+        return document(ReaderState, await self._call("GET", "/state"))
 
     async def restore_state(self, state: ReaderState) -> None:
-        await self._call("POST", "/restore", state.model_dump())
+        document(ReaderInfo, await self._call("POST", "/restore", state.model_dump()))
 
     async def delete(self) -> None:
-        await self._call("DELETE", "")
+        no_content(await self._call("DELETE", ""))

@@ -1,5 +1,6 @@
 """How long a call keeps trying: the caller's timeout, long waits made of short ones, and retries."""
 
+import copy
 import logging
 import math
 import random
@@ -23,6 +24,8 @@ RETRY_SECONDS = 60.0
 # A server that has never answered is more likely a wrong address than one that is restarting.
 FIRST_CONTACT_SECONDS = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+# A proxy's Retry-After is waited out even beyond the default times above, unless it asks for more than this.
+_LONGEST_RETRY_AFTER = 600.0
 
 Result = TypeVar("Result")
 # The system's generator, so that a trainer's seeded `random` is left alone and forks do not retry in step.
@@ -58,6 +61,11 @@ class Retries:
         self._retry_for = None if retry_for is None else check_seconds(retry_for, "retry_for")
         self._answered = False
 
+    def on(self, runtime: Runtime) -> "Retries":
+        twin = copy.copy(self)
+        twin._runtime = runtime
+        return twin
+
     async def run(self, call: Callable[[], Awaitable[Result]], deadline: Deadline | None = None) -> Result:
         give_up: Deadline | None = None
         pause = _FIRST_PAUSE
@@ -67,9 +75,16 @@ class Retries:
             except Unavailable as error:
                 give_up = give_up or Deadline(self._seconds())
                 left = min(give_up.left, deadline.left if deadline else math.inf)
+                asked = error.details.get("retry_after", 0.0)
                 if not left:
                     raise
-                if pause < _LONGEST_PAUSE <= 2 * pause:
+                allowed = _LONGEST_RETRY_AFTER if self._retry_for is None else left
+                if asked > min(allowed, deadline.left if deadline else math.inf):
+                    error.add_note(f"It asks for a wait of {asked:.0f} s, which is longer than this call may take.")
+                    raise
+                if asked > _LONGEST_PAUSE:
+                    _log.warning("%s; retrying in %.0f s, as it asks", error, asked)
+                elif pause < _LONGEST_PAUSE <= 2 * pause:
                     _log.warning("%s; retrying for up to %.0f s more", error, left)
             except BatchfeedError:
                 self._answered = True
@@ -77,7 +92,7 @@ class Retries:
             else:
                 self._answered = True
                 return result
-            await self._runtime.sleep(min(left, _jitter.uniform(pause / 2, pause)))
+            await self._runtime.sleep(asked + min(left, _jitter.uniform(pause / 2, pause)))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _seconds(self) -> float:
@@ -97,12 +112,14 @@ class LongWait:
         # No heartbeat is sent during a lazy poll, so its answer has to arrive within the lease.
         self.may_be_lazy = self._seconds == POLL_SECONDS
         self.is_lazy = False
+        self.goes_on = False  # The latest poll was not the last.
 
     def poll(self, seconds_left: float, lazy: bool = False) -> Wait:
         """Lazy polls spare the server when a crowd waits. They are for callers whose silent death holds nothing up."""
         self.is_lazy = lazy and self.may_be_lazy and self._polls > 0
         seconds = self._seconds * (_LAZY_POLLS if self.is_lazy else 1)
-        return Wait(min(seconds_left, seconds), self._waiter, keep_place=seconds_left > seconds)
+        self.goes_on = seconds_left > seconds
+        return Wait(min(seconds_left, seconds), self._waiter, keep_place=self.goes_on)
 
     def log(self, timeout: BatchfeedError) -> None:
         self._polls += 1

@@ -6,8 +6,9 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from batchfeed.client.answers import says_what_happened
 from batchfeed.client.link import Link
-from batchfeed.client.patience import Deadline, LongWait
+from batchfeed.client.patience import POLL_SECONDS, Deadline, LongWait
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, TooLarge, Unavailable
 from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
 from batchfeed.records.records import Records
@@ -53,7 +54,7 @@ class Shipment:
     def __init__(self, link: Link, lane: Lane, records: Records) -> None:
         self.count = len(records)
         self.done = 0
-        self._link = link
+        self.link = link
         self._lane = lane
         self._parts = deque(records.split(lane.request_bytes))
         # A request may have taken effect unseen, so the queue may rightly have this many more than were confirmed.
@@ -61,12 +62,10 @@ class Shipment:
         self._done_is_exact = True
 
     async def send(self, deadline: Deadline) -> None:
-        long_wait = LongWait(self._link.name)
+        long_wait = LongWait(self.link.name)
         try:
             while self._parts:
-                await long_wait.run(
-                    lambda wait: self._link.retries.run(lambda: self._request(wait), deadline), deadline
-                )
+                await long_wait.run(lambda wait: self.link.retries.run(lambda: self._request(wait), deadline), deadline)
         except DeadlineExceeded as timeout:
             reason = re.sub("^timed out[^:]*: ", "", str(timeout))
             if not self._done_is_exact:
@@ -99,20 +98,19 @@ class Shipment:
         lane, before = self._lane, (self._in_doubt, self._done_is_exact)
         self._in_doubt, self._done_is_exact = max(self._in_doubt, len(self._parts[0])), False
         try:
-            enqueued = await self._link.backend.enqueue(
+            enqueued = await self.link.backend.enqueue(
                 self._parts[0], Origin(lane.producer, lane.offset, lane.writer), wait
             )
-        except Unavailable:
-            raise
         except OffsetGap:
             self._in_doubt, self._done_is_exact = before
             if lane.writer is not None:
                 raise
             lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
         except BatchfeedError as error:
-            self._in_doubt, self._done_is_exact = before
+            if says_what_happened(error):
+                self._in_doubt, self._done_is_exact = before
             if isinstance(error, TooLarge) and "record" not in error.details:
-                return self._send_less(error)
+                return await self._send_less(error)
             if "next_offset" in error.details:
                 stored = self._advance(error.details["next_offset"], error.accepted or 0)
                 if error.details.get("record", stored) < stored:
@@ -127,8 +125,14 @@ class Shipment:
             assert enqueued.next_offset is not None
             self._advance(enqueued.next_offset, enqueued.accepted)
 
-    def _send_less(self, refusal: TooLarge) -> None:
+    async def _send_less(self, refusal: TooLarge) -> None:
         part, lane = self._parts[0], self._lane
+        if len(part) == 1 and self._in_doubt:
+            # Were the record stored after all, the next one would take its offset and be skipped. So ask the queue.
+            origin = Origin(lane.producer, lane.offset, lane.writer)
+            offset = (await self.link.backend.enqueue(part.slice(0, 0), origin, Wait(POLL_SECONDS))).next_offset
+            if self._advance(offset or 0, 0):
+                return
         if len(part) <= 1:
             if len(part):
                 refusal.details["record"] = 0

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+from batchfeed.client.answers import Model, no_content
 from batchfeed.client.http import HttpBackend
 from batchfeed.client.patience import Deadline, Retries
 from batchfeed.client.runtime import Runtime, run_blocking
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, NotFound
-from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.source import Format, SourceInfo, SourceList, SourceSpec
 
@@ -52,8 +52,10 @@ class RemoteSources:
     runtime: Runtime
     retries: Retries
 
-    async def call(self, method: str, path: str, container: str, body: Mapping[str, Any] | None = None) -> Bytes:
-        return await self.retries.run(lambda: self.server.call(method, path, {"container": container}, body))
+    async def call(
+        self, model: type[Model], method: str, path: str, container: str, body: Mapping[str, Any] | None = None
+    ) -> Model:
+        return await self.retries.run(lambda: self.server.call_for(model, method, path, {"container": container}, body))
 
     async def create(
         self, name: str, container: str | None, files: Files, queue: str, fields: SourceFields
@@ -63,7 +65,7 @@ class RemoteSources:
         spec = SourceSpec.parse({**fields, "files": patterns, "queue": queue})
         source = AsyncSource(self, check_container(container), check_name(name))
         body = spec.model_dump(mode="json", include=spec.model_fields_set)
-        await self.call("PUT", f"/v1/sources/{name}", source.container, body)
+        await self.call(SourceInfo, "PUT", f"/v1/sources/{name}", source.container, body)
         return source
 
     async def attach(self, name: str, container: str | None) -> "AsyncSource":
@@ -72,7 +74,7 @@ class RemoteSources:
         return source
 
     async def infos(self, container: str | None) -> list[SourceInfo]:
-        return self.server.parse(SourceList, await self.call("GET", "/v1/sources", check_container(container))).sources
+        return (await self.call(SourceList, "GET", "/v1/sources", check_container(container))).sources
 
 
 class AsyncSource:
@@ -82,11 +84,11 @@ class AsyncSource:
         self.container, self.name = container, name
         self._remote = remote
 
-    async def _call(self, method: str, route: str = "") -> Bytes:
-        return await self._remote.call(method, f"/v1/sources/{self.name}{route}", self.container)
+    async def _call(self, method: str, route: str = "") -> SourceInfo:
+        return await self._remote.call(SourceInfo, method, f"/v1/sources/{self.name}{route}", self.container)
 
     async def info(self) -> SourceInfo:
-        return self._remote.server.parse(SourceInfo, await self._call("GET"))
+        return await self._call("GET")
 
     async def wait(self, *, timeout: float | None = None) -> SourceInfo:
         deadline, pause = Deadline(timeout), _FIRST_PAUSE
@@ -101,11 +103,15 @@ class AsyncSource:
         raise kind(info.error.detail, **info.error.model_dump(include={"file", "offset"}, exclude_none=True))
 
     async def stop(self) -> SourceInfo:
-        return self._remote.server.parse(SourceInfo, await self._call("POST", "/stop"))
+        return await self._call("POST", "/stop")
 
     async def delete(self) -> None:
+        async def send() -> None:
+            path, query = f"/v1/sources/{self.name}", {"container": self.container}
+            no_content(await self._remote.server.call("DELETE", path, query))
+
         with suppress(NotFound):
-            await self._call("DELETE")
+            await self._remote.retries.run(send)
 
     def __repr__(self) -> str:
         return f"<AsyncSource {self.container}/{self.name}>"

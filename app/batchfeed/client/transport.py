@@ -17,6 +17,20 @@ CONNECT_SECONDS = 10.0
 # Well below the server's keep-alive time.
 REUSE_SECONDS = 30.0
 
+_UNKNOWN_AUTHORITY = (
+    "if a private authority signed it, give that authority's certificate as ca_file, --ca-file or BATCHFEED_CA_FILE"
+)
+_STRICT_CHECK = (
+    "Python 3.13 and later check certificates strictly, so issue it again: an authority's needs the extensions "
+    "keyUsage=keyCertSign and basicConstraints=critical,CA:TRUE, and each needs its key identifiers"
+)
+# By OpenSSL's X509_V_ERR codes. Its own words are enough for the others, such as an expired certificate.
+_CERTIFICATE_HINTS = {
+    **dict.fromkeys((2, 18, 19, 20, 21), _UNKNOWN_AUTHORITY),
+    **dict.fromkeys((62, 64), "use a name that the certificate lists in its subjectAltName"),
+    **dict.fromkeys(range(79, 94), _STRICT_CHECK),
+}
+
 
 @dataclass(frozen=True)
 class Address:
@@ -72,6 +86,7 @@ class Request(NamedTuple):
 
 class Response(NamedTuple):
     status: int
+    headers: Mapping[str, str]  # Looked up by names in lower case.
     body: Bytes  # Writable, and owned by the caller.
 
 
@@ -89,10 +104,8 @@ def unreachable(address: Address, error: BaseException) -> BatchfeedError:
     cause = getattr(error, "certificate_error", error)  # aiohttp wraps it.
     if isinstance(cause, ssl.SSLCertVerificationError):
         # No retry can mend this, and nothing was sent.
-        return Unauthenticated(
-            f"the certificate of {address} is not trusted: {cause.verify_message}; if a private authority signed it, "
-            "give that authority's certificate as ca_file, --ca-file or BATCHFEED_CA_FILE"
-        )
+        reasons = filter(None, [cause.verify_message.rstrip("."), _CERTIFICATE_HINTS.get(cause.verify_code)])
+        return Unauthenticated(f"the certificate of {address} is not trusted: {'; '.join(reasons)}")
     hint = ""
     if getattr(error, "errno", None) == errno.ECONNREFUSED:
         hint = "; is `batchfeed serve` running?"
@@ -100,4 +113,6 @@ def unreachable(address: Address, error: BaseException) -> BatchfeedError:
         hint = "; if the server has no TLS, use http://"
     elif address.scheme == "http" and "closed connection without response" in str(error):
         hint = "; if the server has TLS, use https://"
-    return Unavailable(f"no answer from {address}: {type(error).__name__}: {str(error)!r}{hint}")
+    elif variable := next((name for name in os.environ if name.lower() == f"{address.scheme}_proxy"), None):
+        hint = f"; the client connects directly, and does not use {variable}"
+    return Unavailable(f"no answer from {address}: {type(error).__name__}: {str(error) or 'timed out'!r}{hint}")
