@@ -13,7 +13,7 @@ from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, LongWait
 from batchfeed.client.runtime import Threads
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
-from batchfeed.protocol import Fetch, QueueBackend, Steps, Wait
+from batchfeed.protocol import Fetch, QueueBackend, Steps
 from batchfeed.records.batch import Batch
 from batchfeed.schema.batch import ConsumerSpec
 
@@ -48,9 +48,8 @@ class Feed:
         self._warned = False
         self._stopped = self._is_fetching = False
         cursor.drop_prefetched()
-        with self._lock:
-            cursor.ask(time.monotonic())
-            self._jobs = [link.runtime.spawn(self._fetch_all), link.runtime.spawn(self._ack_all)]
+        self._jobs = [link.runtime.job(self._fetch_all), link.runtime.job(self._ack_all)]
+        self._is_started = False
 
     async def next(self) -> Batch | None:
         """The next batch, or None if the feed was stopped meanwhile."""
@@ -59,6 +58,10 @@ class Feed:
             cursor.ask(time.monotonic())
             self._ack_owed.notify()
             try:
+                if not self._is_started:
+                    for job in self._jobs:
+                        job.start()
+                    self._is_started = True
                 while (upcoming := cursor.upcoming()) is None:
                     if self._stopped:
                         return None
@@ -115,18 +118,13 @@ class Feed:
             with self._lock:
                 fetch = cursor.next_fetch()
                 waited = time.monotonic() - cursor.asked_at if cursor.is_starved and cursor.asked_at else 0.0
-            left = max(0.0, self._timeout - waited)
+            deadline = Deadline(max(0.0, self._timeout - waited))
             # A length-aware consumer holds a window of records that its trainer has not seen.
             idle = not fetch.prefetch and fetch.ack_before == fetch.step and not self._spec.is_length_aware
-            wait = long_wait.poll(left, lazy=idle)
-            attempt = partial(self._fetch, fetch, wait, long_wait.is_lazy)
             try:
-                steps = await (attempt() if long_wait.is_lazy else self._link.retries.run(attempt, Deadline(left)))
+                steps = await self._link.retries.run(partial(self._fetch, fetch, long_wait, deadline, idle), deadline)
             except Exception as error:
-                if isinstance(error, Unavailable) and long_wait.is_lazy:
-                    long_wait.may_be_lazy = False  # A proxy may not wait that long.
-                    continue
-                if isinstance(error, DeadlineExceeded) and wait.keep_place:
+                if isinstance(error, DeadlineExceeded) and long_wait.goes_on:
                     if cursor.is_starved:
                         long_wait.log(error)
                     continue
@@ -136,15 +134,18 @@ class Feed:
                 self._received(fetch, steps)
             return
 
-    async def _fetch(self, fetch: Fetch, wait: Wait, lazy: bool) -> Steps:
-        cursor, finisher = self._cursor, self._finisher
+    async def _fetch(self, fetch: Fetch, long_wait: LongWait, deadline: Deadline, is_idle: bool) -> Steps:
+        cursor, finisher, wait = self._cursor, self._finisher, long_wait.poll(deadline.left, lazy=is_idle)
         if finisher.is_here:
             await finisher.prepare(wait)
         # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
-        if lazy and isinstance(self._link.runtime, Threads):
+        if long_wait.is_lazy and isinstance(self._link.runtime, Threads):
             cursor.parked_until = time.monotonic() + (wait.timeout or 0)
         try:
             steps = await finisher.fetch(cursor.seat, fetch, wait)
+        except Unavailable:
+            long_wait.may_be_lazy &= not long_wait.is_lazy  # A proxy may not wait that long.
+            raise
         finally:
             cursor.parked_until = 0.0
         return await finisher.get_ahead(steps, wait)

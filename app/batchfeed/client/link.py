@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Coroutine, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from batchfeed.client.patience import Retries
-from batchfeed.client.runtime import Runtime
+from batchfeed.client.runtime import Runtime, Threads
 from batchfeed.protocol import QueueBackend
 from batchfeed.schema.dtypes import Array
 
@@ -49,3 +49,10 @@ class Link:
     @property
     def name(self) -> str:
         return self.backend.identity.name
+
+    def blocking(self) -> "Link":
+        """The same remote queue, for use where no event loop runs."""
+        if isinstance(self.runtime, Threads):
+            return self
+        assert self.heartbeat_backend is not None
+        return replace(self, backend=self.heartbeat_backend, runtime=Threads(), retries=self.retries.on(Threads()))

@@ -5,15 +5,25 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from batchfeed.client import exit_flush
 from batchfeed.client.link import Link
 from batchfeed.client.patience import POLL_SECONDS, Deadline, check_seconds
-from batchfeed.client.runtime import Job
+from batchfeed.client.runtime import Job, Threads, run_blocking
 from batchfeed.client.shipment import Lane, Shipment
-from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, TooLarge
+from batchfeed.errors import (
+    BatchfeedError,
+    DeadlineExceeded,
+    InvalidArgument,
+    NotFound,
+    OffsetGap,
+    QueueClosed,
+    TooLarge,
+)
 from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
 from batchfeed.records.convert import from_records
 from batchfeed.records.record_buffer import RecordBuffer
@@ -23,8 +33,12 @@ _log = logging.getLogger("batchfeed")
 
 FLUSH_BYTES = 2 * 2**20
 FLUSH_RECORDS = 2048
-# How long a writer that is left by an exception, or dropped, keeps trying to send what it has.
+# How long a writer that is left by an exception, or dropped, makes its caller wait while it sends what it has.
 LAST_TRY_SECONDS = 5.0
+# A process that ends normally waits for its writers until no record has gone in for this long.
+EXIT_SECONDS = 30.0
+
+_all: "weakref.WeakSet[Outbox]" = weakref.WeakSet()
 
 
 class Outbox:
@@ -36,13 +50,13 @@ class Outbox:
         self._flush_after = check_seconds(flush_after, "flush_after")
         self._key = fresh_id()
         self._closed = self._gave_up = False
-        self._begin()
-
-    def _begin(self) -> None:
         self._pid = os.getpid()
-        self._lock = self.link.runtime.lock()
-        self._has_work = self.link.runtime.condition(self._lock)
-        self._progress = self.link.runtime.condition(self._lock)
+        self.reset()
+        _all.add(self)
+
+    def reset(self) -> None:
+        """Begin empty. A forked child does this too, since what was buffered is the parent's to send."""
+        self._make_locks()
         self._lane = Lane() if self._producer is None else None
         self._offset = 0
         self._refused = 0
@@ -52,6 +66,15 @@ class Outbox:
         self._shipment: Shipment | None = None
         self._failure: Exception | None = None
         self._job: Job | None = None
+        self._is_exiting = False  # No thread can be started, so callers do the sending.
+        self._caller_gave_up = False  # Its last call ended early, so it does not want a long wait at exit either.
+        self._caller_knows = False  # It has been told that what is left will not go in.
+        self._has_lost = False
+
+    def _make_locks(self) -> None:
+        self._lock = self.link.runtime.lock()
+        self._has_work = self.link.runtime.condition(self._lock)
+        self._progress = self.link.runtime.condition(self._lock)
 
     def _new_buffer(self) -> RecordBuffer:
         return RecordBuffer(self.link.backend.forms, self.link.backend.identity.spec.max_bytes)
@@ -71,12 +94,14 @@ class Outbox:
     def _is_full(self) -> bool:
         return self._buffer.nbytes >= FLUSH_BYTES or self._buffer.count >= FLUSH_RECORDS
 
+    @property
+    def _is_parents(self) -> bool:
+        return self._producer is not None and self._pid != os.getpid()
+
     async def open(self) -> None:
-        if self._pid != os.getpid():
-            if self._producer is not None:
-                raise InvalidArgument(f"writer {self._producer!r} belongs to the parent process; open another here")
-            self._begin()  # What was buffered is the parent's to send.
         if self._lane is None and (producer := self._producer) is not None:
+            if self._is_parents:
+                raise InvalidArgument(f"writer {producer!r} belongs to the parent process; open another here")
             info = await self.link.retries.run(lambda: self.link.backend.claim_producer(producer, self._key))
             if self._lane is None:
                 self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
@@ -87,20 +112,40 @@ class Outbox:
             await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
         with self._lock:
             if self._is_full or self._failure:
-                await self._wait_until(lambda: not self._is_full, timeout)
+                with self._for_caller():
+                    await self._wait_until(lambda: not self._is_full, timeout)
             if self._closed:
                 raise InvalidArgument("the writer is closed")
             if self._after_refusal:
                 self._wake()
             self._buffer.add(record, self._offset)
             self._offset += 1
+            self._caller_gave_up = self._caller_knows = False
             if self._buffer.count == 1:
                 self._send_at = time.monotonic() + self._flush_after
+                if self.link.heartbeat_backend is not None:  # An in-process queue ends with the process.
+                    exit_flush.register(self)
             if self._buffer.count == 1 or self._is_full:
                 self._wake()
+        if exit_flush.has_begun and isinstance(self.link.runtime, Threads):
+            exit_flush.flush_all()
+
+    @contextmanager
+    def _for_caller(self) -> Iterator[None]:
+        """Note what a wait raises to the caller, since that decides how the process exits."""
+        try:
+            yield
+        except BaseException as error:
+            self._caller_gave_up = True
+            self._caller_knows = self._closed or isinstance(error, QueueClosed | NotFound | OffsetGap)
+            raise
 
     async def flush(self, timeout: float | None) -> None:
         await self.open()
+        with self._for_caller():
+            await self._flush(timeout)
+
+    async def _flush(self, timeout: float | None) -> None:
         try:
             with self._lock:
                 target, self._send_at = self._offset + self._refused, 0.0
@@ -110,9 +155,14 @@ class Outbox:
                 self._job = None
                 job.cancel()
                 await job.join()
+        self._unregister_if_done()
+
+    def _unregister_if_done(self) -> None:
+        if self._closed and not (self.pending or self._has_lost):
+            exit_flush.unregister(self)
 
     async def close(self, timeout: float | None) -> None:
-        if self._pid == os.getpid() or self._producer is None:
+        if not self._is_parents:
             await self.open()
             self._closed = True
             await self.flush(timeout)
@@ -126,7 +176,8 @@ class Outbox:
         await self.link.retries.run(lambda: self.link.backend.finish_producer(producer))
 
     async def fail(self, message: str) -> None:
-        await self.abandon()
+        self._caller_knows = True
+        await self._abandon()
         await self._check_not_taken_over()
         await self.link.retries.run(lambda: self.link.backend.close(False, printable(message) or "no message"))
 
@@ -137,17 +188,20 @@ class Outbox:
 
     async def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
-        if error is None:
+        if isinstance(error, SystemExit) and not error.code:
+            await self.close(None)
+        elif error is None:
             try:
                 await self._leave_cleanly()
             except BatchfeedError:
                 if self._after_refusal:
-                    await self.abandon()
+                    await self._abandon()
                 raise
-        else:
-            await self.abandon()
+        elif self._lane is not None:
+            self._caller_gave_up = True
+            self._caller_knows |= self._producer is not None  # Its next start goes on from the queue's offset.
+            await self._abandon()
             try:
-                assert self._lane is not None
                 await self.link.backend.report_error(self._lane.producer, printable(f"{type(error).__name__}: {error}"))
             except BatchfeedError as unsent:
                 _log.debug("the producer's error could not be reported: %s", unsent)
@@ -157,25 +211,62 @@ class Outbox:
             await self.close(None)
         elif not self._closed:
             counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
-            await (self.finish(None) if counted and self._pid == os.getpid() else self.close(None))
+            await (self.finish(None) if counted and not self._is_parents else self.close(None))
 
-    async def abandon(self) -> None:
+    async def drop(self) -> None:
+        """Nothing refers to the writer any more. What cannot be sent at once goes on in the background."""
+        await self._abandon()
+        with self._lock:
+            if self._caller_knows:
+                exit_flush.unregister(self)
+            elif self.pending:
+                self._wake()
+
+    def flush_at_exit(self, is_normal: bool) -> bool:
+        if not self._is_exiting:
+            self._stop_background()
+        with self._lock:
+            if (self.pending or self._failure) and not (self._caller_knows and self._gave_up):
+                run_blocking(self._send_rest(is_patient=is_normal and not self._caller_gave_up))
+            return self._caller_knows or not (self.pending or self._has_lost)
+
+    def _stop_background(self) -> None:
+        with self._lock:
+            self._is_exiting, job, self._job = True, self._job, None
+        if not isinstance(self.link.runtime, Threads):  # Its event loop is gone, and the job with it.
+            self.link = self.link.blocking()
+            self._make_locks()
+            if self._shipment is not None:
+                self._shipment.link = self.link
+        elif job is not None:
+            job.cancel()
+            run_blocking(job.join())
+        with self._lock:
+            if not self._after_refusal:
+                self._failure = None  # It may have passed, so the records get one more try.
+            self._progress.notify()
+
+    async def _abandon(self) -> None:
         """Close where no error can be raised."""
-        if self._pid != os.getpid() or self._lane is None or self._gave_up or (self._closed and not self.pending):
-            return
-        self._gave_up = True
+        if self._lane is not None and not self._gave_up:
+            self._gave_up = self._closed = True
+            await self._send_rest(is_patient=False)
+
+    async def _send_rest(self, is_patient: bool) -> None:
         deadline, name = Deadline(LAST_TRY_SECONDS), self.link.name
         # A named producer restarts from the queue's offset, which records sent past a refused one would put wrong.
         while not (self._after_refusal and self._producer is not None and self._failure is None):
+            pending = self.pending
             try:
-                await self.close(deadline.left)
+                await self._flush(EXIT_SECONDS if is_patient else deadline.left)
                 return
             except BatchfeedError as error:
-                if not self._after_refusal:
+                if self._after_refusal:
+                    self._has_lost = True
+                    _log.warning("queue %r refused a record: %s", name, error)
+                elif not (is_patient and self.pending < pending):
                     _log.warning("%d records may not have reached queue %r: %s", self.pending, name, error)
                     return
-                _log.warning("queue %r refused a record: %s", name, error)
-        self._closed = True
         if self.pending:
             _log.warning("%d records that follow a refused one were not sent to queue %r", self.pending, name)
 
@@ -192,6 +283,9 @@ class Outbox:
             if done():
                 return
             self._wake()
+            if self._is_exiting:
+                await self._send_next(deadline)
+                continue
             if not deadline.left:
                 raise DeadlineExceeded(
                     f"timed out with {self.pending} records unconfirmed, which the writer keeps{await self._reason()}"
@@ -207,34 +301,57 @@ class Outbox:
 
     def _wake(self) -> None:
         self._after_refusal = False
-        self._job = self._job or self.link.runtime.spawn(self._send_all)
+        if not (self._is_exiting or exit_flush.has_begun):
+            self._job = self._job or self.link.runtime.job(self._send_all)
+            self._job.start()
         self._has_work.notify()
 
     async def _send_all(self) -> None:
         try:
-            while True:
-                shipment = await self._next_shipment()
-                try:
-                    await shipment.send(Deadline(None))
-                except (TooLarge, InvalidArgument) as error:
-                    if "record" not in error.details:
-                        raise
-                    with self._lock:
-                        if shipment.isolate(error.details["record"]):
-                            return self._give_up_record(error)
-                else:
-                    with self._lock:
-                        self._shipment = None
-                        self._progress.notify()
+            while await self._is_due() and await self._send_next(Deadline(None)):
+                pass
         except asyncio.CancelledError:
-            if not self._closed and self.pending:
+            if not (self._closed or self._is_exiting) and self.pending:
                 self._job = None  # The event loop is ending with the writer still open.
-                await self.abandon()
+                await self._abandon()
             raise
+        self._unregister_if_done()
+
+    async def _is_due(self) -> bool:
+        """Wait until there are records to send. False once there never will be."""
+        with self._lock:
+            while self._shipment is None:
+                early = self._send_at - time.monotonic()
+                if self._buffer.count and (early <= 0 or self._is_full or self._closed):
+                    break
+                if self._closed:
+                    return False
+                await self._has_work.wait(min(early, 3600) if self._buffer.count else None)
+            return True
+
+    async def _send_next(self, deadline: Deadline) -> bool:
+        """False if it has left a failure for the caller."""
+        try:
+            with self._lock:
+                if self._shipment is None:
+                    assert self._lane is not None
+                    shipment = Shipment(self.link, self._lane, self._buffer.records())
+                    self._shipment, self._buffer = shipment, self._new_buffer()
+                    self._progress.notify()
+                shipment = self._shipment
+            await shipment.send(deadline)
         except Exception as error:
             with self._lock:
-                self._failure = error
+                if not (isinstance(error, TooLarge | InvalidArgument) and "record" in error.details):
+                    self._failure = error
+                elif shipment.isolate(error.details["record"]):
+                    self._give_up_record(error)
                 self._progress.notify()
+                return self._failure is None
+        with self._lock:
+            self._shipment = None
+            self._progress.notify()
+        return True
 
     def _give_up_record(self, refusal: BatchfeedError) -> None:
         """No retry can get it in. The writer is left as if `put` had refused it, and the caller's next call is told."""
@@ -245,17 +362,12 @@ class Outbox:
         cause = re.sub(r"^record \d+", f"record {number}", str(refusal))
         self._failure = type(refusal)(cause, **refusal.details | {"record": number, "accepted": None})
         self._failure.add_note(f"The writer has dropped record {number}, and numbers the later ones one lower.")
-        self._progress.notify()
 
-    async def _next_shipment(self) -> Shipment:
-        with self._lock:
-            while self._shipment is None:
-                early = self._send_at - time.monotonic()
-                if self._buffer.count and (early <= 0 or self._is_full):
-                    assert self._lane is not None
-                    self._shipment = Shipment(self.link, self._lane, self._buffer.records())
-                    self._buffer = self._new_buffer()
-                    self._progress.notify()
-                else:
-                    await self._has_work.wait(min(early, 3600) if self._buffer.count else None)
-            return self._shipment
+
+def _reset_all() -> None:
+    for outbox in [*_all]:
+        outbox.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

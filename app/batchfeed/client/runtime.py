@@ -35,7 +35,13 @@ class Condition(Protocol):
 
 
 class Job(Protocol):
-    """Background work. Once cancelled, it gets `CancelledError` where it sleeps, waits or does I/O."""
+    """Background work. Once cancelled, it gets `CancelledError` where it sleeps, waits or does I/O.
+
+    Its owner keeps it first and starts it afterwards, so that Ctrl-C cannot leave one running that nobody can cancel.
+    """
+
+    def start(self) -> None:
+        """Does nothing once it has succeeded, so it may be called again after Ctrl-C."""
 
     def cancel(self) -> None: ...
 
@@ -47,7 +53,7 @@ class Runtime(Protocol):
 
     def condition(self, lock: Lock) -> Condition: ...
 
-    def spawn(self, work: Work) -> Job: ...
+    def job(self, work: Work) -> Job: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -77,14 +83,20 @@ class _TaskCondition:
 
 class _TaskJob:
     def __init__(self, work: Work) -> None:
-        self._task = asyncio.create_task(work())
+        self._work: Work | None = work
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        if self._work is not None:
+            self._task, self._work = asyncio.create_task(self._work()), None
 
     def cancel(self) -> None:
-        if not self._task.done() and self._task is not asyncio.current_task():
+        self._work = None
+        if self._task and not self._task.done() and self._task is not asyncio.current_task():
             self._task.cancel()
 
     async def join(self) -> None:
-        if not self._task.done() and self._task is not asyncio.current_task():
+        if self._task and not self._task.done() and self._task is not asyncio.current_task():
             await asyncio.wait([self._task])
 
 
@@ -95,7 +107,7 @@ class Tasks:
     def condition(self, lock: Lock) -> Condition:
         return _TaskCondition()
 
-    def spawn(self, work: Work) -> Job:
+    def job(self, work: Work) -> Job:
         return _TaskJob(work)
 
     async def sleep(self, seconds: float) -> None:
@@ -105,38 +117,51 @@ class Tasks:
         return await asyncio.to_thread(work)
 
 
-class _ThreadJob(threading.Thread):
+class _ThreadJob:
     def __init__(self, work: Work) -> None:
-        super().__init__(name="batchfeed", daemon=True)
-        self._work = work
+        self._unclaimed = [work]  # An interrupted start may be repeated, and only one thread can pop this.
+        self._is_started = False
+        self._thread: threading.Thread | None = None
         self.cancelled = threading.Event()
         self.interrupt: Callable[[], None] | None = None
 
-    def run(self) -> None:
+    def start(self) -> None:
+        if not self._is_started:
+            threading.Thread(target=self._run, name="batchfeed", daemon=True).start()
+            self._is_started = True
+
+    def _run(self) -> None:
+        try:
+            work = self._unclaimed.pop()
+        except IndexError:
+            return
+        _this_thread.job, self._thread = self, threading.current_thread()
         with suppress(asyncio.CancelledError):
-            run_blocking(self._work())
-        del self._work  # Its owner has this job, a cycle that would keep the owner's batches or records in memory.
-
-
-class _ThreadHandle:
-    def __init__(self, work: Work) -> None:
-        self._thread = _ThreadJob(work)
-        self._thread.start()
+            if not self.cancelled.is_set():
+                run_blocking(work())
 
     def cancel(self) -> None:
-        self._thread.cancelled.set()
-        if (interrupt := self._thread.interrupt) is not None:
+        self._unclaimed.clear()
+        self.cancelled.set()
+        if (interrupt := self.interrupt) is not None:
             interrupt()
 
     async def join(self) -> None:
-        if self._thread is not threading.current_thread():
+        if self._thread is not None and self._thread is not threading.current_thread():
             # Bounded, since a thread that is still connecting cannot be interrupted. It then does nothing more.
             self._thread.join(1.0)
 
 
+class _ThisThread(threading.local):
+    job: _ThreadJob | None = None
+
+
+_this_thread = _ThisThread()
+
+
 def clean_up(work: Work) -> None:
     """Run a finalizer. The collector may call it on the very job that it has to wait for."""
-    if isinstance(threading.current_thread(), _ThreadJob):
+    if _this_thread.job is not None:
         threading.Thread(target=lambda: run_blocking(work()), name="batchfeed", daemon=False).start()
     else:
         run_blocking(work())
@@ -145,8 +170,7 @@ def clean_up(work: Work) -> None:
 @contextmanager
 def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
     """Mark a blocking call that `interrupt` can cut short, for when the job of this thread is cancelled."""
-    job = threading.current_thread()
-    if not isinstance(job, _ThreadJob):
+    if (job := _this_thread.job) is None:
         yield
         return
     job.interrupt = interrupt
@@ -187,12 +211,11 @@ class Threads:
     def condition(self, lock: Lock) -> Condition:
         return _ThreadCondition(lock)
 
-    def spawn(self, work: Work) -> Job:
-        return _ThreadHandle(work)
+    def job(self, work: Work) -> Job:
+        return _ThreadJob(work)
 
     async def sleep(self, seconds: float) -> None:
-        job = threading.current_thread()
-        if not isinstance(job, _ThreadJob):
+        if (job := _this_thread.job) is None:
             time.sleep(seconds)
         elif job.cancelled.wait(seconds):
             raise asyncio.CancelledError

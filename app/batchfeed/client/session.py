@@ -112,7 +112,8 @@ class Session:
         self._cursor = Cursor(seat, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
         self._has_left = False
         if backend is not None and lease is not None:
-            self._heartbeat = Threads().spawn(partial(keep_alive, backend, self._cursor, lease))
+            self._heartbeat = Threads().job(partial(keep_alive, backend, self._cursor, lease))
+            self._heartbeat.start()
         return self._cursor
 
     async def next(self) -> Batch | None:

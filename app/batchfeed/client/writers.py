@@ -33,7 +33,7 @@ class Writer(_Writer):
     def __init__(self, outbox: Outbox) -> None:
         super().__init__(outbox)
         run_blocking(outbox.open())
-        weakref.finalize(self, clean_up, outbox.abandon)
+        weakref.finalize(self, clean_up, outbox.drop).atexit = False
 
     def put(self, record: Any, *, timeout: float | None = None) -> None:
         """Check and copy a record. Waits while the buffer is full. If this raises, the record was not taken."""
@@ -67,7 +67,7 @@ class AsyncWriter(_Writer):
 
     def __init__(self, outbox: Outbox) -> None:
         super().__init__(outbox)
-        weakref.finalize(self, lambda: outbox.link.cleanups.start(outbox.abandon()))
+        weakref.finalize(self, lambda: outbox.link.cleanups.start(outbox.drop())).atexit = False
 
     async def put(self, record: Any, *, timeout: float | None = None) -> None:
         await self._outbox.put(record, timeout)
