@@ -125,3 +125,43 @@ def test_a_stream_from_before_a_resize_fails_and_frees_nothing(create):
                 with pytest.raises(ConsumerExpired):
                     call()
             assert xs(next(new)) == [2, 3]
+
+
+def test_asking_for_a_state_does_not_fix_the_consumer(create):
+    queue = create()
+    queue.enqueue_many({"x": range(12)})
+    unused = queue.batches(5, consumer="run", ack="manual")
+    start = unused.state_dict()
+    unused.commit(start)
+    assert queue.info().consumers == []
+    with queue.batches(2, consumer="run", ack="manual") as stream:
+        next(stream)
+    with queue.batches(3, consumer="run", ack="manual") as stream:
+        stream.load_state_dict(start)
+        assert xs(next(stream)) == [0, 1, 2]
+        stream.commit()
+    # A stream that has yet to join gives the place at which it would start.
+    state = queue.batches(7, consumer="run", ack="manual").state_dict()
+    with queue.batches(4, consumer="run", ack="manual") as stream:
+        with pytest.raises(InvalidArgument, match="records are gone"):
+            stream.load_state_dict(start)
+        stream.load_state_dict(state)
+        assert xs(next(stream)) == [3, 4, 5, 6]
+
+
+async def test_an_async_stream_has_a_state_before_it_joins(make):
+    queue, other = await make(), await make()
+    await queue.enqueue_many({"x": range(12)})
+    state = queue.batches(9, consumer="run", ack="manual").state_dict()
+    async with queue.batches(2, consumer="run", ack="manual") as stream:
+        for foreign in other.batches(2, consumer="run"), queue.batches(2, consumer="another"):
+            with pytest.raises(InvalidArgument, match="another history"):
+                await stream.load_state_dict(foreign.state_dict())
+    await queue.delete_consumer("run")
+    for size, expected in (2, [0, 1]), (3, [2, 3, 4]):
+        stream = queue.batches(size, consumer="run", ack="manual")
+        assert stream.state_dict().keys() == state.keys()
+        await stream.load_state_dict(state)
+        assert xs(await anext(stream)) == expected
+        state = stream.state_dict()
+        await stream.close()

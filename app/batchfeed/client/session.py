@@ -17,6 +17,7 @@ from batchfeed.client.feed import Feed, keep_alive
 from batchfeed.client.finisher import Finisher
 from batchfeed.client.link import Link
 from batchfeed.client.patience import Deadline, check_seconds
+from batchfeed.client.read_ahead import ReadAheadGuard
 from batchfeed.client.runtime import Job, Threads
 from batchfeed.errors import BatchfeedError, ConsumerExpired, InvalidArgument, OutOfRange, SpecMismatch
 from batchfeed.protocol import AUTOMATIC_PREFIX, Seat, fresh_id
@@ -30,6 +31,8 @@ _log = logging.getLogger("batchfeed")
 LEASE_SECONDS = 30.0
 # How long leaving a loop early keeps trying to reach the server. After that the lease returns the records.
 LEAVE_SECONDS = 2.0
+# No consumer has this generation. A state with it stands for step 0 of whichever consumer gets the name.
+NO_GENERATION = 0
 
 
 class StreamOptions(Spec):
@@ -54,6 +57,9 @@ class Session:
         self._spec = self._spec_from(spec)
         self._finisher = Finisher(link, Recipe(self._spec, link.backend.forms), options.transform_on, "client")
         check_rank(self._spec, options.rank)
+        self.guard = ReadAheadGuard(
+            is_manual=options.ack == "manual", has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to
+        )
         self._pid = os.getpid()
         self._cursor: Cursor | None = None
         self._has_left = False
@@ -73,16 +79,13 @@ class Session:
         return spec if self.link.heartbeat_backend else spec.model_copy(update={"lease": MAX_LEASE})
 
     @property
-    def has_state(self) -> bool:
-        return self._cursor is not None
-
-    @property
     def skipped(self) -> int:
         return self._cursor.skipped if self._cursor else 0
 
     @property
     def is_running(self) -> bool:
-        return self._feed is not None or (self.has_state and self._options.consumer is None and not self._has_left)
+        is_leased = self._cursor is not None and self._options.consumer is None and not self._has_left
+        return self._feed is not None or is_leased
 
     async def enter(self) -> None:
         """Join at once, unless the spec differs: loading a state may yet change the consumer to this one."""
@@ -98,13 +101,15 @@ class Session:
             self._pid = os.getpid()
         if self._cursor is not None and not self._has_left:
             return self._cursor
-        consumer = self._options.consumer or fresh_id(AUTOMATIC_PREFIX)
-        info = await self.link.retries.run(
-            lambda: self.link.backend.open_consumer(consumer, self._spec, self._options.rank), Deadline(self._timeout)
-        )
+        info = await self._join(self._options.consumer or fresh_id(AUTOMATIC_PREFIX))
         if info.drained and info.next_step == 0:
             _log.warning("queue %r is already closed and drained, so this loop will get no batch", self.link.name)
         return self._seat(info, info.step)
+
+    async def _join(self, consumer: str) -> ConsumerInfo:
+        return await self.link.retries.run(
+            lambda: self.link.backend.open_consumer(consumer, self._spec, self._options.rank), Deadline(self._timeout)
+        )
 
     def _seat(self, info: ConsumerInfo, step: int) -> Cursor:
         options, backend, lease = self._options, self.link.heartbeat_backend, self._spec.lease
@@ -118,6 +123,8 @@ class Session:
 
     async def next(self) -> Batch | None:
         """The next batch, or None at the end."""
+        if self.guard.checks_due:
+            self.guard.check_request(keeps_place=self.is_entered or self._options.consumer is not None)
         if not self._reading.acquire(blocking=False):
             raise InvalidArgument(
                 "another thread or task is waiting on this stream, and asking would acknowledge its batch; "
@@ -143,46 +150,76 @@ class Session:
                     _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.link.name)
                 self.is_closed = self.is_entered  # Outside a block, another loop starts afresh, and is warned.
                 await self.pause(patience=None)
-                return None
+                break
             except ConsumerExpired as error:
                 if self._options.consumer is not None:
                     raise
                 _log.warning("%s; its batches went back to queue %r, and may come again", error, self.link.name)
                 await self._stop_jobs()
                 self._has_left = True
+        self.guard.reached_end()
         return None
 
-    def state_dict(self, step: int | None) -> dict[str, Any]:
-        cursor = self._cursor
-        if cursor is None:
-            raise InvalidArgument("the stream has no state yet: enter it, load a state or take a batch first")
-        state = SavedState(
-            incarnation=self.link.backend.identity.incarnation,
-            consumer=cursor.seat.consumer,
-            generation=cursor.seat.generation,
-            step=cursor.step if step is None else step + 1,
-        )
-        if state.step > cursor.step:
-            raise InvalidArgument(f"step {step} has not been handed out; the last was {cursor.step - 1}")
-        return state.model_dump()
+    async def _look_up(self) -> ConsumerInfo | None:
+        """The named consumer, if it exists. Joining it would fix its spec, which a state may yet change."""
+        queue = await self.link.retries.run(self.link.backend.info, Deadline(self._timeout))
+        return next((info for info in queue.consumers if info.id == self._options.consumer), None)
+
+    async def fetch_state(self, step: int | None) -> dict[str, Any]:
+        """As `state_dict`, but a stream that has not joined yet asks the queue where it would start."""
+        if self._cursor is None and self._options.consumer is None:
+            await self.open()
+        return self.state_dict(step, None if self._cursor else await self._look_up())
+
+    def state_dict(self, step: int | None, unjoined: ConsumerInfo | None = None) -> dict[str, Any]:
+        state = self._present_state(unjoined)
+        if step is None:
+            self.guard.check_state()
+            return state.model_dump()
+        if step >= state.step:
+            raise InvalidArgument(f"step {step} has not been handed out; the last was {state.step - 1}")
+        return SavedState.parse(state.model_dump() | {"step": step + 1}).model_dump()
+
+    def _present_state(self, unjoined: ConsumerInfo | None = None) -> SavedState:
+        if cursor := self._cursor:
+            consumer, generation, step = cursor.seat.consumer, cursor.seat.generation, cursor.step
+        elif unjoined:
+            consumer, generation, step = unjoined.id, unjoined.generation, unjoined.step
+        else:
+            consumer, generation, step = self._options.consumer or fresh_id(AUTOMATIC_PREFIX), NO_GENERATION, 0
+        incarnation = self.link.backend.identity.incarnation
+        return SavedState(incarnation=incarnation, consumer=consumer, generation=generation, step=step)
+
+    def _is_start(self, state: SavedState) -> bool:
+        """Whether the state was taken before this consumer was known."""
+        ours = (self.link.backend.identity.incarnation, self._options.consumer, NO_GENERATION, 0)
+        return (state.incarnation, state.consumer, state.generation, state.step) == ours
 
     async def load_state_dict(self, document: Mapping[str, Any]) -> None:
         state, consumer = SavedState.parse(document), self._options.consumer
         if consumer is None:
             raise InvalidArgument("only a named consumer can resume: use batches(consumer=..., ack='manual')")
         await self._stop_jobs()
+        if self._is_start(state):
+            found = await self._look_up() or await self._join(consumer)
+            state = state.model_copy(update={"generation": found.generation})
         info = await self.link.retries.run(
             lambda: self.link.backend.resume(consumer, state, self._spec, self._options.rank)
         )
         self._resumed_from, self._pid = state, os.getpid()
         self._seat(info, state.step)
+        self.guard.loaded()
 
     async def commit(self, document: Mapping[str, Any] | None) -> None:
-        state = SavedState.parse(self.state_dict(None) if document is None else document)
-        if state == self._resumed_from:
+        if document is None:
+            self.guard.check_commit()
+        state = None if document is None else SavedState.parse(document)
+        if state is not None and (state == self._resumed_from or self._is_start(state)):
             return
-        cursor = self._cursor
-        if cursor is None or state.step > cursor.step or state.model_dump() != self.state_dict(state.step - 1):
+        cursor = self._cursor or await self.open()
+        present = self._present_state()
+        state = state or present
+        if state.step > present.step or state != present.model_copy(update={"step": state.step}):
             raise InvalidArgument(
                 "this stream did not make that state; use load_state_dict() to go on from a saved one"
             )

@@ -1,8 +1,9 @@
 """The public batch streams."""
 
+import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any, Self
 
 from batchfeed.client.runtime import clean_up, run_blocking
@@ -29,17 +30,26 @@ class BatchStream(_Stream):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
+        self._last_caller: CodeType | None = None
         weakref.finalize(self, clean_up, session.close)
 
     def __iter__(self) -> Iterator[Batch]:
+        self._session.guard.begin_loop()
         try:
             while (batch := run_blocking(self._session.next())) is not None:
                 yield batch
+        except GeneratorExit:
+            self._session.guard.leave_loop()
+            raise
         finally:
             if not self._session.is_entered:
                 run_blocking(self._session.pause())
 
     def __next__(self) -> Batch:
+        # Calls of `next` have no loop that begins, so a call from other code is the only sign of a new one.
+        if (caller := sys._getframe(1).f_code) is not self._last_caller:
+            self._last_caller = caller
+            self._session.guard.check_again()
         batch = run_blocking(self._session.next())
         if batch is None:
             raise StopIteration
@@ -47,9 +57,7 @@ class BatchStream(_Stream):
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """Plain data to save with a model that has trained on every batch so far, or on those up to `batch.step`."""
-        if not self._session.has_state:
-            run_blocking(self._session.open())
-        return self._session.state_dict(step)
+        return run_blocking(self._session.fetch_state(step))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on after a saved state. Every rank calls this, in any order; the world size may have changed."""
@@ -71,13 +79,14 @@ class BatchStream(_Stream):
 
 
 class AsyncBatchStream(_Stream):
-    """The twin of `BatchStream`. `state_dict` is not awaited."""
+    """The twin of `BatchStream`. `state_dict` is not awaited, so it gives step 0 until the stream has joined."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         weakref.finalize(self, _close_soon, session)
 
     def __aiter__(self) -> AsyncIterator[Batch]:
+        self._session.guard.check_again()
         loop = _AsyncLoop(self)
         if not self._session.is_entered:
             weakref.finalize(loop, _close_soon, self._session)

@@ -1,0 +1,181 @@
+"""Recognises the libraries that do not train on each batch before they ask for the next.
+
+None of them tells a dataset so, and users' own datasets and generators may lie in between. So they are recognised by
+the functions on the call stack while a batch is asked for. Only functions that fetch data count: a callback or a
+training step that reads a stream is an ordinary loop.
+"""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+# What a refusal tells the user to do, for each library.
+_MANUAL = "QueueDataset(queue, ..., consumer='run-7', ack='manual')"
+ADVICE = {
+    "Lightning": f"Give it DataLoader({_MANUAL}, batch_size=None), and save dataset.state_dict(step=batch.step) from "
+    "a callback: see 'Lightning' in docs/training.md",
+    "Trainer": f"Return DataLoader({_MANUAL}, batch_size=None) from get_train_dataloader(), set ignore_data_skip=True, "
+    "and save the state from a callback: see 'Trainer' in docs/training.md",
+    "Accelerate": "Leave the data out of prepare() and skip_first_batches(), and loop over "
+    f"{_MANUAL} with a rank for each process: see 'Accelerate' in docs/training.md",
+    "evaluation": "Evaluate on list(QueueDataset(queue, ..., consumer='evaluation', ack='manual')): see "
+    "'Evaluation in a framework' in docs/training.md",
+    "workers": "Use DataLoader(dataset, batch_size=None, num_workers=0); a stream already prefetches in the background",
+    "DataLoader": "Give the batch size to the queue, and use DataLoader(dataset, batch_size=None)",
+    "torchdata": "Give your dataset a state_dict() and a load_state_dict() that call the stream's",
+    "background": "Loop over the stream itself, which prefetches; or use batches(consumer='run-7', ack='manual'), and "
+    "commit state_dict(step=batch.step) once that batch is done",
+}
+
+_LIGHTNING = "lightning.pytorch."
+_ACCELERATE = "accelerate.data_loader."
+_TRAINER = "transformers.trainer.Trainer."
+_IN_BACKGROUND = {
+    "torchdata.nodes._populate_queue._populate_queue": "torchdata's background thread",
+    "concurrent.futures._base.Executor.map": "Executor.map",
+    "multiprocessing.pool.Pool._guarded_task_generation": "Pool.imap",
+    "multiprocessing.pool.Pool._map_async": "Pool.map",
+    "torch.utils.data.datapipes.iter.combinatorics.ShufflerIterDataPipe.__iter__": "a DataPipe's shuffle",
+}
+_FAST_FORWARDS = {
+    "torchdata.stateful_dataloader.stateful_dataloader._StatefulSingleProcessDataLoaderIter.load_state_dict",
+    "torchdata.nodes.adapters.IterableWrapper.reset",
+}
+
+Stack = dict[str, FrameType]
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A library that is asking for a batch, and what it does with batches."""
+
+    name: str
+    advice: str
+    fault: str | None = None  # How it loses or repeats records, whatever the stream's options.
+    asks_early: bool = False  # It asks for a batch before the last one has been trained on.
+    holds_batches: bool = False  # Even between two training steps, it has batches that are not trained on.
+    holds_many: bool = False  # So many that they outlast the stream's end.
+    leaves_loops: bool = False  # It ends an epoch by leaving its loop.
+    cuts_rows: bool = False  # It cuts every component to the first one's number of rows.
+    evaluates: bool = False
+    is_resuming: bool = False
+
+
+def find_caller() -> Caller | None:
+    """The library on whose behalf the calling code runs, or None in an ordinary loop."""
+    data = sys.modules.get("torch.utils.data")
+    if data is not None and data.get_worker_info() is not None:
+        fault = "reads ahead in another process, which cannot know what has been trained on"
+        return Caller("a DataLoader's worker", ADVICE["workers"], fault)
+    stack = _stack()
+    return _torchdata(stack) or _hugging_face(stack) or _lightning(stack) or _background(stack) or _data_loader(stack)
+
+
+def _stack() -> Stack:
+    """The running functions by their full names, the innermost first."""
+    stack: Stack = {}
+    frame: FrameType | None = sys._getframe(2)  # The two frames that hold the result would form a cycle with it.
+    while frame is not None:
+        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        if name == "multiprocessing.process.BaseProcess._bootstrap":
+            break  # A forked process still has its parent's frames beyond this one.
+        stack.setdefault(name.replace("pytorch_lightning.", _LIGHTNING), frame)
+        frame = frame.f_back
+    return stack
+
+
+def _local(stack: Stack, function: str, variable: str = "self") -> Any:
+    return stack[function].f_locals.get(variable) if function in stack else None
+
+
+def _torchdata(stack: Stack) -> Caller | None:
+    if _FAST_FORWARDS.isdisjoint(stack):
+        return None
+    return Caller("torchdata", ADVICE["torchdata"], "resumes a dataset that has no state by throwing batches away")
+
+
+def _hugging_face(stack: Stack) -> Caller | None:
+    """Accelerate's loaders, and Trainer, which uses them unless it is given a loader of the user's."""
+    evaluates = _is_looping(stack, _TRAINER + "evaluation_loop")
+    accumulates = _local(stack, _TRAINER + "get_batch_samples", "num_batches")
+    dispatcher = _local(stack, _ACCELERATE + "DataLoaderDispatcher.__iter__")
+    reads_ahead = dispatcher is not None or _ACCELERATE + "DataLoaderShard.__iter__" in stack
+    fault = _accelerate_fault(stack)
+    if not (evaluates or accumulates or reads_ahead or fault):
+        return None
+    name = "Trainer" if evaluates or _TRAINER + "train" in stack else "Accelerate"
+    return Caller(
+        name,
+        ADVICE["evaluation" if evaluates else name],
+        fault,
+        asks_early=reads_ahead or (accumulates or 1) > 1,
+        holds_batches=reads_ahead,
+        cuts_rows=dispatcher is not None,
+        evaluates=evaluates,
+        is_resuming=bool(accumulates and _local(stack, _TRAINER + "train", "resume_from_checkpoint")),
+    )
+
+
+def _accelerate_fault(stack: Stack) -> str | None:
+    for function in stack:
+        if not (function.startswith(_ACCELERATE) and function.endswith((".__iter__", ".set_epoch"))):
+            continue
+        loader = _local(stack, function)
+        if getattr(loader, "skip_batches", 0):
+            return f"would throw away {loader.skip_batches} batches to resume, but a queue does not start over"
+        if ".IterableDatasetShard." in function and loader.num_processes > 1:
+            return "would have each process throw away all but its own share of the batches that it takes"
+        if ".DataLoaderDispatcher." in function and loader.state.num_processes > 1:
+            return "would read on the first process alone, and repeat records to fill the last step"
+    return None
+
+
+def _is_looping(stack: Stack, function: str) -> bool:
+    """Whether the function is asking an iterator for an item, as opposed to calling anything else."""
+    called = next((frame.f_code for frame in stack.values() if frame.f_back is stack.get(function, False)), None)
+    return called is not None and (called.co_name == "__next__" or bool(called.co_flags & inspect.CO_GENERATOR))
+
+
+def _lightning(stack: Stack) -> Caller | None:
+    fetcher = _local(stack, _LIGHTNING + "loops.fetchers._DataFetcher.__next__")
+    if fetcher is None:
+        return None
+    reads_ahead = fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
+    fitting = _local(stack, _LIGHTNING + "trainer.trainer.Trainer._fit_impl")
+    evaluates = _LIGHTNING + "loops.evaluation_loop._EvaluationLoop.run" in stack
+    trainer = None if evaluates else fitting
+    # The stream would refuse at the first checkpoint too, but that may be hours of training away.
+    saves_state = (
+        trainer and trainer.checkpoint_callbacks and any(map(_has_our_state, fetcher.combined_loader.flattened))
+    )
+    return Caller(
+        "Lightning",
+        ADVICE["evaluation" if evaluates else "Lightning"],
+        "reads a batch ahead, and would save this loader's state as if it had trained on that batch"
+        if reads_ahead and saves_state
+        else None,
+        asks_early=reads_ahead,
+        holds_batches=reads_ahead,
+        leaves_loops=fetcher.length is not None,
+        evaluates=evaluates and fitting is not None,
+        is_resuming=bool(trainer and trainer.ckpt_path),
+    )
+
+
+def _has_our_state(loader: Any) -> bool:
+    state_dict = getattr(getattr(loader, "dataset", loader), "state_dict", None)
+    return hasattr(loader, "state_dict") and getattr(state_dict, "__module__", "").startswith("batchfeed.")
+
+
+def _background(stack: Stack) -> Caller | None:
+    for function, name in _IN_BACKGROUND.items():
+        if function in stack:
+            return Caller(name, ADVICE["background"], asks_early=True, holds_batches=True, holds_many=True)
+    return None
+
+
+def _data_loader(stack: Stack) -> Caller | None:
+    gathered = _local(stack, "torch.utils.data._utils.fetch._IterableDatasetFetcher.fetch", "data")
+    return Caller("a DataLoader with a batch_size", ADVICE["DataLoader"], asks_early=True) if gathered else None
