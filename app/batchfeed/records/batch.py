@@ -14,6 +14,8 @@ from batchfeed.schema.component import Form
 from batchfeed.schema.dtypes import Array, cast_numbers, encode_string
 
 FILLER_ID = -1
+# Frameworks rebuild a mapping as `type(batch)(pairs)`. This default lets that call get far enough to be explained.
+_REQUIRED: Any = None
 
 
 class SparseTensor(NamedTuple):
@@ -91,15 +93,20 @@ class Batch(_Arrays):
     def __init__(
         self,
         forms: Mapping[str, Form],
-        arrays: dict[str, Array | SparseTensor],
-        lengths: dict[str, Ints],
-        ids: Ints,
-        layout: Layout,
-        step: int | None,
-        skipped: Ints,
-        packings: Mapping[str, Packing],
-        padded_left: Collection[str],
+        arrays: dict[str, Array | SparseTensor] = _REQUIRED,
+        lengths: dict[str, Ints] = _REQUIRED,
+        ids: Ints = _REQUIRED,
+        layout: Layout = _REQUIRED,
+        step: int | None = _REQUIRED,
+        skipped: Ints = _REQUIRED,
+        packings: Mapping[str, Packing] = _REQUIRED,
+        padded_left: Collection[str] = _REQUIRED,
     ) -> None:
+        if arrays is _REQUIRED:  # A TypeError, on which a DataLoader falls back to a dict.
+            raise TypeError(
+                "a Batch of NumPy arrays cannot be rebuilt from its items: give a PyTorch framework a "
+                "batchfeed.torch.QueueDataset, or TensorBatch(batch)"
+            )
         super().__init__(arrays)
         self._forms = forms
         self._padded_left = padded_left
