@@ -120,7 +120,7 @@ def test_a_poll_is_short_beside_a_short_lease(lease, first, later):
 async def test_a_fetch_that_is_cut_off_leaves_a_whole_lease_to_come_back_in():
     queue = await Service(MemoryStores()).create_queue("c", "q", bf.QueueSpec(components=NUMBER))
     now = 0
-    queue._store._clock = lambda: now
+    queue._store.clock = lambda: now
 
     async def cut_off():
         nonlocal now

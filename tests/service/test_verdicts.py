@@ -20,7 +20,7 @@ from tests.support.staging import TOKENS, parked
 class Scene:
     def __init__(self):
         self.now = time.monotonic()
-        self.service = Service(MemoryStores(clock=lambda: self.now))
+        self.service = Service(MemoryStores(wall_clock=lambda: self.now))
         self.tasks = []
 
     async def create(self, **spec):

@@ -30,7 +30,7 @@ class QueueCalls:
         self._on_delete = on_delete
         self._offers: Line[Offer] = Line()
         self._demands: Line[Demand] = Line()
-        self._room = WaitingRoom(self._offers, self._demands)
+        self._room = WaitingRoom(self._offers, self._demands, clock=store.clock)
         self.meters = Meters(self.forms, self._demands.waits, self._offers.waits)
         self.leases = LeaseTimer(store, self._waiting_consumers)
         self._fetches: dict[str, list[Place[Demand]]] = {}

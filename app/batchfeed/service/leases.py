@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from batchfeed.errors import BatchfeedError
 from batchfeed.stores.base import Store
+from batchfeed.stores.clock import Alarm
 
 _log = logging.getLogger("batchfeed")
 _RETRY_SECONDS = 1.0
@@ -17,7 +18,7 @@ class LeaseTimer:
     def __init__(self, store: Store, waiting: Callable[[], Collection[str]]) -> None:
         self._store = store
         self._waiting = waiting
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
         self._stopped = False
         self._running: asyncio.Task[None] | None = None
 
@@ -31,7 +32,7 @@ class LeaseTimer:
             delay = _RETRY_SECONDS
         self._disarm()
         if delay is not None and not self._stopped:
-            self._timer = asyncio.get_running_loop().call_later(max(delay, _LEAST_SECONDS), self._fire)
+            self._timer = Alarm(max(delay, _LEAST_SECONDS), self._fire, self._store.clock)
 
     def stop(self) -> None:
         self._stopped = True

@@ -11,12 +11,14 @@ from bisect import bisect_left, insort
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, Generic, TypeVar
 
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
 from batchfeed.protocol import Wait
 from batchfeed.service.tallies import WaitClock
+from batchfeed.stores.clock import Alarm, Clock, listening_time
 
 # How long a place is kept for a caller who said that it would call again.
 KEEP_PLACE_SECONDS = 5.0
@@ -32,7 +34,7 @@ class CallerLeft(Unavailable):
 class _Absence:
     ticket: int
     since: float
-    timer: asyncio.TimerHandle | None = None
+    timer: Alarm | None = None
 
 
 @dataclass(eq=False)
@@ -143,8 +145,9 @@ class Place(Generic[Want]):
 
 
 class WaitingRoom:
-    def __init__(self, *lines: Line[Any]) -> None:
+    def __init__(self, *lines: Line[Any], clock: Clock = listening_time) -> None:
         self._lines = lines
+        self._clock = clock
         self._tickets = count()
         self._turn: Place[Any] | None = None
         self._line = lines[0]
@@ -190,7 +193,7 @@ class WaitingRoom:
 
     def _keep(self, line: Line[Any], waiter: str, place: _Absence) -> None:
         self._recall(line, waiter)
-        timer = asyncio.get_running_loop().call_later(KEEP_PLACE_SECONDS, self._forget, line, waiter)
+        timer = Alarm(KEEP_PLACE_SECONDS, partial(self._forget, line, waiter), self._clock)
         line.absent[waiter] = _Absence(place.ticket, place.since, timer)
 
     def changed(self, *lines: Line[Any]) -> None:

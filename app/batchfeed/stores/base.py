@@ -13,6 +13,7 @@ from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
 from batchfeed.stores.catalog import Catalog
+from batchfeed.stores.clock import Clock
 
 
 class Undone(Unavailable):
@@ -91,6 +92,7 @@ class Store(Protocol):
 
     identity: Identity
     listeners: Listeners
+    clock: Clock  # For the deadlines of this queue's callers.
 
     async def status(self, enqueues_waiting: bool) -> Status: ...
 

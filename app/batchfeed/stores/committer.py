@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from batchfeed.stores.base import Undone
+from batchfeed.stores.clock import DiskClock
 from batchfeed.stores.disk import Disk
 from batchfeed.stores.journal import Entry, Journal, Snapshot
 
@@ -38,12 +39,14 @@ class Committer:
         self,
         disk: Disk,
         journal: Journal,
+        clock: DiskClock,
         live_bytes: int,
         snapshot: Callable[[], Snapshot],
         go_back: Callable[[str], Awaitable[None]],
     ) -> None:
         self._disk = disk
         self._journal = journal
+        self._clock = clock
         self._snapshot = snapshot
         self._go_back = go_back
         self._open = _Group()
@@ -85,12 +88,14 @@ class Committer:
     async def _run(self) -> None:
         while True:
             if self._open.entries:
-                await self._commit()
+                with self._clock.writing():
+                    await self._commit()
             elif self._upkeep is None:
                 await self._rest()
             # A new snapshot must reach the disk before any later command does.
             if self._upkeep is not None:
-                await self._advance(self._upkeep)
+                with self._clock.writing():
+                    await self._advance(self._upkeep)
 
     async def _commit(self) -> None:
         if not self._open.waiters:

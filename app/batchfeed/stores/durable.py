@@ -18,6 +18,7 @@ from batchfeed.errors import DataLoss, ResourceExhausted
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.stores.base import Undone
 from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.clock import DiskClock
 from batchfeed.stores.committer import Committer
 from batchfeed.stores.disk import Disk
 from batchfeed.stores.journal import RECORD_OVERHEAD, Entry, Journal, Snapshot
@@ -35,11 +36,12 @@ REFUSE_SECONDS = 2.0
 class DurableStore(ServedStore):
     def __init__(self, disk: Disk, journal: Journal, state: QueueState, budget: MemoryBudget) -> None:
         assert journal.identity is not None
-        super().__init__(journal.identity, budget)
+        clock = DiskClock()
+        super().__init__(journal.identity, budget, clock)
         self._adopt(state)
         self._disk = disk
         self._journal = journal
-        self._committer = Committer(disk, journal, self._live_bytes, self._snapshot, self._go_back)
+        self._committer = Committer(disk, journal, clock, self._live_bytes, self._snapshot, self._go_back)
         self._refuse_until = 0.0
         self._outage: str | None = None
         self._return_holds()

@@ -24,19 +24,23 @@ from batchfeed.stores import dealing
 from batchfeed.stores.base import Appended, Circumstances, Hold, LastEnqueue, Listeners, Status, Store
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.catalog import MemoryCatalog
+from batchfeed.stores.clock import Clock, listening_time
 from batchfeed.stores.limits import ByteLimits
 from batchfeed.stores.memory_dealer import MemoryDealer
 from batchfeed.stores.state import QueueState
 
 
 class MemoryStore:
-    def __init__(self, identity: Identity, budget: MemoryBudget, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, identity: Identity, budget: MemoryBudget, clock: Clock, wall_clock: Clock = time.monotonic
+    ) -> None:
         self.identity = identity
+        self.clock = clock
         self.listeners = Listeners()
         self.on_destroy: Callable[[], object] = lambda: None
         self._notes: dict[str, bytes] = {}
         self._last_enqueue: tuple[float, str | None] | None = None
-        self._clock = clock
+        self._wall_clock = wall_clock
         self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.listeners.changed())
         self._hold_ids = counting()
         self._recipes = Recipes()
@@ -84,7 +88,7 @@ class MemoryStore:
             asked=self._asked,
             reports=dict(core.producers.reports),
             full=self._limits.reached(enqueues_waiting),
-            last_enqueue=LastEnqueue(self._clock() - last[0], last[1]) if last else None,
+            last_enqueue=LastEnqueue(self._wall_clock() - last[0], last[1]) if last else None,
         )
 
     async def is_closed(self) -> bool:
@@ -115,7 +119,7 @@ class MemoryStore:
         fresh = fresh.slice(0, self._limits.admit(fresh))
         if len(fresh):
             self._apply(commands.Append(len(fresh), producer), fresh)
-            self._last_enqueue = self._clock(), producer
+            self._last_enqueue = self._wall_clock(), producer
         return Appended(len(fresh), skipped, core.producers.offset(producer) if producer else None)
 
     async def check_can_fill(self, count: int, enqueues_waiting: bool) -> None:
@@ -260,15 +264,15 @@ class MemoryStore:
         self._asked.pop(consumer, None)
 
     async def expire_leases(self, waiting: Collection[str]) -> float | None:
-        for consumer in self._leases.overdue(self._clock()):
+        for consumer in self._leases.overdue(self.clock()):
             if consumer in waiting:
                 self._renew(self._core.consumers[consumer])
             else:
                 await self.leave(consumer)
-        return self._leases.next_due_in(self._clock())
+        return self._leases.next_due_in(self.clock())
 
     def _renew(self, consumer: Consumer) -> None:
-        self._leases.renew(consumer.name, consumer.spec.lease, self._clock())
+        self._leases.renew(consumer.name, consumer.spec.lease, self.clock())
 
     def _seated(self, seat: Seat) -> Consumer:
         return rules.seated(self._core.consumers.get(seat.consumer), seat)
@@ -292,10 +296,12 @@ class MemoryStores:
 
     _store_type = MemoryStore
 
-    def __init__(self, budget: MemoryBudget | None = None, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, budget: MemoryBudget | None = None, clock: Clock = listening_time, wall_clock: Clock = time.monotonic
+    ) -> None:
         self.catalog = MemoryCatalog()
         self._budget = budget or MemoryBudget()
-        self._clock = clock
+        self._clocks = clock, wall_clock
         self._stores: dict[tuple[str, str], MemoryStore] = {}
 
     async def start(self) -> None:
@@ -313,7 +319,7 @@ class MemoryStores:
     async def create(self, identity: Identity) -> Store:
         if identity.spec.durable:
             raise InvalidArgument("a durable queue needs a server: run `batchfeed serve`")
-        return self._keep(self._store_type(identity, self._budget, self._clock))
+        return self._keep(self._store_type(identity, self._budget, *self._clocks))
 
     def _keep(self, store: MemoryStore) -> Store:
         place = store.identity.container, store.identity.name

@@ -10,6 +10,7 @@ from valkey.asyncio.connection import Connection, SSLConnection
 from valkey.exceptions import ResponseError
 
 from batchfeed.errors import Unavailable
+from batchfeed.stores.clock import listening_timeout
 from batchfeed.stores.valkey.address import Host, StoreAddress
 
 Arguments = tuple[Any, ...]
@@ -91,7 +92,7 @@ class Node:
             connection = self._idle.pop() if self._idle else self.connection()
             self._busy.add(connection)
             try:
-                async with asyncio.timeout(seconds):
+                async with listening_timeout(seconds):
                     await connection.send_packed_command(packed, check_health=False)
                     replies = [await _read(connection) for _ in (*commands, *waits)]
             except BaseException as error:

@@ -14,6 +14,7 @@ from batchfeed.errors import BatchfeedError, NotFound
 from batchfeed.protocol import Identity, fresh_id
 from batchfeed.stores.base import Listeners
 from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.clock import Clock, listening_time
 from batchfeed.stores.limits import ByteLimits
 from batchfeed.stores.valkey import keys
 from batchfeed.stores.valkey.entries import Entries, Layout, chunks_in
@@ -38,6 +39,7 @@ class QueueScript:
     def __init__(self, shards: Shards, identity: Identity, server: str) -> None:
         self.identity = identity
         self.listeners = Listeners()
+        self.clock: Clock = listening_time
         self.is_gone = False
         self._shards = shards
         self._constants = {"server": server, "channel": keys.HINTS}

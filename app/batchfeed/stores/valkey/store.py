@@ -1,5 +1,6 @@
 """One queue in Valkey."""
 
+import math
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict
@@ -124,9 +125,12 @@ class ValkeyStore(Consuming):
         return (await self._run("note", value, key=f"note:{key}", set=True)).blob
 
     async def expire_leases(self, waiting: Collection[str]) -> float | None:
-        """Any script expires what is overdue, so this only vouches for who waits here, and has them look again."""
+        """Any script expires what is overdue, so this only vouches for who waits here, and has them look again.
+
+        While anything has a deadline it also shows that this server is listening, which keeps the queue's time going.
+        """
         self._awaited = {name: seen for name, seen in self._awaited.items() if name in waiting}
-        if waiting or self._waiters or self._holds:
+        if waiting or self._waiters or self._holds or self._latest["tick_within"]:
             with suppress(Unavailable, NotFound):  # Those who wait meet it themselves.
                 here = {"consumers": list(waiting), "waiters": list(self._waiters), "holds": list(self._holds.values())}
                 stamps = {each.name: each.stamp for each in (await self._run("tick", **here)).consumers}
@@ -134,4 +138,4 @@ class ValkeyStore(Consuming):
                     if name not in self._awaited or self._awaited[name].stamp != stamps.get(name):
                         self.listeners.consumer_moved(name)
         self.listeners.changed()
-        return RECHECK_SECONDS
+        return min(RECHECK_SECONDS, (self._latest["tick_within"] or math.inf) / 1000)

@@ -43,6 +43,8 @@ end
 -- A fetch that waits is a sign of life, however short the lease.
 local function renew(consumer)
   if consumer.lease then
+    consumer.server, consumer.missed = args.server, missed_by(args.server)
+    listening.counted = math.min(listening.counted, math.ceil(consumer.lease / 4))
     call('ZADD', DEADLINES, math.max(now + consumer.lease, consumer.waiting_until or 0), 'lease:' .. consumer.name)
   else
     call('ZREM', DEADLINES, 'lease:' .. consumer.name)
@@ -161,14 +163,24 @@ function operations.resume()
   renew(consumer)
 end
 
-function on_expiry.lease(name)
+local function leave(name)
   local consumer = load_consumer(name)
   if consumer then empty(consumer) end
   consumers[name] = false
   call('ZREM', DEADLINES, 'lease:' .. name)
 end
 
-function operations.leave() on_expiry.lease(args.consumer) end
+function operations.leave() leave(args.consumer) end
+
+-- A trainer's heartbeats go to one server, so the lease is longer by the time for which that server has been silent.
+function on_expiry.lease(name, deadline)
+  local consumer = load_consumer(name)
+  local missed = consumer and consumer.server and missed_by(consumer.server)
+  local later = missed and deadline + missed - consumer.missed
+  if not later or later <= now then return leave(name) end
+  consumer.missed = missed
+  return later
+end
 
 function operations.consumer() load_consumer(args.consumer) end
 

@@ -25,11 +25,12 @@ if ARGV[1] == 'destroy' then
 end
 
 -- Whatever is overdue goes first, so no server has to be there when it falls due.
-local overdue = call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'LIMIT', 0, 1000)
-for _, name in ipairs(overdue) do
+local overdue = call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'WITHSCORES', 'LIMIT', 0, 1000)
+for index = 1, #overdue, 2 do
+  local name = overdue[index]
   local kind, id = string.match(name, '(%a+):(.*)')
-  if on_expiry[kind] then on_expiry[kind](id) end
-  forget(name)
+  local later = on_expiry[kind] and on_expiry[kind](id, tonumber(overdue[index + 1]))
+  if later then call('ZADD', DEADLINES, later, name) else forget(name) end
 end
 
 operations[ARGV[1]]()
@@ -37,10 +38,12 @@ operations[ARGV[1]]()
 for name, consumer in pairs(consumers) do
   if consumer then call('HSET', CONSUMERS, name, cjson.encode(consumer)) else call('HDEL', CONSUMERS, name) end
 end
+state.listening = call('EXISTS', DEADLINES) == 1 and listening or nil
+reply.tick_within = state.listening and listening.counted * 0.8
 local saved = cjson.encode(state)
 -- WAIT covers a connection's own last write, so a caller who will wait must write even if it only looked.
 if saved ~= stored or args.safe then call('SET', STATE, saved) end
 if reply.changed then hint(reply.moved) end
-reply.state, reply.now, reply.full, reply.expired = state, now, limit_reached(), #overdue
+reply.state, reply.now, reply.full, reply.expired = state, now, limit_reached(), #overdue / 2
 reply.consumer = args.consumer and consumers[args.consumer] or nil
 return { cjson.encode(reply), answer, table.concat(freed), table.concat(emptied) }

@@ -8,11 +8,34 @@ local call, sub, pack, read = redis.call, string.sub, struct.pack, struct.unpack
 local PRESENCE_MS = 10000 -- How long a server's word that a caller is waiting holds.
 local RECHECKS_MS = 3000 -- Well above the time between a waiter's tries.
 local REQUEST_MS = 120000 -- How long a request may take between two scripts, or until it is resent.
+local SILENCE_MS = 1250 -- The most that a silence counts for; less if a lease is short.
+local DEAD_MS = 90000 -- By then the clients of a silent server have gone to another, or given up.
 
-local time = call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local stored = call('GET', STATE)
 local state = stored and cjson.decode(stored)
+
+-- The queue's time is the store's, less the silences in which no server could reach it. A silence still counts for a
+-- little, so that deadlines pass on a store that is often paused. `state.listening` lasts while there are deadlines.
+local listening = state and state.listening or { skipped = 0, counted = SILENCE_MS, servers = {} }
+local time = call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000) - listening.skipped
+
+local function uncounted(since) return math.max(0, now - since - listening.counted) end
+
+local silence = uncounted(listening.heard or now)
+now, listening.skipped = now - silence, listening.skipped + silence
+
+-- For how long in all one server was silent while others were not. Nil if it is taken for dead.
+local function missed_by(name)
+  local server = listening.servers[name]
+  return server and now - server.heard < DEAD_MS and server.missed + uncounted(server.heard) or nil
+end
+
+listening.servers[args.server] = { missed = missed_by(args.server) or 0, heard = now }
+listening.heard = now
+for name in pairs(listening.servers) do
+  if not missed_by(name) then listening.servers[name] = nil end
+end
 
 local operations, on_expiry = {}, {}
 local reply, answer, freed, emptied = {}, '', {}, {}
