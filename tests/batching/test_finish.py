@@ -66,8 +66,13 @@ async def test_a_batch_that_would_be_mostly_padding_stays_in_the_queue(make):
     assert (await queue.peek(layout="ragged")).ids.tolist() == [0, 1, 2]
     async with queue.batches(2) as stream:
         await queue.close()
-        with pytest.raises(TooLarge):
+        with pytest.raises(TooLarge) as refusal:
             await anext(stream)
+        assert str(refusal.value) == (
+            "the batch of records [0, 1] would be padded to [2, 100000, 100000] in 'v' and take 80000000048 bytes; "
+            "the records have 800000 bytes, and a batch that is made in this process may add at most 2 GiB to that; "
+            "ask for fewer records, or shorter ones"
+        )
         assert (await anext(stream)).ids.tolist() == [2]
 
 

@@ -8,7 +8,7 @@ from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints, largest
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
-from batchfeed.schema.limits import Limits
+from batchfeed.schema.limits import GIB, Limits
 from batchfeed.transforms.run import transformed_bytes
 
 Shapes = dict[str, tuple[int, ...]]
@@ -95,10 +95,13 @@ def _is_over(size: int, records: Records, limits: Limits | None) -> bool:
 
 def _refusal(records: Records, would: str, otherwise: str, limits: Limits | None, **details: str) -> TooLarge:
     ids = [] if records.ids is None else records.ids.tolist()
-    what, advice = f"the batch of records {brief(ids)} would {would}", f"ask for fewer records{otherwise}"
+    what = f"the batch of records {brief(ids)} would {would}"
     if limits is None:
-        error = TooLarge(f"{what}, which is over {_DEFAULT_BYTES} more than they hold; {advice}")
+        error = TooLarge(
+            f"{what}; the records have {records.nbytes} bytes, and a batch that is made in this process may add at "
+            f"most {_DEFAULT_BYTES // GIB} GiB to that; ask for fewer records, or shorter ones"
+        )
     else:
-        error = limits.too_large("batch_bytes", what, advice)
+        error = limits.too_large("batch_bytes", what, f"ask for fewer records{otherwise}")
     error.details |= {"ids": ids, **details}
     return error
