@@ -259,7 +259,7 @@ async def test_a_file_that_cannot_be_read_whole_is_refused_and_left_alone(queue,
 
 
 async def test_a_file_whose_creation_was_cut_short_is_cleared_away(tmp_path):
-    (tmp_path / "abc.sqlite").touch()
+    (tmp_path / "0123456789abcdef.sqlite").touch()
     await (await started(tmp_path)).aclose()
     assert not list(tmp_path.glob("*.sqlite*"))
 

@@ -23,7 +23,7 @@ _alarms_set: WeakKeyDictionary[asyncio.AbstractEventLoop, int] = WeakKeyDictiona
 
 def listening_time() -> float:
     """Seconds in which this process was listening. It keeps pace with real time only while an alarm is set."""
-    global _reading  # noqa: PLW0603
+    global _reading
     (listened, then), now = _reading, time.monotonic()
     listened += min(now - then, _LONGEST_GAP_SECONDS)
     _reading = listened, now

@@ -109,7 +109,7 @@ class Committer:
         try:
             await self._disk.run(partial(self._write, self._writing.entries))
         except Exception as error:  # Whatever it is, this task must live on, or every caller would wait for good.
-            cause = f"the server's disk refused a write ({error}), so it was undone"
+            cause = f"{self._disk.explain(error)}, so it was undone"
             _log.error("%s: %s", self._journal.path, cause)
             self._undo(cause)
             await self._go_back(cause)

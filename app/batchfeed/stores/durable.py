@@ -42,7 +42,7 @@ class DurableStore(ServedStore):
         self._disk = disk
         self._journal = journal
         self._committer = Committer(disk, journal, clock, self._live_bytes, self._snapshot, self._go_back)
-        self._refuse_until = 0.0
+        self._refuse_until, self._last_failure = 0.0, ""
         self._outage: str | None = None
         self._return_holds()
 
@@ -74,9 +74,13 @@ class DurableStore(ServedStore):
 
     def _check_disk_takes(self, records: Records) -> None:
         nbytes = records.nbytes + RECORD_OVERHEAD * len(records)
-        if time.monotonic() < self._refuse_until or not self._disk.has_room_for(nbytes, self._journal.log_path):
+        try:
+            self._disk.check_takes(nbytes, self._journal.path, self._journal.log_path)
+            if time.monotonic() < self._refuse_until:
+                raise ResourceExhausted(f"a moment ago {self._last_failure}; send again shortly")
+        except ResourceExhausted:
             self._committer.hurry_upkeep()
-            raise ResourceExhausted("the server's disk is full; drain the queue or free some space, and send again")
+            raise
 
     async def check_sizes(self, records: Records) -> None:
         await super().check_sizes(records)
@@ -94,14 +98,15 @@ class DurableStore(ServedStore):
         try:
             await self._disk.run(lambda: self._journal.add_note(key, value))
         except (sqlite3.Error, OSError) as error:
-            raise ResourceExhausted(f"the server's disk refused a write ({error})") from None
+            raise ResourceExhausted(self._disk.explain(error)) from None
         return await super().set_note(key, await self.note(key) or value)
 
     async def destroy(self) -> None:
         self._committer.stop()
         await super().destroy()
         await self._disk.run(self._journal.delete)
-        await self._disk.run(self._disk.sync_folder)
+        with suppress(FileNotFoundError):  # The whole folder was removed.
+            await self._disk.run(self._disk.sync_folder)
 
     async def aclose(self) -> None:
         with suppress(Undone):
@@ -114,7 +119,7 @@ class DurableStore(ServedStore):
         return Snapshot(snapshot, self._state.slab.ids[slots], self._state.slab.sizes(slots))
 
     async def _go_back(self, cause: str) -> None:
-        self._outage = cause
+        self._outage = self._last_failure = cause
         self.listeners.undone(cause)
         self._adopt(QueueState(self.identity.spec))
         while self._outage is not None:

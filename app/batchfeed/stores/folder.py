@@ -55,7 +55,7 @@ class FolderStores(MemoryStores):
         except (DataLoss, sqlite3.Error, OSError) as error:
             for leftover in path.parent.glob(path.name + "*"):
                 leftover.unlink()
-            raise ResourceExhausted(f"the server's disk refused the new queue: {error.__cause__ or error}") from None
+            raise ResourceExhausted(self._disk.explain(error.__cause__ or error, "the new queue")) from None
         assert store is not None
         return store
 

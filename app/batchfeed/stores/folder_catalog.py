@@ -7,9 +7,10 @@ from contextlib import closing
 
 from batchfeed.errors import DataLoss, Unavailable
 from batchfeed.protocol import fresh_id
+from batchfeed.stores import files
 from batchfeed.stores.catalog import Entry, Key, MemoryCatalog
 from batchfeed.stores.disk import Disk
-from batchfeed.stores.journal import FORMAT_VERSION, check_version
+from batchfeed.stores.headers import FORMAT_VERSION, check_catalog
 
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (kind TEXT, container TEXT, name TEXT, value BLOB NOT NULL,"
@@ -30,7 +31,7 @@ class FolderCatalog(MemoryCatalog):
             return
         try:
             rows = await self._disk.run(lambda: self._execute("SELECT kind, container, name, value FROM entries", ()))
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise DataLoss(f"{self._disk.catalog_path} cannot be read: {error}") from error
         self._entries = {Key(*key): Entry(fresh_id(), value) for *key, value in rows}
         self._on_disk = set(self._entries)
@@ -57,12 +58,17 @@ class FolderCatalog(MemoryCatalog):
                 await self._disk.run(lambda: self._execute(delete, key))
                 self._on_disk.discard(key)
         except (sqlite3.Error, OSError) as error:
-            raise Unavailable(f"the server's disk refused a write ({error})") from None
+            raise Unavailable(self._disk.explain(error)) from None
 
     def _execute(self, statement: str, values: tuple[object, ...]) -> list[sqlite3.Row]:
-        with closing(sqlite3.connect(self._disk.catalog_path, isolation_level=None)) as database:
+        path = self._disk.catalog_path
+        if path.exists():
+            check_catalog(path)
+            files.make_private(path)
+        else:
+            files.create_file(path)
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
             [(version,)] = database.execute("PRAGMA user_version").fetchall()
-            check_version(self._disk.catalog_path, version)
             database.execute("PRAGMA synchronous = EXTRA")
             if not version:
                 database.execute(_TABLE)

@@ -3,7 +3,6 @@
 Every call blocks, and all are made from one thread. docs/durability.md describes the format.
 """
 
-import os
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,13 +19,13 @@ from batchfeed.protocol import Identity
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints
 from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.stores import files
+from batchfeed.stores.headers import FORMAT_VERSION, PAGE_BYTES, check_queue_file, check_version
 from batchfeed.stores.state import QueueState
 from batchfeed.wire import binary_records, safetensors
 
-FORMAT_VERSION = 1
 RECORD_OVERHEAD = 16  # About what a record takes on disk beyond its data: its id, and a length.
 
-_PAGE_BYTES = 16 * 1024
 _LOG_BYTES = 16 * 2**20
 _SPARE_BYTES = 256 * 1024  # For commands, which are written even when there is no room to claim.
 # Upkeep pauses for waiting commits after about this much work, which must also fit a full disk's reserve.
@@ -63,17 +62,15 @@ class _Chunk(NamedTuple):
     live: slice  # Its part of the sorted live ids.
 
 
-def check_version(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InvalidArgument(
-            f"{path} is in format {version}, and this batchfeed reads up to {FORMAT_VERSION}; upgrade it"
-        )
-
-
 class Journal:
     def __init__(self, path: Path, new: Identity | None = None) -> None:
         """Open the file, or create it for a `new` queue. `identity` is None if its creation was cut short."""
         self.path = path
+        if new:
+            files.create_file(path)
+        else:
+            check_queue_file(path)
+            files.make_private(path, *(path.with_name(path.name + end) for end in ("-wal", "-shm", "-journal")))
         self._db = sqlite3.connect(path, isolation_level=None)
         try:
             with self._reading():
@@ -90,9 +87,9 @@ class Journal:
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = self._pragma("user_version")
         check_version(self.path, version)
-        settings = [f"page_size = {_PAGE_BYTES}", "auto_vacuum = INCREMENTAL"] if new else []
+        settings = [f"page_size = {PAGE_BYTES}", "auto_vacuum = INCREMENTAL"] if new else []
         settings += ["journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = OFF"]
-        settings += [f"wal_autocheckpoint = {_LOG_BYTES // _PAGE_BYTES}", f"journal_size_limit = {2 * _LOG_BYTES}"]
+        settings += [f"wal_autocheckpoint = {_LOG_BYTES // PAGE_BYTES}", f"journal_size_limit = {2 * _LOG_BYTES}"]
         if not new and version == 0 and not self._db.execute("SELECT 1 FROM sqlite_master").fetchall():
             return None
         for setting in settings:
@@ -191,10 +188,10 @@ class Journal:
                 yield
                 self._rewrite_some(work)
         free = self._pragma("freelist_count")
-        if shrink or (free * _PAGE_BYTES > 4 * _LOG_BYTES and 2 * free > self._pragma("page_count")):
-            for _ in range(0, free, _UPKEEP_BYTES // _PAGE_BYTES):
+        if shrink or (free * PAGE_BYTES > 4 * _LOG_BYTES and 2 * free > self._pragma("page_count")):
+            for _ in range(0, free, _UPKEEP_BYTES // PAGE_BYTES):
                 yield
-                self._db.executescript(f"PRAGMA incremental_vacuum({_UPKEEP_BYTES // _PAGE_BYTES})")
+                self._db.executescript(f"PRAGMA incremental_vacuum({_UPKEEP_BYTES // PAGE_BYTES})")
             self.empty_log()
 
     def _rewrite_some(self, work: list[tuple[int, Ints]]) -> None:
@@ -248,9 +245,7 @@ class Journal:
         Otherwise the log could take a commit that the file then has no room for. Such a log can never be emptied,
         and would fill up with the very acknowledgements that should free the disk.
         """
-        size, needed = os.fstat(self._file.fileno()).st_size, self._pragma("page_count") * _PAGE_BYTES + _SPARE_BYTES
-        if size < needed and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self._file.fileno(), size, needed - size)
+        files.extend(self._file, self._pragma("page_count") * PAGE_BYTES + _SPARE_BYTES)
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchall()[0][0])
