@@ -127,6 +127,19 @@ async def test_a_waiting_enqueue_keeps_its_place_at_a_close_through_a_blocked_lo
     assert (await queue.enqueue(records, None, wait)).accepted == 1
 
 
+@pytest.mark.parametrize("queue", ["memory"], indirect=True)
+async def test_a_producer_that_hung_up_on_a_paused_server_keeps_its_place_at_a_close(queue):
+    async def hang_up():
+        queue._offers.places[0]._expire()  # Its timeout and its leaving are noticed together.
+
+    records = from_any(queue.forms, {"x": [2]})
+    with pytest.raises(waiting.CallerLeft):
+        await queue.enqueue(records, None, Wait(30, "long", keep_place=True, abandoned=hang_up))
+    await queue.close(False, None)
+    await queue.dequeue_one(Wait(0))
+    assert (await queue.enqueue(records, None, Wait(0, "long"))).accepted == 1
+
+
 @pytest.mark.parametrize("queue", ["durable"], indirect=True)
 async def test_a_slow_disk_costs_no_lease_and_no_place(queue, monkeypatch):
     monkeypatch.setattr(waiting, "KEEP_PLACE_SECONDS", 0.8)

@@ -114,8 +114,9 @@ class Intake(QueueCalls):
         try:
             return await place.turn()
         except CallerLeft:
-            # Its connection may only have been cut, and a closed queue would refuse the resend as new.
-            place.will_return = wait.keep_place and await self._store.is_closed()
+            # Its connection may only have been cut, and a closed queue would refuse the resend as new. One whose
+            # answer was overdue hung up on a paused server, where a close may lie unread too.
+            place.will_return = wait.keep_place and (place in place.line.expired or await self._store.is_closed())
             raise
 
     async def _append(self, offer: Offer, records: Records, origin: Origin | None, waiter: str | None) -> None:

@@ -117,6 +117,10 @@ async def test_a_lease_runs_out_although_its_server_is_gone(store, serve):
     await here.enqueue_many({"x": [1, 2]})
     await (await trainer(here, lease=0.3)).fetch(0)
     await first.service.aclose()
+    age = """local state = cjson.decode(redis.call('GET', KEYS[1]))
+    for _, server in pairs(state.listening.servers) do server.heard = server.heard - 90000 end
+    redis.call('SET', KEYS[1], cjson.encode(state))"""
+    store("EVAL", age, 1, *store("KEYS", "*:state"))  # As if it had been silent for long enough to be taken for dead.
     await until_info(there, lambda info: info.size == 2 and not info.consumers)
 
 
