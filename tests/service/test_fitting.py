@@ -10,6 +10,7 @@ from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, OutOfR
 from batchfeed.protocol import Wait
 from batchfeed.service import fitter
 from batchfeed.service.queue import QueueService
+from batchfeed.service.stall_watch import Watches
 from tests.support.inputs import centred, cifar, drain, pixels
 from tests.support.staging import parked, until, until_info, xs
 
@@ -164,7 +165,7 @@ async def test_the_first_statistics_to_reach_the_store_win(slow_fit):
     queue = bf.FIFOQueue([centred()], fit_records=1)
     waiting = await fitting(queue)
     store = queue._link.backend._store
-    listeners, other_server = store.listeners, QueueService(store, lambda: None)
+    listeners, other_server = store.listeners, QueueService(store, lambda: None, Watches())
     store.listeners = listeners
     await other_server.set_statistics({"x": {"mean": 10}})
     slow_fit.set()

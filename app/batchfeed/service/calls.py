@@ -14,6 +14,7 @@ from batchfeed.service import reasons
 from batchfeed.service.leases import LeaseTimer
 from batchfeed.service.meters import Meters
 from batchfeed.service.reasons import Demand, Offer
+from batchfeed.service.stall_watch import StallWatch, Watches
 from batchfeed.service.waiting import Line, Place, WaitingRoom
 from batchfeed.stores.base import Listeners, Status, Store, Undone
 
@@ -22,7 +23,7 @@ _CROWD, _CROWD_SECONDS = 100, 5.0
 
 
 class QueueCalls:
-    def __init__(self, store: Store, on_delete: Callable[[], object]) -> None:
+    def __init__(self, store: Store, on_delete: Callable[[], object], watches: Watches) -> None:
         self.identity: Identity = store.identity
         self.forms: Sequence[Form] = forms_of(store.identity.spec)
         self.recipes = Recipes()
@@ -33,15 +34,20 @@ class QueueCalls:
         self._room = WaitingRoom(self._offers, self._demands, clock=store.clock)
         self.meters = Meters(self.forms, self._demands.waits, self._offers.waits)
         self.leases = LeaseTimer(store, self._waiting_consumers)
+        self._stalls = StallWatch(store, self._room, self._offers, self._demands, watches)
         self._fetches: dict[str, list[Place[Demand]]] = {}
         self._roster: reasons.Roster | None = None
         self._refusal: Callable[[], BatchfeedError] | None = None
         store.listeners = Listeners(
-            changed=self._room.changed,
+            changed=self._changed,
             consumer_moved=self._send_back_fetches,
             undone=lambda cause: self._dismiss_all(lambda: Undone(cause)),
             deleted=self.mark_deleted,
         )
+
+    def _changed(self) -> None:
+        self._stalls.queue_changed()
+        self._room.changed()
 
     def mark_deleted(self) -> None:
         name = self.identity.name
@@ -52,6 +58,7 @@ class QueueCalls:
         """Wake every waiter with an error, and give the same to every later call."""
         self._refusal = error
         self.leases.stop()
+        self._stalls.stop()
         self._dismiss_all(error)
 
     def _dismiss_all(self, error: Callable[[], BatchfeedError]) -> None:
@@ -99,7 +106,7 @@ class QueueCalls:
         roster = self._roster
         if roster and len(self._fetches) >= _CROWD and time.monotonic() - roster.since < _CROWD_SECONDS:
             return self._describe(roster.status, place, place.ahead).reason
-        return self._describe(await self._store.status(bool(self._offers)), place, place.ahead).reason
+        return self._describe(await self._stalls.status(), place, place.ahead).reason
 
     def _describe(self, status: Status, place: Place[Offer] | Place[Demand], ahead: int) -> WaiterInfo:
         want, spec, seconds = place.want, self.identity.spec, round(time.monotonic() - place.since, 3)
@@ -108,7 +115,7 @@ class QueueCalls:
             return WaiterInfo(operation="enqueue", id=want.producer, seconds=seconds, reason=reason)
         if self._roster is None or self._roster.status is not status:
             self._roster = reasons.Roster(status)
-        reason = reasons.why_demand_waits(spec, self._roster, want, ahead)
+        reason = reasons.why_demand_waits(spec, self._roster, want, ahead, bool(self._offers))
         if want.seat is None:
             return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
         return WaiterInfo(operation="fetch", id=want.seat.consumer, seconds=seconds, reason=reason)

@@ -11,7 +11,6 @@ from batchfeed.protocol import Wait
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.queue import MAX_FITTED_NUMBERS
-from batchfeed.service import reasons
 from batchfeed.service.calls import QueueCalls
 from batchfeed.service.fitter import Fitter
 from batchfeed.service.offload import off_loop
@@ -116,8 +115,5 @@ class Inputs(QueueCalls):
         return await call(replace(wait, timeout=0))
 
     async def _check_not_stalled(self, demand: Demand) -> None:
-        status = None if self._fitter.is_fitting else await self._store.status_if_stuck(bool(self._offers))
-        if status is not None and not status.sealed:
-            waiting = (place.want for place in self._demands.places)
-            if stalled := reasons.stall(self.identity.spec, status, demand, waiting):
-                raise stalled
+        if not self._fitter.is_fitting:
+            await self._stalls.check(demand)

@@ -38,12 +38,12 @@ _SAMPLE_BYTES = 32 * 2**20
 class Observed(QueueCalls):
     async def summary(self) -> QueueSummary:
         async with self._call():
-            return self._summary(await self._store.status(bool(self._offers)))
+            return self._summary(await self._explained_status())
 
     async def details(self) -> QueueStatus:
         async with self._call():
             named = await self._store.named_producers()
-            status = await self._store.status(bool(self._offers))
+            status = await self._explained_status()
         meters, now = self.meters, self.meters.clock()
         producers, producer_count = self._producers(named, status, now)
         consumers = heapq.nsmallest(
@@ -77,6 +77,11 @@ class Observed(QueueCalls):
             status = await self._store.status(bool(self._offers))
             fitting = _SAMPLE_BYTES * (status.ready + status.held) // (status.nbytes + 1)
             return await self._store.peek(min(count, max(1, fitting)))
+
+    async def _explained_status(self) -> Status:
+        """A verdict also speaks of waits that have just ended."""
+        meters = self.meters
+        return await self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
 
     def _summary(self, status: Status) -> QueueSummary:
         meters, now, spec, counters = self.meters, self.meters.clock(), self.identity.spec, status.counters

@@ -12,7 +12,7 @@ from batchfeed.service.dequeues import Dequeues
 from batchfeed.service.intake import Intake
 from batchfeed.service.observed import Observed
 from batchfeed.service.offload import off_loop
-from batchfeed.service.reasons import Demand
+from batchfeed.service.reasons import Demand, process_of
 from batchfeed.service.steps import transform_steps
 from batchfeed.service.waiting import CallerLeft
 from batchfeed.stores.base import Circumstances
@@ -25,7 +25,7 @@ LINGER_SECONDS = 0.1
 class QueueService(Intake, Dequeues, Observed):
     async def info(self) -> QueueInfo:
         async with self._call():
-            status, identity = await self._store.status(bool(self._offers)), self.identity
+            status, identity = await self._stalls.status(), self.identity
             return QueueInfo(
                 name=identity.name,
                 container=identity.container,
@@ -99,6 +99,7 @@ class QueueService(Intake, Dequeues, Observed):
             await self._fitter.load()  # Before the call, which must not suspend after its acknowledgement.
         async with self._call(settle=False):
             spec = await self._store.begin_fetch(seat, fetch)
+            self._stalls.ranks.asked(seat, fetch.step, process_of(wait.waiter))
             fit = self._fit_needed(spec)
             if to_finish and self._has_pipelines and spec.layout != "raw":
                 check_runnable(self.forms, bool(spec.training))
@@ -110,6 +111,7 @@ class QueueService(Intake, Dequeues, Observed):
                     raise
             if fit is not None:
                 await self._fitter.load()  # Another server may have fitted, and dealt this step, meanwhile.
+            self._stalls.ranks.moved(seat)
             self.meters.fetched(seat, spec, fetch, steps)
             return steps, spec
 
@@ -133,6 +135,8 @@ class QueueService(Intake, Dequeues, Observed):
     async def ack(self, seat: Seat, before: int | None) -> None:
         async with self._call(settle=False):
             await self._store.ack(seat, before)
+            if before is not None:
+                self._stalls.ranks.moved(seat)
             self.meters.acked(seat, before)
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:

@@ -1,16 +1,18 @@
-"""Why a caller is waiting, in one sentence, and whether anything can end the wait."""
+"""Why a caller is waiting, in one sentence."""
 
+import re
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from batchfeed.errors import Stalled
 from batchfeed.protocol import AUTOMATIC_PREFIX, Seat
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec, record_limit
 from batchfeed.schema.status import ConsumerInfo
 from batchfeed.service.fitter import Fitter
 from batchfeed.stores.base import Status
+
+# The Python client's waiter keys are a number after a stem that is the same throughout a process.
+_PROCESS_STEM = re.compile(r"[0-9a-f]{16}(?=\.\d+$)")
 
 
 @dataclass(slots=True)
@@ -39,6 +41,11 @@ class Demand:
     fit: Fitter | None = None  # If it came before the queue had its statistics.
 
 
+def process_of(waiter: str | None) -> str | None:
+    """Which process a call comes from, if its key tells."""
+    return stem[0] if waiter and (stem := _PROCESS_STEM.match(waiter)) else None
+
+
 class Roster:
     """A status with its consumers looked through once, since a thousand waiters may each need a reason from it."""
 
@@ -54,14 +61,15 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
     parts = [f"wanted room for {offer.count - offer.done} records"]
     if status.ready >= record_limit(spec):
         parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
-    elif status.full:
-        parts.append(
-            f"{status.ready} ready and {status.held} held, with {status.nbytes} bytes, reach {status.full.setting}"
+    elif full := status.full:
+        own = f"{status.ready} ready and {status.held} held, with {status.nbytes} bytes"
+        parts += (
+            [f"{full.setting} is reached", own, full.elsewhere] if full.elsewhere else [f"{own}, reach {full.setting}"]
         )
     return "; ".join(parts + _ahead(ahead))
 
 
-def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int) -> str:
+def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int, enqueues_waiting: bool) -> str:
     status, largest = roster.status, roster.largest
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
     own = roster.by_id.get(demand.seat.consumer) if demand.seat else None
@@ -77,10 +85,15 @@ def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int
     parts = [what, f"{status.ready} ready", *_ahead(ahead)]
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")
+    if status.full:
+        parts.append(f"{status.full.setting} is reached, with {status.held} records held")
+        parts += filter(None, [status.full.elsewhere])
     if status.closed:
         parts.append("the queue is closed")
         for each in [each for each in roster.may_return if each is not own][:3]:
             parts.append(f"{each.held} records may yet come back from consumer {each.id!r}, whose stream is open")
+    elif status.full and enqueues_waiting:
+        parts.append("an enqueue waits for room")
     elif (last := status.last_enqueue) is None:
         parts.append("no enqueue since the server started" if status.counters.enqueued else "no enqueue yet")
     else:
@@ -88,8 +101,6 @@ def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int
         parts.append(f"last enqueue {last.seconds_ago:.0f} s ago" + (f" from {last.producer}" if named else ""))
     if spec.producers and not status.closed:
         parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
-    if status.full:
-        parts.append(f"{status.full.setting} is reached, with {status.held} records held")
     parts += _rank_behind(status, own) if own else []
     for consumer in filter(None, [own] if own is largest else [own, largest]):
         uneven = consumer is own and max(consumer.acked) > consumer.step
@@ -116,32 +127,3 @@ def _rank_behind(status: Status, consumer: ConsumerInfo) -> list[str]:
 
 def _ahead(count: int) -> list[str]:
     return [f"{count} earlier calls are waiting"] if count else []
-
-
-def stall(spec: QueueSpec, status: Status, demand: Demand, waiting: Iterable[Demand]) -> Stalled | None:
-    """The error for an unmet demand, if no new record fits and nobody who is still running can free any bytes."""
-    if not status.full or status.full.room_elsewhere >= max(1, demand.count + spec.min_after_dequeue - status.ready):
-        return None
-    if status.held > sum(each.held for each in status.consumers):
-        return None
-    stuck = {
-        (other.seat.consumer, other.seat.rank)
-        for other in waiting
-        if other.seat is not None and (other is demand or not other.prefetch)
-    }
-    holders = [consumer for consumer in status.consumers if consumer.step < consumer.next_step]
-    for consumer in holders:
-        slowest = [rank for rank, acked in enumerate(consumer.acked) if acked == consumer.step]
-        if not any((consumer.id, rank) in stuck for rank in slowest):
-            return None
-    if holders:
-        steps = sum(consumer.next_step - consumer.step for consumer in holders)
-        names = ", ".join(repr(consumer.id) for consumer in holders)
-        return Stalled(
-            f"{status.full.setting} is filled by {steps} steps that {names} has not committed; "
-            "commit more often, or raise that limit"
-        )
-    return Stalled(
-        f"{status.full.setting} is reached with {status.ready + status.held} records ready, too few for a batch above "
-        f"min_after_dequeue={spec.min_after_dequeue}; raise that limit, or lower the floor or the batch size"
-    )

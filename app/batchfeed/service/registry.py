@@ -9,6 +9,7 @@ from batchfeed.schema.limits import Limits
 from batchfeed.schema.queue import QueueSpec, forms_of, with_seeds
 from batchfeed.schema.status import QueueInfo
 from batchfeed.service.queue import QueueService
+from batchfeed.service.stall_watch import Watches
 from batchfeed.stores.base import Store, Stores
 from batchfeed.transforms.checks import check_libraries
 
@@ -23,6 +24,7 @@ class Service:
         self.catalog = stores.catalog
         self._stores = stores
         self._queues: dict[tuple[str, str], QueueService] = {}
+        self._watches = Watches()
         self._creating = asyncio.Lock()
         self._stopped = False
 
@@ -127,7 +129,7 @@ class Service:
             if self._queues.get(place) is queue:
                 del self._queues[place]
 
-        queue = self._queues[place] = QueueService(store, forget)
+        queue = self._queues[place] = QueueService(store, forget, self._watches)
         if self._stopped:
             queue.refuse_all(_stopping)
         else:

@@ -78,7 +78,8 @@ def _starved(facts: Facts) -> Verdict:
     if status.full:
         holder = max(status.consumers, key=lambda consumer: consumer.held_bytes, default=None)
         held = f", and {holder.id!r} holds {_some(holder.held, 'record')}" if holder and holder.held else ""
-        return "memory", f"Trainers wait because {status.full.setting} is reached{held}."
+        others = f"; {status.full.elsewhere}" if status.full.elsewhere else ""
+        return "memory", f"Trainers wait because {status.full.setting} is reached{held}{others}."
     last = status.last_enqueue
     silent = last is None or last.seconds_ago >= WINDOW_SECONDS
     supply = f"{facts.enqueue_rate:,.0f} records a second come in" if facts.enqueue_rate >= 1 else "little comes in"
@@ -99,7 +100,8 @@ def _starved(facts: Facts) -> Verdict:
 def _blocked(facts: Facts) -> Verdict:
     limit = f"{full.setting} is reached" if (full := facts.status.full) else "the queue is full"
     if not facts.delivery_rate:
-        return "trainers", f"Producers wait because {limit}, and no trainer is taking records."
+        others = f"; {full.elsewhere}" if full and full.elsewhere else ""
+        return "trainers", f"Producers wait because {limit}, and no trainer is taking records{others}."
     share = facts.measured.blocked_share
     return "trainers", f"The trainers set the pace: producers wait for room {share:.0%} of the time."
 

@@ -5,13 +5,14 @@ Waiting, explaining and finishing sit above it, in the service, and are the same
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from batchfeed.errors import Unavailable
 from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
+from batchfeed.stores.budget import Share
 from batchfeed.stores.catalog import Catalog
 from batchfeed.stores.clock import Clock
 
@@ -44,7 +45,8 @@ class Full(NamedTuple):
     """A byte limit that lets no further record in."""
 
     setting: str
-    room_elsewhere: int  # About how many records would fit if other queues gave up what they may.
+    scope: Literal["queue", "server", "store"]  # Whose bytes it counts.
+    elsewhere: str = ""  # What other queues take of it, in words. The service adds this.
 
 
 class LastEnqueue(NamedTuple):
@@ -93,6 +95,7 @@ class Store(Protocol):
     identity: Identity
     listeners: Listeners
     clock: Clock  # For the deadlines of this queue's callers.
+    share: Share | None  # Of the server's memory, if the records are kept there.
 
     async def status(self, enqueues_waiting: bool) -> Status: ...
 

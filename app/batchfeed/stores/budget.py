@@ -6,43 +6,65 @@ from pathlib import Path
 
 import psutil
 
-# A queue that has not changed for this long is not expected to make room for a larger one.
-IDLE_SECONDS = 60.0
+from batchfeed.stores.clock import Clock
 
 
 @dataclass(eq=False)
 class Share:
     """One queue's part."""
 
+    budget: "MemoryBudget"
+    clock: Clock
+    changed_at: float
     nbytes: int = 0
-    changed_at: float = 0.0
+    pinned: int = 0  # The part that no trainer can draw: held records, and the floor.
+    record_bytes: int = 1  # What a usual record of the queue takes.
+
+    @property
+    def idle_seconds(self) -> float:
+        return self.clock() - self.changed_at
 
 
 class MemoryBudget:
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
-        self.used = 0
-        self._shares: set[Share] = set()
-        self._waiting: set[Callable[[], None]] = set()
+        self.used = self.pinned = 0
+        # The queues that were refused a record since memory was last freed, and how each is told when it is.
+        self.refused: dict[Share, Callable[[], None]] = {}
+        self._watchers: set[Callable[[], None]] = set()
 
-    def resize(self, share: Share, nbytes: int, now: float) -> None:
+    @property
+    def setting(self) -> str:
+        return f"--max-memory={self.limit}"
+
+    @property
+    def room(self) -> int:
+        return max(0, (self.limit or 0) - self.used)
+
+    def resize(self, share: Share, nbytes: int, pinned: int) -> None:
         growth = nbytes - share.nbytes
+        self.used += growth
+        self.pinned += pinned - share.pinned
+        share.nbytes, share.pinned = nbytes, pinned
         if growth:
-            self.used += growth
-            share.nbytes, share.changed_at = nbytes, now
-            (self._shares.add if nbytes else self._shares.discard)(share)
+            share.changed_at = share.clock()
         if growth < 0:
-            waiting, self._waiting = self._waiting, set()
-            for callback in waiting:
-                callback()
+            refused, self.refused = self.refused, {}
+            for on_freed in refused.values():
+                on_freed()
 
-    def freeable_beside(self, own: Share, now: float) -> int:
-        """The bytes that other queues may yet give up. Of queues that all wait for each other, the largest has none."""
-        others = self._shares - {own}
-        return sum(each.nbytes for each in others if each.nbytes > own.nbytes or now - each.changed_at < IDLE_SECONDS)
+    def refuse(self, share: Share, on_freed: Callable[[], None]) -> None:
+        self.refused[share] = on_freed
+        watchers, self._watchers = self._watchers, set()
+        for watcher in watchers:
+            watcher()
 
-    def when_freed(self, callback: Callable[[], None]) -> None:
-        self._waiting.add(callback)
+    def watch(self, on_refusal: Callable[[], None]) -> None:
+        """It is called once, at the next refusal."""
+        self._watchers.add(on_refusal)
+
+    def unwatch(self, on_refusal: Callable[[], None]) -> None:
+        self._watchers.discard(on_refusal)
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -9,6 +9,7 @@ from batchfeed.records.records import Records, check_each_within
 from batchfeed.schema.queue import QueueSpec, forms_of
 from batchfeed.stores.base import Full
 from batchfeed.stores.budget import MemoryBudget, Share
+from batchfeed.stores.clock import Clock
 from batchfeed.stores.slab import bookkeeping_bytes
 
 
@@ -21,23 +22,19 @@ class _Limit(NamedTuple):
 
 
 class ByteLimits:
-    def __init__(
-        self, spec: QueueSpec, budget: MemoryBudget, clock: Callable[[], float], on_freed: Callable[[], None]
-    ) -> None:
+    def __init__(self, spec: QueueSpec, budget: MemoryBudget, clock: Clock, on_freed: Callable[[], None]) -> None:
         self._budget = budget
-        self._clock = clock
         self._on_freed = on_freed
         self._floor = spec.min_after_dequeue
-        self._share = Share()
-        self._data = self._mean_size = 0
+        self.share = Share(budget, clock, clock())
+        self._data = self._mean_size = self._held = 0
         self._refused_size: int | None = None
         self._bookkeeping = bookkeeping_bytes(forms_of(spec))
         self._limits: list[_Limit] = []
         if spec.max_bytes is not None:
             self._limits.append(_Limit(f"max_bytes={spec.max_bytes}", spec.max_bytes, 0, lambda: self._data, False))
         if budget.limit is not None:
-            setting = f"--max-memory={budget.limit}"
-            self._limits.append(_Limit(setting, budget.limit, self._bookkeeping, lambda: budget.used, True))
+            self._limits.append(_Limit(budget.setting, budget.limit, self._bookkeeping, lambda: budget.used, True))
 
     def reached(self, enqueues_waiting: bool) -> Full | None:
         """The limit that leaves no room for the record last refused or, if its sender gave up, for a usual one."""
@@ -46,24 +43,29 @@ class ByteLimits:
             size = min(size, self._mean_size or 1)
         for limit in self._limits:
             if limit.used() + size + limit.per_record > limit.nbytes:
-                elsewhere = self._budget.freeable_beside(self._share, self._clock()) if limit.is_shared else 0
-                return Full(limit.setting, elsewhere // ((self._mean_size or size) + limit.per_record))
+                return Full(limit.setting, "server" if limit.is_shared else "queue")
         return None
 
-    def account_for(self, count: int, nbytes: int) -> None:
-        self._data, self._mean_size = nbytes, nbytes // max(1, count)
-        self._budget.resize(self._share, nbytes + count * self._bookkeeping, self._clock())
+    def account_for(self, count: int, nbytes: int, held: int, closed: bool) -> None:
+        self._data, self._mean_size, self._held = nbytes, nbytes // max(1, count), held
+        if count:
+            self.share.record_bytes = self._mean_size + self._bookkeeping
+        pinned = min(count, held + (0 if closed else self._floor)) * self.share.record_bytes
+        self._budget.resize(self.share, nbytes + count * self._bookkeeping, pinned)
 
     def pressure(self, count: int, nbytes: int) -> float:
-        """The largest part that held records take of what a limit leaves above the floor."""
-        return max(
-            (
-                (nbytes + count * each.per_record)
-                / max(1, each.nbytes - self._floor * (self._mean_size + each.per_record))
-                for each in self._limits
-            ),
-            default=0.0,
-        )
+        """The largest part that a consumer's steps take of what a limit leaves them.
+
+        It leaves them nothing of floors, windows and other consumers' steps, in any queue that shares it.
+        """
+        parts = [0.0]
+        for limit in self._limits:
+            own = nbytes + count * limit.per_record
+            taken = (self._floor + self._held - count) * (self._mean_size + limit.per_record)
+            if limit.is_shared:
+                taken += self._budget.pinned - self.share.pinned
+            parts.append(own / max(1, own, limit.nbytes - taken))
+        return max(parts)
 
     def check_each_fits(self, records: Records) -> None:
         for limit in self._limits:
@@ -77,6 +79,10 @@ class ByteLimits:
             if records.nbytes + limit.per_record * len(records) > room:
                 count = min(count, int(np.searchsorted(np.cumsum(records.sizes() + limit.per_record), room, "right")))
         self._refused_size = None if count == len(records) else int(records.sizes()[count])
-        if count < len(records):
-            self._budget.when_freed(self._on_freed)
+        if self._refused_size is not None:
+            size = self._refused_size + self._bookkeeping
+            self.share.record_bytes = self.share.record_bytes if self._mean_size else size
+            taken = int(records.sizes()[:count].sum()) + count * self._bookkeeping
+            if self._budget.limit is not None and taken + size > self._budget.room:
+                self._budget.refuse(self.share, self._on_freed)
         return count

@@ -22,7 +22,7 @@ from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
 from batchfeed.stores import dealing
 from batchfeed.stores.base import Appended, Circumstances, Hold, LastEnqueue, Listeners, Status, Store
-from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.budget import MemoryBudget, Share
 from batchfeed.stores.catalog import MemoryCatalog
 from batchfeed.stores.clock import Clock, listening_time
 from batchfeed.stores.limits import ByteLimits
@@ -42,6 +42,7 @@ class MemoryStore:
         self._last_enqueue: tuple[float, str | None] | None = None
         self._wall_clock = wall_clock
         self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.listeners.changed())
+        self.share: Share | None = self._limits.share
         self._hold_ids = counting()
         self._recipes = Recipes()
         self._adopt(QueueState(identity.spec))
@@ -49,7 +50,7 @@ class MemoryStore:
     def _adopt(self, state: QueueState) -> None:
         self._state = state
         state.slab.sweep()
-        self._limits.account_for(len(state.slab), state.slab.nbytes)
+        self._account()
         self._leases = Leases()
         self._asked: dict[str, dict[int, int]] = {}
         for consumer in state.core.consumers.values():
@@ -61,11 +62,14 @@ class MemoryStore:
 
     def _apply(self, command: commands.Command, records: Records | None = None) -> None:
         self._state.apply(command, records)
-        slab = self._state.slab
-        if slab.needs_sweeping:
+        if self._state.slab.needs_sweeping:
             self._sweep()
-        self._limits.account_for(len(slab), slab.nbytes)
+        self._account()
         self.listeners.changed()
+
+    def _account(self) -> None:
+        slab, core = self._state.slab, self._state.core
+        self._limits.account_for(len(slab), slab.nbytes, core.held, core.closed)
 
     def _sweep(self) -> None:
         """At once, since an in-process caller may never give its event loop a turn."""

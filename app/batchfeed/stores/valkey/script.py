@@ -13,7 +13,7 @@ from batchfeed.core.philox import Philox
 from batchfeed.errors import BatchfeedError, NotFound
 from batchfeed.protocol import Identity, fresh_id
 from batchfeed.stores.base import Listeners
-from batchfeed.stores.budget import MemoryBudget
+from batchfeed.stores.budget import MemoryBudget, Share
 from batchfeed.stores.clock import Clock, listening_time
 from batchfeed.stores.limits import ByteLimits
 from batchfeed.stores.valkey import keys
@@ -40,6 +40,7 @@ class QueueScript:
         self.identity = identity
         self.listeners = Listeners()
         self.clock: Clock = listening_time
+        self.share: Share | None = None
         self.is_gone = False
         self._shards = shards
         self._constants = {"server": server, "channel": keys.HINTS}
@@ -73,7 +74,7 @@ class QueueScript:
         reply = Reply(self.identity.spec, orjson.loads(fields), answer)
         if reply["state"]:
             self._latest = reply
-            self._limits.account_for(reply.count, reply.nbytes)
+            self._limits.account_for(reply.count, reply.nbytes, reply.count - reply.ready, reply.closed)
         if reply["changed"]:
             self.listeners.changed()
         return reply

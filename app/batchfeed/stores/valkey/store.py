@@ -25,8 +25,7 @@ _COUNTED = (
     "enqueued", "acknowledged", "returned", "skipped", "generations", "ready", "bytes", "holds", "offers", "pooled",
     "named", "finished", "samples_used", "samples_from",
 )  # fmt: skip
-# Nobody can say that a full store will stay full: it is shared, and frees memory in its own time.
-_STORE_FULL = Full("the store's maxmemory", room_elsewhere=MAX_RECORDS)
+_STORE_FULL = Full("the store's maxmemory", "store")
 
 
 def write_identity(identity: Identity) -> bytes:
@@ -64,7 +63,7 @@ class ValkeyStore(Consuming):
     async def status(self, enqueues_waiting: bool) -> Status:
         reply = await self._run("status")
         state, consumers, last = reply.state, reply.consumers, reply.state.get("last_enqueue_at")
-        limits = {"max_bytes": Full(f"max_bytes={self.identity.spec.max_bytes}", 0), "store": _STORE_FULL}
+        limits = {"max_bytes": Full(f"max_bytes={self.identity.spec.max_bytes}", "queue"), "store": _STORE_FULL}
         return Status(
             ready=reply.ready,
             held=reply.count - reply.ready,
