@@ -111,16 +111,19 @@ async def test_ranks_at_different_servers_share_each_step(pair, options):
     assert sorted(label for batch in one + other for label in batch) == list(range(1000))
 
 
-async def test_a_lease_runs_out_although_its_server_is_gone(store, serve):
+@pytest.mark.parametrize(("lease", "silence"), [(0.3, 4500), (30, 90_000)])
+async def test_a_lease_runs_out_although_its_server_is_gone(store, serve, lease, silence):
     first, second = await serve(store.url), await serve(store.url)
     here, there = await first.queue(), await second.queue()
     await here.enqueue_many({"x": [1, 2]})
-    await (await trainer(here, lease=0.3)).fetch(0)
+    await (await trainer(here, lease=lease)).fetch(0)
     await first.service.aclose()
     age = """local state = cjson.decode(redis.call('GET', KEYS[1]))
-    for _, server in pairs(state.listening.servers) do server.heard = server.heard - 90000 end
+    for _, server in pairs(state.listening.servers) do server.heard = server.heard - ARGV[1] end
+    redis.call('ZADD', KEYS[2], state.listening.heard, 'lease:c')
     redis.call('SET', KEYS[1], cjson.encode(state))"""
-    store("EVAL", age, 1, *store("KEYS", "*:state"))  # As if it had been silent for long enough to be taken for dead.
+    # The lease falls due now, when its server has been silent for long enough to be taken for dead.
+    store("EVAL", age, 2, *store("KEYS", "*:state"), *store("KEYS", "*:deadlines"), silence)
     await until_info(there, lambda info: info.size == 2 and not info.consumers)
 
 

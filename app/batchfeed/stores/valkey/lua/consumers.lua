@@ -175,7 +175,7 @@ function operations.leave() leave(args.consumer) end
 -- A trainer's heartbeats go to one server, so the lease is longer by the time for which that server has been silent.
 function on_expiry.lease(name, deadline)
   local consumer = load_consumer(name)
-  local missed = consumer and consumer.server and missed_by(consumer.server)
+  local missed = consumer and consumer.server and missed_by(consumer.server, DEAD_LEASES * (consumer.lease or 0))
   local later = missed and deadline + missed - consumer.missed
   if not later or later <= now then return leave(name) end
   consumer.missed = missed

@@ -10,6 +10,7 @@ local RECHECKS_MS = 3000 -- Well above the time between a waiter's tries.
 local REQUEST_MS = 120000 -- How long a request may take between two scripts, or until it is resent.
 local SILENCE_MS = 1250 -- The most that a silence counts for; less if a lease is short.
 local DEAD_MS = 90000 -- By then the clients of a silent server have gone to another, or given up.
+local DEAD_LEASES = 15 -- Or sooner, for a trainer whose short lease asks for its records to return soon.
 
 local stored = call('GET', STATE)
 local state = stored and cjson.decode(stored)
@@ -26,9 +27,9 @@ local silence = uncounted(listening.heard or now)
 now, listening.skipped = now - silence, listening.skipped + silence
 
 -- For how long in all one server was silent while others were not. Nil if it is taken for dead.
-local function missed_by(name)
+local function missed_by(name, dead_after)
   local server = listening.servers[name]
-  return server and now - server.heard < DEAD_MS and server.missed + uncounted(server.heard) or nil
+  if server and now - server.heard < (dead_after or DEAD_MS) then return server.missed + uncounted(server.heard) end
 end
 
 listening.servers[args.server] = { missed = missed_by(args.server) or 0, heard = now }
