@@ -2,13 +2,14 @@ import gzip
 import json
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss
-from tests.support.files import in_small_reads, load, loader
+from tests.support.files import in_small_reads, load, loader, npy, parquet, tfrecord
 
 RECORDS = [{"a": 1, "t": "Zoë", "v": [1.5, 2]}, {"a": 2, "t": "b", "v": []}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -183,3 +184,35 @@ def test_a_key_beyond_the_sample_gets_a_note_whose_advice_works(tmp_path, monkey
     assert "no component for 'late'" in note and "--queue-spec" in note and "--fill" in note
     components = [bf.Component("x", "int64"), bf.Component("late", "int64")]
     assert load(*paths, components=components, fill={"late": "0"}).column("late") == [0, 3]
+
+
+INTEGER_FILES = {
+    "a.jsonl": lambda number: f'{{"x": 0.5}}\n{{"x": {number}}}\n',
+    "a.csv": lambda number: f"x\n0.5\n{number}\n",
+    "spaced.csv": lambda number: f"x,y\n 0.5,1\n+{number},1\n" if number < 10**6 else f"x,y\n0.5 ,1\n{number} ,1\n",
+    "a.npy": lambda number: npy(np.array([(1,), (number,)], [("x", np.int64)])),
+    "a.parquet": lambda number: parquet({"x": [1, number]}),
+    "a.tfrecord": lambda number: tfrecord([bf.make_example({"x": x}) for x in (1, number)]),
+}
+
+
+@pytest.mark.parametrize("name", INTEGER_FILES)
+@pytest.mark.parametrize(("dtype", "number"), [("bfloat16", 50257), ("float16", 2049), ("float32", 2**24 + 1)])
+def test_no_file_has_an_integer_rounded_into_a_narrow_float(read, name, dtype, number):
+    features = {"features": {"x": bf.FixedLenFeature([], "int64")}} if name == "a.tfrecord" else {}
+    for options in ({"dtypes": {"x": dtype}}, {"components": [bf.Component("x", dtype)], **features}):
+        loaded = read(INTEGER_FILES[name](number), name, **options)
+        assert (len(loaded.records), f"{number} would be rounded in {dtype}" in str(loaded.error)) == (1, True)
+
+
+def test_a_float_in_a_file_is_rounded_and_a_fill_that_is_an_integer_is_not(read):
+    assert read("x\n50257.0\n5.0257e4\n", "a.csv", dtypes={"x": "bfloat16"}).column("x") == [50176, 50176]
+    loaded = read("x,y\n1,1\n,1\n", "a.csv", dtypes={"x": "bfloat16"}, fill={"x": "50257"})
+    assert "--fill x: 50257 would be rounded" in str(loaded.error)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.npy", "a.parquet"])
+def test_only_naming_float64_allows_an_integer_to_be_rounded(read, name):
+    content = INTEGER_FILES[name](2**53 + 1)
+    assert "--dtype x=float64 to allow" in str(read(content, name, components=[bf.Component("x", "float64")]).error)
+    assert read(content, name, dtypes={"x": "float64"}).column("x")[1] == 2**53

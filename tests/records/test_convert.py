@@ -1,10 +1,14 @@
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument
-from tests.support.staging import TOKENS
+from batchfeed.schema.component import Form
+from batchfeed.wire.json import read_lines, read_records
+from tests.support.staging import TOKENS, xs
 
 SPELLINGS = {
     "lists": lambda good, value: {"v": [[good], [good, value]]},
@@ -109,3 +113,97 @@ async def test_a_table_that_is_no_mapping_is_read_as_columns():
         keys, __getitem__, __iter__ = lambda self: ["s"], lambda self, name: ["a", "b"], lambda self: iter(["s"])
 
     assert await bf.FIFOQueue([bf.Component("s", "text")]).enqueue_many(Table()) == 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exact", "inexact"),
+    [
+        ("bfloat16", [256, 258, 50176, -(2**62)], [257, 50257, -50257]),
+        ("float16", [2048, 2050, 65504], [2049, -2049, 65505]),
+        ("float32", [2**24, 2**24 + 2, -(2**63), 2**100], [2**24 + 1, 2**60 + 1, 2**63 - 1, 2**100 + 1]),
+        ("float64", [2**53, 2**53 + 2, 2**63], [2**53 + 1, -(2**53) - 1, 2**63 - 1, 2**64 - 1, 10**30]),
+    ],
+)
+async def test_a_float_type_takes_only_the_integers_that_it_holds_exactly(dtype, exact, inexact):
+    def spellings(value):
+        scalar = np.array([value])[0]
+        return [[value], [0.5, value], ["nan", value], [0.5, scalar], np.array([value])]
+
+    queue = bf.FIFOQueue([bf.Component("v", dtype, [-1])])
+    async with queue.writer() as writer:
+        for value in inexact:
+            with pytest.raises(InvalidArgument, match=f"pad_value: {value} would be rounded"):
+                bf.Component("v", dtype, [-1], pad_value=value)
+            for given in spellings(value):
+                for put in (queue.enqueue, writer.put):
+                    with pytest.raises(InvalidArgument, match=f"component 'v': {value} would be rounded in {dtype}"):
+                        await put({"v": given})
+    for value in exact:
+        for given in spellings(value):
+            await queue.enqueue({"v": given})
+            assert int((await queue.dequeue())["v"][-1].item()) == value
+
+
+async def test_an_integer_tensor_is_not_rounded():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(InvalidArgument, match="record 1, component 'v': 50257 would be rounded"):
+        await bf.FIFOQueue([bf.Component("v", "bfloat16")]).enqueue_many({"v": torch.tensor([1, 50257])})
+
+
+@pytest.mark.parametrize("number", [2**53 + 1, 2**64 + 1, -(2**63) - 1])
+@pytest.mark.parametrize(("read", "body"), [(read_records, '{"records": [[1], [%d]]}'), (read_lines, "1\n%d")])
+def test_an_integer_in_a_json_body_is_not_rounded(read, body, number):
+    forms = [Form(bf.Component("v", "float64"))]
+    with pytest.raises(InvalidArgument, match=f"record 1, component 'v': {number} would be rounded"):
+        read(forms, (body % number).encode())
+    assert read(forms, (body % 2**70).encode()).columns[0].elements().tolist() == [1, 2**70]
+
+
+def a_tensor():
+    return pytest.importorskip("torch").zeros((1, 1))
+
+
+BUFFERS = {
+    "array": lambda: np.zeros((1, 1), np.int64),
+    "large array": lambda: np.zeros((1, 2**13), np.int64),
+    "lists": lambda: [[0]],
+    "array in a tuple": lambda: (np.zeros(1, np.int64),),
+    "tensor": a_tensor,
+}
+
+
+@pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
+@pytest.mark.parametrize("by_name", [True, False])
+async def test_a_generator_may_refill_what_it_has_given(make, buffer, by_name):
+    def records():
+        matrix, data = buffer(), bytearray(1)
+        record, keys = ({}, ("m", "s", "n")) if by_name else ([None] * 3, range(3))
+        for number in range(3):
+            matrix[0][0] = data[0] = number
+            for key, value in zip(keys, (matrix, data, number), strict=True):
+                record[key] = value
+            yield record
+
+    queue = await make([bf.Component("m", "int64", [1, -1]), bf.Component("s", "string"), bf.Component("n", "int8")])
+    await queue.enqueue_many(records())
+    batch = await queue.dequeue_many(3)
+    assert (batch["m"][:, 0, 0].tolist(), batch["n"].tolist()) == ([0, 1, 2], [0, 1, 2])
+    assert batch["s"].tolist() == [b"\0", b"\1", b"\2"]
+
+
+def test_a_sequence_that_refills_one_array_and_a_generators_bad_record(create):
+    class Dataset(Sequence):
+        value = np.zeros((), np.int64)
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            self.value[...] = range(3)[index]
+            return self.value
+
+    queue = create()
+    queue.enqueue_many(Dataset())
+    assert xs(queue.dequeue_many(3)) == [0, 1, 2]
+    with pytest.raises(InvalidArgument, match="record 1, component 'x': the array has masked"):
+        queue.enqueue_many(iter([1, np.ma.masked]))

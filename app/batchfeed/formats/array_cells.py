@@ -6,19 +6,12 @@ from contextlib import suppress
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import LARGEST_EXACT_FLOAT, Finding, Misfits, Rule
+from batchfeed.formats.tables import Finding, Misfits, Rule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
-from batchfeed.schema.dtypes import Array, cast_array, dtype_name
-
-
-def cast_exactly(array: Array, rule: Rule) -> Array:
-    result = cast_array(array, rule.form.dtype)
-    if rule.forbids_rounding and array.dtype.kind in "iu" and (np.abs(result) >= LARGEST_EXACT_FLOAT).any():
-        raise InvalidArgument("an integer may be rounded")
-    return result
+from batchfeed.schema.dtypes import Array, dtype_name
 
 
 class ArrayCells:
@@ -40,5 +33,5 @@ class ArrayCells:
                 raise Misfits(np.flatnonzero(wrong.reshape(len(self._array), -1).any(axis=1)), "it is not Unicode")
         with suppress(InvalidArgument):
             if not rule.form.is_string and self._array.dtype.kind in "biuf":
-                return to_column(rule.form, cast_exactly(self._array, rule))
+                return to_column(rule.form, rule.cast(self._array))
         return ValueCells(self._array.tolist()).convert(rule)

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.array_cells import cast_exactly
 from batchfeed.formats.tables import NOTHING, Finding, Rule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column, check_lengths
@@ -105,4 +104,4 @@ def _convert_whole(cells: pa.Array, rule: Rule) -> Column | None:
     check_lengths(form, lengths)
     if form.is_string:
         return string_column(form, lengths, cells.cast(pa.large_string()) if form.dtype_name == "text" else cells)
-    return Column.of_numbers(form, lengths, cast_exactly(cells.to_numpy(zero_copy_only=False), rule))
+    return Column.of_numbers(form, lengths, rule.cast(cells.to_numpy(zero_copy_only=False)))

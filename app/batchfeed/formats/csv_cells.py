@@ -24,21 +24,12 @@ from batchfeed.formats.number_spelling import (
     SPACES,
     UNSEEN,
 )
-from batchfeed.formats.tables import (
-    BLANK,
-    DIGITS,
-    LARGEST_EXACT_FLOAT,
-    NON_FINITE,
-    Finding,
-    Misfits,
-    Rule,
-    integer_dtype,
-)
+from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, Finding, Misfits, Rule, integer_dtype
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
-from batchfeed.schema.dtypes import Array, cast_array, cast_numbers, is_float
+from batchfeed.schema.dtypes import Array, cast_array, cast_exactly, cast_numbers, first_gap, is_float
 
 Mask = NDArray[np.bool_]
 
@@ -118,7 +109,7 @@ class CsvCells:
         with suppress(InvalidArgument):
             if self._are_simple(_SIMPLE_FLOAT if is_float(form.dtype) else _SIMPLE_INTEGER):
                 wide = pc.cast(self._cells, pa.float64() if is_float(form.dtype) else pa.int64()).to_numpy()
-                return Column.of_numbers(form, lengths, cast_array(wide, form.dtype))
+                return Column.of_numbers(form, lengths, _narrowed(self._cells, wide, form.dtype))
         return Column.of_numbers(form, lengths, self._convert_numbers(rule))
 
     def _convert_lists(self, rule: Rule) -> Column:
@@ -176,13 +167,21 @@ class CsvCells:
         return result
 
 
+def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:
+    """`wide` holds the cells' integers exactly, but only their spelling tells them from floats, which may be rounded."""
+    if is_float(dtype) and len(large := np.flatnonzero(np.abs(wide) > first_gap(dtype))):
+        cast_exactly(wide[large[_matching(cells.take(large), _INTEGER)]].astype(np.int64), dtype)
+    return cast_array(wide, dtype)
+
+
 def _cast(cells: pa.Array, rule: Rule) -> Array:
-    """Numbers in plain spelling. Those that a float64 may not hold exactly are read one by one."""
+    """Numbers in plain spelling. Those that a float may not hold exactly are read one by one."""
     wide = pc.cast(cells, pa.float64()).to_numpy()
-    large = np.flatnonzero(np.abs(wide) >= LARGEST_EXACT_FLOAT)
-    if not len(large):
+    dtype, gap = rule.form.dtype, first_gap(wide.dtype)
+    if not (np.abs(wide) >= gap).any():
         with suppress(InvalidArgument):
-            return cast_array(wide, rule.form.dtype)
+            return _narrowed(cells, wide, dtype)
+    large = np.flatnonzero(np.abs(wide) >= (first_gap(dtype) if is_float(dtype) else gap))
     values: list[Any] = wide.tolist()
     for row, cell in zip(large.tolist(), cells.take(large).to_pylist(), strict=True):
         if re.fullmatch(r"[+-]?\d{1,300}", cell):

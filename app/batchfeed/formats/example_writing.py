@@ -9,7 +9,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.formats import example_messages as messages
 from batchfeed.records.tensors import as_array, is_array
 from batchfeed.schema.base import brief
-from batchfeed.schema.dtypes import cast_array, cast_numbers, encode_string, is_float
+from batchfeed.schema.dtypes import cast_exactly, cast_numbers, encode_string, is_float
 
 
 def make_example(features: Mapping[str, Any]) -> bytes:
@@ -66,7 +66,7 @@ def _typed(value: Any, floats: bool = False) -> tuple[str | None, list[Any]]:
     if is_array(value) and (array := as_array(value)).dtype.kind not in "OSUT":
         kind = "float32" if floats or is_float(array.dtype) else "int64"
         numbers = array.astype(np.int64) if array.dtype.kind == "b" else array
-        return kind, cast_array(numbers, np.dtype(kind)).ravel().tolist()
+        return kind, cast_exactly(numbers, np.dtype(kind)).ravel().tolist()
     flat = _flat(value)
     types = set(map(type, flat))
     if not flat:

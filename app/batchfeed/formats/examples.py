@@ -11,6 +11,7 @@ from batchfeed.formats.decoding import decode_tensors
 from batchfeed.formats.example_lists import Lists, fault, positions_in, read_lists, with_defaults
 from batchfeed.records.batch import SparseTensor
 from batchfeed.records.rows import Ints
+from batchfeed.records.tensors import snapshot
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array, numpy_dtype
 from batchfeed.schema.feature import (
@@ -59,7 +60,7 @@ def parse_single_sequence_example(
 def _payloads(serialized: Iterable[bytes]) -> list[bytes]:
     if isinstance(serialized, bytes | bytearray | memoryview | str) or not isinstance(serialized, Iterable):
         raise InvalidArgument(f"expected a list of serialized records, got {brief(serialized)}; see parse_single_*")
-    payloads: list[Any] = list(serialized)
+    payloads: list[Any] = [item if type(item) is bytes else snapshot(item) for item in serialized]
     if set(map(type, payloads)) <= {bytes}:
         return payloads
     # A dequeued record holds a string as an array of no dimensions.

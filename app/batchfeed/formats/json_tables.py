@@ -14,11 +14,10 @@ from batchfeed.formats.streams import BLOCK_BYTES
 from batchfeed.formats.tables import Table, Tables
 from batchfeed.formats.text import Piece, Text, first_invalid
 from batchfeed.schema.base import brief
+from batchfeed.wire.json import may_hold_long_integer
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[ \t\r\n]*")
-_DIGITS_AS_ZEROS = bytes(48 if chr(byte) in "0123456789" else byte if chr(byte) == "." else 32 for byte in range(256))
-_LONG_INTEGER = b" " + b"0" * 19
 _SECOND_LINE = re.compile(rb"\s*(\S[^\r\n]*)[\r\n]\s*\S")
 _SPANS_LINES = re.compile(rb"\s*(\[\s*\{|[\[{][ \t]*[\r\n])")
 # No token but a string is longer than "-Infinity", so an error this near the end may only be where a read stopped.
@@ -34,8 +33,7 @@ def json_tables(file: DataFile, lines: bool) -> Tables:
         yield from _Values(file, text).tables()
         return
     for piece in text.lines():
-        # orjson would turn an integer of over 64 bits into a float.
-        parse = _parse_exactly if _LONG_INTEGER in b" " + piece.data.translate(_DIGITS_AS_ZEROS) else _parse
+        parse = _parse_exactly if may_hold_long_integer(piece.data) else _parse
         yield from parse_lines(file, piece, parse, json_table)
 
 

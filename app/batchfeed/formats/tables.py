@@ -10,14 +10,13 @@ from batchfeed.formats.data_file import Fault, Place
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.component import Form
+from batchfeed.schema.dtypes import Array, cast_array, cast_exactly
 
 # What a survey finds besides dtypes.
 DIGITS = "digits"  # Looks like a number, but would not survive as one: 007, or 30 digits.
 NON_FINITE = "non-finite"  # A word such as "nan", which is a float only among numbers.
 BLANK = "blank"  # An empty cell or "n/a", which is text unless the column has something else.
 NOTHING = "nothing"  # An empty list.
-
-LARGEST_EXACT_FLOAT = 2**53
 
 
 class Finding(NamedTuple):
@@ -45,18 +44,23 @@ class Rule:
             "or --on-error skip to leave their rows out"
         )
 
-    def inexact(self, shown: str) -> str:
+    def inexact(self, cause: object) -> str:
         name = self.form.name
-        return f"{shown} would be rounded; pass --dtype {name}=text to keep it, or --dtype {name}=float64 to allow that"
+        if self.form.dtype_name != "float64":
+            return self.unfit(cause)
+        return f"{cause}; pass --dtype {name}=text to keep it, or --dtype {name}=float64 to allow that"
 
     def unfit(self, cause: object, fits_another_dtype: bool = True) -> str:
         retype = f"--dtype {self.form.name}=TYPE for a new queue, or " if fits_another_dtype else ""
         return f"{cause}; pass {retype}--on-error skip to leave such rows out"
 
     @property
-    def forbids_rounding(self) -> bool:
-        """float64 may be only what inference chose, before it had seen the integers that do not fit."""
-        return self.form.dtype_name == "float64" and not self.declared
+    def rounds_integers(self) -> bool:
+        """No type is wider than float64, so naming it is the way to load large integers that stand among floats."""
+        return self.form.dtype_name == "float64" and self.declared
+
+    def cast(self, array: Array) -> Array:
+        return (cast_array if self.rounds_integers else cast_exactly)(array, self.form.dtype)
 
 
 class Misfits(Exception):

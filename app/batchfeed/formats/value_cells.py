@@ -9,22 +9,13 @@ from typing import Any, get_args
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import (
-    LARGEST_EXACT_FLOAT,
-    NON_FINITE,
-    NOTHING,
-    Finding,
-    Misfits,
-    Rule,
-    integer_dtype,
-)
+from batchfeed.formats.tables import NON_FINITE, NOTHING, Finding, Misfits, Rule, integer_dtype
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints, Rows
 from batchfeed.records.tensors import to_tensor
-from batchfeed.schema.base import brief
 from batchfeed.schema.component import MAX_RANK, VARIABLE, Component, Form
-from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS, DType
+from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS, DType, RoundedInteger
 
 _NON_FINITE = frozenset(NON_FINITE_SPELLINGS)
 
@@ -58,9 +49,7 @@ class ValueCells:
                 return Column.of_strings(
                     rule.form, np.empty((len(strings), 0), np.int64), strings.sizes, strings.packed()
                 )
-            column = to_column(rule.form, list(self._values))
-            if not (rule.forbids_rounding and (np.abs(column.elements()) >= LARGEST_EXACT_FLOAT).any()):
-                return column
+            return to_column(rule.form, list(self._values))
         values = [_adjusted(value, rule) for value in self._values]
         objections = {row: found for row, value in enumerate(values) if (found := _objection(value, rule))}
         if objections:
@@ -115,7 +104,8 @@ def _adjusted(value: Any, rule: Rule) -> Any:
         return value
     if rule.form.is_string:
         return _as_text(value) if rule.form.shape == () else _each_leaf(value, _as_text)
-    return _each_leaf(value, _as_number)
+    value = _each_leaf(value, _as_number)
+    return _each_leaf(value, _as_float) if rule.rounds_integers else value
 
 
 def _as_text(value: Any) -> Any:
@@ -129,6 +119,13 @@ def _as_number(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         if isinstance(value, str) and isinstance(number := json.loads(value), int | float):
             return number
+    return value
+
+
+def _as_float(value: Any) -> Any:
+    with suppress(OverflowError):
+        if type(value) is int:
+            return float(value)
     return value
 
 
@@ -147,10 +144,8 @@ def _objection(value: Any, rule: Rule) -> str | InvalidArgument | None:
         return rule.empty("it is null or absent" if value is None else "it holds a null", whole=value is None)
     try:
         to_tensor(rule.form, value)
+    except RoundedInteger as error:
+        return rule.inexact(error)
     except InvalidArgument as error:
         return error.with_traceback(None)  # Its frames would be kept for every cell that does not fit.
-    if rule.forbids_rounding:
-        for leaf in leaves:
-            if isinstance(leaf, int) and float(leaf) != leaf:
-                return rule.inexact(brief(leaf))
     return None

@@ -15,7 +15,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records, blaming, check_lengths, record_bytes, refusal
 from batchfeed.records.rows import Ints, Rows, are_large, as_bytes
-from batchfeed.records.tensors import as_array, cast_elements, is_array, to_tensor
+from batchfeed.records.tensors import as_array, cast_elements, is_array, snapshot, to_tensor
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import VARIABLE, Form
 from batchfeed.schema.dtypes import Array
@@ -33,7 +33,10 @@ def from_any(forms: Sequence[Form], records: Mapping[str, Any] | Iterable[Any]) 
 
 
 def from_records(forms: Sequence[Form], records: Iterable[Any]) -> Records:
-    rows = [split_record(forms, record, index) for index, record in enumerate(records)]
+    if type(records) in (list, tuple) or is_array(records):
+        rows = [split_record(forms, record, index) for index, record in enumerate(records)]
+    else:  # Making the next record may overwrite this one, as when a generator refills one buffer.
+        rows = [[*map(snapshot, split_record(forms, record, index))] for index, record in enumerate(records)]
     return from_columns(forms, list(zip(*rows, strict=True)) if rows else [()] * len(forms))
 
 

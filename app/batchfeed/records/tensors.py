@@ -11,9 +11,10 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, Form
-from batchfeed.schema.dtypes import Array, cast_array, cast_numbers, encode_string, numpy_dtype
+from batchfeed.schema.dtypes import Array, cast_exactly, cast_numbers, encode_string, numpy_dtype
 
 _NESTING = (list, tuple, range)
+_UNCHANGING = frozenset({int, float, bool, str, bytes})
 
 
 def is_array(value: object) -> bool:
@@ -34,12 +35,37 @@ def as_array(value: Any) -> Array:
         raise InvalidArgument(f"{type(value).__name__} cannot be read as an array: {brief(str(error))}") from None
 
 
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """The value as it is now, whatever its owner writes into it later. What is wrong with it stays wrong."""
+    if type(value) in _UNCHANGING or depth > MAX_RANK + 1:
+        return value
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.copy()
+    if isinstance(value, list | tuple):
+        if _UNCHANGING.issuperset(map(type, value)):
+            return list(value)
+        return [snapshot(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {key: snapshot(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, np.generic) or not is_array(value):
+        return value
+    try:
+        array = as_array(value)
+    except InvalidArgument:
+        return value  # The conversion refuses it, and names its record.
+    if array.dtype != object:
+        return array.copy()
+    return np.fromiter((snapshot(item, depth + 1) for item in array.flat), object, array.size).reshape(array.shape)
+
+
 def cast_elements(form: Form, elements: Sequence[Any] | Array) -> Array:
     """Flat elements in the component's dtype; strings as an object array of `bytes`."""
     if form.is_string:
         return np.fromiter((encode_string(element, form.dtype_name) for element in elements), object, len(elements))
     if isinstance(elements, np.ndarray):
-        return cast_array(elements, form.dtype)
+        return cast_exactly(elements, form.dtype)
     return cast_numbers(elements, form.dtype)
 
 

@@ -22,6 +22,10 @@ NON_FINITE_SPELLINGS = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 _LARGEST_EXACT_FLOAT = 2**53 - 1
 
 
+class RoundedInteger(InvalidArgument):
+    """An integer lies between two values of a float type."""
+
+
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype in STRING_DTYPES:
         return np.dtype(object)
@@ -41,6 +45,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def first_gap(dtype: np.dtype[Any]) -> int:
+    """A float type holds every integer up to this one, and not the next."""
+    return 2**8 if is_bfloat16(dtype) else 2 << np.finfo(dtype).nmant
+
+
 def dtype_name(dtype: object) -> object:
     """Spell a NumPy dtype or a Python type as its name; leave anything else for validation to judge."""
     if not isinstance(dtype, np.dtype | type):
@@ -52,8 +61,22 @@ def dtype_name(dtype: object) -> object:
     return {"U": "text", "S": "string"}.get(resolved.kind, resolved.name)
 
 
-def cast_array(array: Array, target: np.dtype[Any]) -> Array:
+def cast_exactly(array: Array, target: np.dtype[Any]) -> Array:
     """`array` as a numeric `target`. Floats may be rounded; any other change of value is refused."""
+    result = cast_array(array, target)
+    if array.dtype.kind in "iu" and is_float(target) and array.size:
+        gap = first_gap(target)
+        if array.max() > gap or array.min() < -gap:
+            wide = result.astype(np.float64)
+            with np.errstate(invalid="ignore"):  # The largest integers are rounded up, out of their own type.
+                changed = (wide.astype(array.dtype) != array) | (wide >= float(np.iinfo(array.dtype).max + 1))
+            if changed.any():
+                raise _rounded(array[changed].flat[0].item(), target)
+    return result
+
+
+def cast_array(array: Array, target: np.dtype[Any]) -> Array:
+    """As `cast_exactly`, but integers may be rounded too. It is for a conversion that the user has asked for."""
     if array.dtype == target:
         return array
     if array.dtype.kind in "mM":
@@ -78,19 +101,31 @@ def cast_array(array: Array, target: np.dtype[Any]) -> Array:
 
 
 def cast_numbers(values: Sequence[Any], target: np.dtype[Any]) -> Array:
-    """A flat sequence of Python or JSON values as a numeric `target`, under the rule of `cast_array`."""
+    """A flat sequence of Python or JSON values as a numeric `target`, under the rule of `cast_exactly`."""
     kinds = set(map(type, values))
     try:
         if kinds <= {bool} and (target.kind == "b" or not kinds):
             return np.array(values, target)
         if kinds == {int} and target.kind in "iu":
             return np.array(values, target)
+        if kinds == {int} and is_float(target):
+            return cast_exactly(np.array(values, np.int64), target)
         if kinds <= {int, float} and is_float(target):
-            return cast_array(np.array(values, np.float64), target)
+            return _cast_to_floats(values, target) if int in kinds else cast_array(np.array(values), target)
     except OverflowError:
         pass  # The loop below names the value.
     numbers = [_number(value, target) for value in values]
-    return cast_array(np.array(numbers, np.float64), target) if is_float(target) else np.array(numbers, target)
+    return _cast_to_floats(numbers, target) if is_float(target) else np.array(numbers, target)
+
+
+def _cast_to_floats(numbers: Sequence[float], target: np.dtype[Any]) -> Array:
+    wide = np.array(numbers, np.float64)
+    result = cast_array(wide, target)
+    large = np.flatnonzero(np.abs(wide) >= first_gap(target))
+    for index, stored in zip(large.tolist(), result[large].tolist(), strict=True):
+        if isinstance(number := numbers[index], int) and number != stored:
+            raise _rounded(number, target)
+    return result
 
 
 def _scalar(value: Any) -> Any:
@@ -108,7 +143,7 @@ def _number(value: Any, target: np.dtype[Any]) -> float:
         if isinstance(value, str) and value in NON_FINITE_SPELLINGS:
             return NON_FINITE_SPELLINGS[value]
         if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024):
-            return float(value)
+            return value
     elif isinstance(value, float):
         return int(cast_array(np.array(value), target))
     elif isinstance(value, int):
@@ -120,6 +155,10 @@ def _number(value: Any, target: np.dtype[Any]) -> float:
 
 def _does_not_fit(value: object, target: np.dtype[Any]) -> InvalidArgument:
     return InvalidArgument(f"{'null' if value is None else brief(value)} does not fit {target.name}")
+
+
+def _rounded(integer: int, target: np.dtype[Any]) -> InvalidArgument:
+    return RoundedInteger(f"{brief(integer)} would be rounded in {target.name}")
 
 
 def encode_string(value: object, dtype: DType) -> bytes:

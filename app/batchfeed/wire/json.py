@@ -1,6 +1,7 @@
 """Records and batches as JSON, for people with curl."""
 
 import codecs
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from batchfeed.records.records import Records
 from batchfeed.records.rows import Buffer
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Form
+from batchfeed.schema.dtypes import is_float
 from batchfeed.schema.limits import Limits
 from batchfeed.wire.json_arrays import nested
 
@@ -24,6 +26,8 @@ _DEFAULT_LIMITS = Limits()
 # Turns JSON into how its depth changes: up, down, or 0 at a quotation mark.
 _STEPS = bytes.maketrans(b'[{]}"', b"\1\1\xff\xff\0")
 _OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
+_DIGITS_AS_ZEROS = bytes(48 if chr(byte) in "0123456789" else byte if chr(byte) == "." else 32 for byte in range(256))
+_LONG_INTEGER = b" " + b"0" * 19
 
 
 def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Any:
@@ -33,8 +37,19 @@ def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Any:
     return document
 
 
+def may_hold_long_integer(text: bytes) -> bool:
+    """orjson reads an integer of over 64 bits as the nearest float, where Python's own parser keeps it."""
+    return _LONG_INTEGER in b" " + text.translate(_DIGITS_AS_ZEROS)
+
+
+def _may_be_rounded(forms: Sequence[Form], text: bytes) -> bool:
+    """Other types refuse such a float anyway."""
+    return any(is_float(form.dtype) for form in forms) and may_hold_long_integer(text)
+
+
 def read_records(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
-    match parse(body, limits):
+    document = parse(text := _as_utf8(body), limits)
+    match json.loads(text) if _may_be_rounded(forms, text) else document:
         case {"records": list(records), **rest} if not rest:
             return from_records(forms, records)
         case other:
@@ -47,8 +62,10 @@ def read_lines(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LI
     text = _as_utf8(body)
     lines = {number: _parse(line, limits, number) for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     _check_depth(text, limits)
+    if _may_be_rounded(forms, text):
+        lines = dict(zip(lines, map(json.loads, filter(bytes.strip, text.splitlines())), strict=True))
     try:
-        return from_records(forms, lines.values())
+        return from_records(forms, list(lines.values()))
     except InvalidArgument as error:
         if "record" not in error.details:
             raise
