@@ -207,3 +207,10 @@ def test_a_sequence_that_refills_one_array_and_a_generators_bad_record(create):
     assert xs(queue.dequeue_many(3)) == [0, 1, 2]
     with pytest.raises(InvalidArgument, match="record 1, component 'x': the array has masked"):
         queue.enqueue_many(iter([1, np.ma.masked]))
+
+
+def test_a_step_that_converts_to_floats_rounds_the_pad_value_as_it_does_the_records():
+    steps = [{"method": "sequence_padding", "dtype": "float16"}]
+    assert bf.Component("v", "int32", [-1], -9999, data_preprocessing=steps).delivered().pad_value == -10000
+    steps = [{"method": "sequence_padding", "value": -9999}]
+    assert bf.Component("v", "float16", [-1], data_preprocessing=steps).delivered().pad_value == -10000

@@ -168,7 +168,7 @@ class CsvCells:
 
 
 def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:
-    """`wide` holds the cells' integers exactly, but only their spelling tells them from floats, which may be rounded."""
+    """`wide` holds the cells' integers exactly. Only their spelling tells them from floats, which may be rounded."""
     if is_float(dtype) and len(large := np.flatnonzero(np.abs(wide) > first_gap(dtype))):
         cast_exactly(wide[large[_matching(cells.take(large), _INTEGER)]].astype(np.int64), dtype)
     return cast_array(wide, dtype)

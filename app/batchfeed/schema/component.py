@@ -18,6 +18,7 @@ from batchfeed.schema.dtypes import (
     cast_numbers,
     dtype_name,
     encode_string,
+    is_float,
     json_value,
     numpy_dtype,
 )
@@ -90,6 +91,8 @@ class Component(Spec):
             pad_value = int(pad_value)
         if pipeline.padding is not None and pipeline.padding.value is not None:
             pad_value = pipeline.padding.value
+        if type(pad_value) is int and pad_value.bit_length() < 1024 and is_float(numpy_dtype(dtype)):
+            pad_value = float(pad_value)  # Steps convert, and so may round, as they do with the records.
         return Component(self.name, dtype, shape, pad_value)
 
     @model_validator(mode="after")
