@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import typer
@@ -145,7 +146,8 @@ def test_a_wrong_argument_is_named(run, arguments, message):
 
 
 @pytest.mark.parametrize("before", [2, 100_000], ids=["in one call", "in several"])
-def test_a_record_that_the_queue_refuses_is_counted_from_one_over_all_files(run, create, before):
+def test_a_record_that_the_queue_refuses_is_counted_from_one_over_all_files(run, create, before, monkeypatch):
+    monkeypatch.setattr("batchfeed.cli.resuming.fingerprints.RUN_BYTES", 2**20)
     create([bf.Component("text", "text")], max_bytes=2**22)
     with pytest.raises(errors.TooLarge, match=f"record {before + 2} of the load has"):
         run("load", "q", "a.txt", "b.txt", a_txt="some short text\n" * before, b_txt="c\n" + "x" * 2**22)
@@ -157,3 +159,52 @@ def test_output_to_a_pipe_is_utf8_in_any_locale(tmp_path):
     command = [sys.executable, "-m", "batchfeed", "inspect", path]
     assert "Zoë" in subprocess.check_output(command, env=environment).decode()
     assert json.loads(subprocess.check_output([*command, "--json"], env=environment))["records"] == [{"name": "Zoë"}]
+
+
+@pytest.mark.parametrize(
+    ("given", "differs"),
+    [
+        ({"durable": True, "capacity": 9}, "durable"),
+        ({"kind": "fifo"}, "kind"),
+        ({"min_after_dequeue": 20}, "min_after_dequeue"),
+        ({"seed": 4}, "seed"),
+        ({"components": [{"name": "x", "dtype": "int8"}]}, "components"),
+        ({"component_types": ["int8"], "shapes": [[]], "names": ["x"]}, "components"),
+        ({"capacity": 9, "seed": "3", "max_bytes": None}, None),
+        ({"components": [{"name": "x", "dtype": "int64"}], "seed": 0}, None),
+    ],
+)
+def test_the_given_part_of_a_spec_must_be_the_queues(run, create, given, differs):
+    queue = create(kind="random_shuffle", capacity=9, seed=3)
+    with pytest.raises(errors.SpecMismatch) if differs else nullcontext() as refused:
+        run("load", "q", "a.csv", "--queue-spec", json.dumps(given), a_csv="x\n1\n")
+    assert (refused and refused.value.details["fields"], queue.size()) == (([differs], 0) if differs else (None, 1))
+
+
+def test_a_misspelt_field_is_refused_though_the_queue_exists(run, create):
+    create()
+    with pytest.raises(errors.InvalidArgument, match="durabel: is not a known field"):
+        run("load", "q", "a.csv", "--queue-spec", '{"durabel": true}', a_csv="x\n1\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint", "size"),
+    [
+        ("get q --timeout 0 >&-", "standard output is closed", 1),
+        ("put q a.jsonl --rejects - >&-", "standard output is closed", 1),
+        ("put q <&-", "standard input is closed", 1),
+        ("load q <&-", "standard input is closed", 1),
+        ("create q --spec - <&-", "standard input is closed", 1),
+        ("load q a.jsonl <&- >&- 2>&-", "", 2),
+        ("get q -n 1 <&- 2>&- >got && grep -q 7 got", "", 0),
+        ("inspect noted --json 2>&- | { ! grep -q ^note; }", "", 1),
+    ],
+)
+def test_a_closed_standard_stream_loses_no_record(run, create, tmp_path, command, complaint, size):
+    queue = create()
+    queue.enqueue([7])
+    (tmp_path / "a.jsonl").write_text("1\n")
+    (tmp_path / "noted").write_text("some words\n")
+    ended = subprocess.run(f"'{sys.executable}' -m batchfeed {command}", shell=True, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.count("\n")) == ((1, 1) if complaint else (0, 0)), ended.stderr
+    assert (complaint in ended.stderr, queue.size()) == (True, size)

@@ -61,6 +61,13 @@ def test_a_source_creates_its_queue_fills_it_and_closes_it(start, client, contai
     assert client.list_sources(container=container) == [info]
 
 
+def test_the_given_part_of_a_spec_must_be_the_queues(create, start):
+    create(capacity=999)
+    with pytest.raises(errors.SpecMismatch, match="durable is False, not True"):
+        start(files="shard-0*", queue_spec={"capacity": 999, "durable": True})
+    assert start(files="shard-0*", queue_spec={"capacity": 999}).wait().state == "finished"
+
+
 def test_a_full_queue_holds_a_source_back_and_a_stop_is_final(create, start):
     queue, source = create(capacity=10), start(files="shard-0*", num_epochs=None)
     until(lambda: source.info().records == 10)

@@ -8,7 +8,7 @@ import typer
 import batchfeed
 from batchfeed.cli import files, looking, managing, transfer
 from batchfeed.cli.serve import serve
-from batchfeed.cli.terminal import let_stdout_take_any_text, safe
+from batchfeed.cli.terminal import let_stdout_take_any_text, replace_closed_streams, safe
 from batchfeed.errors import BatchfeedError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,6 +58,7 @@ def demo(
 
 
 def main() -> None:
+    replace_closed_streams()
     let_stdout_take_any_text()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="batchfeed", standalone_mode=False))

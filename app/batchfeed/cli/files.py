@@ -27,9 +27,12 @@ def load(
     producer: Annotated[
         str | None, typer.Option(metavar="NAME", help="Load as this named producer, and go on from where it got to.")
     ] = None,
+    from_start: Annotated[
+        bool, typer.Option("--from-start", help="Give up an unfinished load of these files, and load them all.")
+    ] = False,
     queue_spec: Annotated[
         str | None,
-        typer.Option(metavar="JSON", help='For a new queue: its spec or part of it, such as {"durable": true}.'),
+        typer.Option(metavar="JSON", help='The spec of the queue, or part of it, such as {"durable": true}.'),
     ] = None,
     on_error: shared.OnError = None,
     format: shared.Format = None,
@@ -49,7 +52,10 @@ def load(
     url: UrlOption = None,
     ca_file: CaFileOption = None,
 ) -> None:
-    """Put the records of files into a queue."""
+    """Put the records of files into a queue.
+
+    If it does not get to the end, the same command goes on where it stopped.
+    """
     given: dict[str, Any] = dict(locals())
     if epochs != "forever" and not (epochs.isdecimal() and len(epochs) < 19 and int(epochs)):
         raise InvalidArgument(f"--epochs takes a number above 0, or forever; not {epochs!r}")
@@ -59,7 +65,7 @@ def load(
     from batchfeed.cli.loading import Destination, run_load
 
     with connect(url, ca_file) as client:
-        run_load(Destination(client, queue, container, fields, producer, close), files or ["-"], options)
+        run_load(Destination(client, queue, container, fields, producer, close, from_start), files or ["-"], options)
 
 
 def inspect(

@@ -2,16 +2,46 @@
 
 import io
 import json
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
+
+from batchfeed.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
 _BEYOND_ASCII = re.compile(r"[^ -~]")
+
+
+class _ClosedInput(io.RawIOBase):
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: object = None, /) -> NoReturn:
+        raise InvalidArgument("standard input is closed")
+
+    fileno = readinto
+
+
+def replace_closed_streams() -> None:
+    """A command may be started with one closed, as by `>&-`. Messages to it are dropped, and reading it is an error."""
+    # Otherwise the next file or socket would get that descriptor, and with it what libraries write there.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BufferedReader(_ClosedInput()))
+    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
+
+
+def check_stdout_is_open() -> None:
+    """For output that would be lost for good."""
+    if sys.__stdout__ is None:
+        raise InvalidArgument("standard output is closed, so records would be lost; none was taken")
 
 
 def let_stdout_take_any_text() -> None:

@@ -7,7 +7,7 @@ import typer
 
 from batchfeed.cli.connection import CaFileOption, UrlOption
 from batchfeed.cli.remote import ContainerOption, JsonOption, NameArgument, Remote
-from batchfeed.cli.terminal import json_line
+from batchfeed.cli.terminal import check_stdout_is_open, json_line
 
 
 def put(
@@ -38,6 +38,8 @@ def put(
     """
     from batchfeed.cli.upload import Upload
 
+    if rejects and rejects.fileno() == 1:
+        check_stdout_is_open()
     queue = Remote(url, ca_file, container).lasting_queue(name)
     upload = Upload(queue, timeout, rejects)
     upload.send(file or sys.stdin.buffer, from_line)
@@ -77,4 +79,5 @@ def get(
     from batchfeed.cli.download import download
     from batchfeed.cli.outlet import Outlet
 
+    check_stdout_is_open()
     download(Remote(url, ca_file, container).lasting_queue(name), Outlet(sys.stdout.fileno()), count, timeout)

@@ -31,7 +31,8 @@ class Producers:
         return self._offsets(producer).get(producer, 0)
 
     def info(self, producer: str) -> ProducerInfo:
-        return ProducerInfo(id=producer, next_offset=self.offset(producer), finished=producer in self.finished)
+        finished, writer = producer in self.finished, self._writers.get(producer)
+        return ProducerInfo(id=producer, next_offset=self.offset(producer), finished=finished, writer=writer)
 
     def already_stored(self, origin: Origin, count: int) -> int:
         """How many of `count` records from `origin` the queue has had before."""

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from batchfeed.errors import DataLoss, InvalidArgument, TooLarge
+from batchfeed.errors import DataLoss, InvalidArgument, SpecMismatch, TooLarge
 from batchfeed.formats.data_file import Fault
 from batchfeed.formats.files import open_file, records_in
 from batchfeed.formats.inference import Sample
 from batchfeed.ingest.file_sets import FileSet
-from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.queue import QueueSpec, with_seeds
 from batchfeed.schema.source import FileOptions
 
 SAMPLE_BYTES = 8 * 2**20
@@ -42,6 +42,19 @@ def infer_queue(
         with open_file(files.opener, name, options, None, on_note) as file:
             sample.add(file, nbytes)
     return QueueSpec.parse(fields | sample.fields())
+
+
+def check_given_fields(name: str, existing: QueueSpec, fields: Mapping[str, Any]) -> None:
+    """Refuse a part of a spec that the queue does not have. Fields that it leaves out may be anything."""
+    fields = {key: value for key, value in fields.items() if value or key not in _DECLARING}
+    declares = any(key in fields for key in _DECLARING)
+    others = {"kind": existing.kind, **fields} | ({} if declares else {"components": existing.components})
+    given = {"components" if key == "component_types" else key for key in fields}
+    differences = existing.differences(with_seeds(QueueSpec.parse(others), like=existing))
+    if differences := {key: how for key, how in differences.items() if key in given}:
+        raise SpecMismatch(
+            f"queue {name!r} exists with another spec: {'; '.join(differences.values())}", fields=list(differences)
+        )
 
 
 def rehearse(files: FileSet, options: FileOptions, queue: QueueSpec) -> None:

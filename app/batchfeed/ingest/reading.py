@@ -53,6 +53,11 @@ def file_order(count: int, options: FileOptions, epoch: int) -> list[int]:
     return sorted(range(count), key=lambda file: hashlib.sha256(f"{options.seed}/{epoch}/{file}".encode()).digest())
 
 
+def start_of_epoch(epoch: int, records_in_each: int) -> dict[str, Any]:
+    """The state from which a `Reading` begins with that epoch."""
+    return _State(epoch=epoch, records=epoch * records_in_each).model_dump(mode="json")
+
+
 class Reading:
     """Iterates over runs of records. After any run, `state()` is plain data from which another goes on.
 
@@ -66,11 +71,14 @@ class Reading:
         queue: QueueSpec,
         state: Mapping[str, Any] | None = None,
         start: int = 0,
+        run_bytes: int | None = None,
     ) -> None:
         if state and state["version"] > STATE_VERSION:
             raise DataLoss("this position was saved by a later release of batchfeed")
         self._state = _State.model_validate(state or {})
         self._files, self._options, self._start = files, options, start
+        self._run_bytes = run_bytes
+        self.first_epoch_records: int | None = None  # Known once this reading has come to the end of that epoch.
         pool = ThreadPoolExecutor(options.parallel, thread_name_prefix="batchfeed-read")
         self._job = Job(files.opener, options, queue, self.note, pool, threading.Event())
         self._lanes = [(file, Lane(self._job, files.stamps[file], *counts)) for file, *counts in self._state.lanes]
@@ -111,9 +119,9 @@ class Reading:
 
     def _gather(self) -> Generator[Records, None, None]:
         pieces: list[Records] = []
-        nbytes, due = 0, 0.0
+        nbytes, due, most_bytes = 0, 0.0, self._run_bytes or RUN_BYTES
         while lane := self._lane_in_turn():
-            if pieces and (nbytes >= RUN_BYTES or not lane.is_ready(max(due - time.monotonic(), 0))):
+            if pieces and (nbytes >= most_bytes or not lane.is_ready(max(due - time.monotonic(), 0))):
                 yield joined(pieces)
                 pieces, nbytes = [], 0
             try:
@@ -137,6 +145,8 @@ class Reading:
                 self._lanes.append(self._next_file())
             if self._lanes:
                 return self._lanes[state.turn][1]
+            if not state.epoch:
+                self.first_epoch_records = state.records
             state.epoch, state.started = state.epoch + 1, 0
             if not state.records:
                 return None  # More epochs would give nothing either, and might do so for ever.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from batchfeed.errors import BatchfeedError, NotFound, SpecMismatch, TooLarge
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.file_sets import FileSet
-from batchfeed.ingest.planning import infer_queue, rehearse
+from batchfeed.ingest.planning import check_given_fields, infer_queue, rehearse
 from batchfeed.ingest.source_ledger import Ledger, Saved
 from batchfeed.ingest.source_runner import LEASE_SECONDS, PASSING, Runner, patiently
 from batchfeed.protocol import fresh_id
@@ -72,6 +72,7 @@ class Sources:
             await asyncio.to_thread(rehearse, files, spec, wanted)
             queue = await self._service.create_queue(container, spec.queue, wanted)
         else:
+            check_given_fields(spec.queue, queue.identity.spec, spec.queue_spec or {})
             await asyncio.to_thread(rehearse, files, spec, queue.identity.spec)
         saved = Saved(
             container=container,

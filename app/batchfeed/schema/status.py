@@ -23,6 +23,7 @@ class ProducerInfo(Document):
     id: str
     next_offset: int = Field(description="How many of its records the queue has taken; 0 for one not yet seen.")
     finished: bool
+    writer: str | None = Field(default=None, description="The key with which it was last claimed, if it has been.")
 
 
 class ConsumerInfo(Document):

@@ -98,7 +98,10 @@ class Producing(QueueScript):
     async def named_producers(self) -> list[ProducerInfo]:
         flat = list((await self._run("producers"))["producers"])
         saved = sorted(zip(flat[::2], map(orjson.loads, flat[1::2]), strict=True))
-        return [ProducerInfo(id=name, next_offset=each["offset"], finished="finished" in each) for name, each in saved]
+        return [
+            ProducerInfo(id=name, next_offset=each["offset"], finished="finished" in each, writer=each.get("writer"))
+            for name, each in saved
+        ]
 
     async def claim(self, producer: str, writer: str) -> None:
         await self._check_named(producer)
