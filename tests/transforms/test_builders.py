@@ -213,3 +213,14 @@ bf.ImagePreprocessing().add_blur().apply(numpy.ones((1, 4, 4)))
 """
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "[images]" in error.splitlines()[-1]
+
+
+def test_steps_on_a_generator_that_refills_one_array_see_each_of_its_values():
+    def refilled():
+        scratch = np.zeros(2, np.float32)
+        for scratch[:] in range(3):
+            yield scratch
+
+    steps = bf.DataPreprocessing()
+    steps.add_featurewise_zero_center(mean=1.0)
+    assert np.asarray(steps.apply(refilled())).tolist() == [[-1, -1], [0, 0], [1, 1]]

@@ -125,7 +125,7 @@ class SourceSpec(FileOptions):
     )
     queue: Name = Field(description="In the source's container.")
     queue_spec: Mapping[str, Any] | None = Field(
-        None, description="The queue's spec, should it not exist. Absent components are inferred."
+        None, description="The queue's spec, or part of it. A queue that exists must have these fields."
     )
     close: Flag | None = Field(None, description="Close the queue at the end. By default, unless it counts producers.")
 

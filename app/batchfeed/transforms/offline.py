@@ -9,7 +9,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Records
-from batchfeed.records.tensors import as_array, is_array
+from batchfeed.records.tensors import as_array, is_array, snapshot
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import VARIABLE, Component, Form
 from batchfeed.schema.dtypes import Array, dtype_name
@@ -63,7 +63,7 @@ def _records(given: Any, preprocessing: Sequence[Step], augmentation: Sequence[S
     if is_array(given) and (values := as_array(given)).ndim and values.dtype != object:
         dtype, shape = values.dtype, list(values.shape[1:])
     elif isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
-        arrays = [as_array(record) for record in given]
+        arrays = [as_array(snapshot(record)) for record in given]
         # An empty list tells nothing of the dtype, nor of the axes inside it.
         telling = [array for array in arrays if array.size] or arrays or [np.empty(0, np.float32)]
         if len({(array.ndim, array.dtype.kind in "SUO") for array in telling}) > 1:
