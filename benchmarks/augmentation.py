@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 
 import batchfeed as bf
-from batchfeed.batching.finish import finish
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.collate import finish
 from batchfeed.records.convert import from_any
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec

@@ -21,7 +21,7 @@ import orjson
 import psutil
 
 import batchfeed as bf
-from batchfeed.client.patience import POLL_SECONDS
+from batchfeed.client.retry import POLL_SECONDS
 from batchfeed.server.listener import allow_many_files
 from benchmarks.workloads import WORKLOADS
 from tests.support.http import Http

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import batchfeed as bf
+from batchfeed.batching.batch_format import Recipe
 from batchfeed.batching.plan import Window, plan
-from batchfeed.batching.recipe import Recipe
 from batchfeed.schema.batch import DEFAULT_WINDOW, ConsumerSpec
 from batchfeed.schema.component import Form
 from benchmarks.workloads import WORKLOADS

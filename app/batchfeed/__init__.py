@@ -11,19 +11,19 @@ from batchfeed import errors
 
 if TYPE_CHECKING:
     from batchfeed.client.clients import AsyncClient, Client
+    from batchfeed.client.consuming.streams import AsyncBatchStream, BatchStream
+    from batchfeed.client.producing.writers import AsyncWriter, Writer
     from batchfeed.client.queues import AsyncQueue, Queue
     from batchfeed.client.readers import AsyncReader, Reader
     from batchfeed.client.sources import AsyncSource, Source
-    from batchfeed.client.streams import AsyncBatchStream, BatchStream
-    from batchfeed.client.writers import AsyncWriter, Writer
-    from batchfeed.formats.example_writing import make_example, make_sequence_example
-    from batchfeed.formats.examples import (
+    from batchfeed.formats.examples.parsing import (
         parse_example,
         parse_sequence_example,
         parse_single_example,
         parse_single_sequence_example,
     )
-    from batchfeed.formats.tfrecord import TFRecordWriter, read_tfrecords
+    from batchfeed.formats.examples.writing import make_example, make_sequence_example
+    from batchfeed.formats.tfrecord.files import TFRecordWriter, read_tfrecords
     from batchfeed.local import FIFOQueue, PaddingFIFOQueue, PriorityQueue, RandomShuffleQueue, delete_local_container
     from batchfeed.local_readers import (
         FixedLengthRecordReader,
@@ -106,14 +106,14 @@ __all__ = [
 
 # A name loads only its own module, and only when it is first used.
 _MODULES = {
-    "AsyncBatchStream": "client.streams",
+    "AsyncBatchStream": "client.consuming.streams",
     "AsyncClient": "client.clients",
     "AsyncQueue": "client.queues",
     "AsyncReader": "client.readers",
     "AsyncSource": "client.sources",
-    "AsyncWriter": "client.writers",
+    "AsyncWriter": "client.producing.writers",
     "Batch": "records.batch",
-    "BatchStream": "client.streams",
+    "BatchStream": "client.consuming.streams",
     "Client": "client.clients",
     "Component": "schema.component",
     "DataAugmentation": "transforms.builders",
@@ -143,20 +143,20 @@ _MODULES = {
     "SourceInfo": "schema.source",
     "SparseTensor": "records.batch",
     "TFRecordReader": "local_readers",
-    "TFRecordWriter": "formats.tfrecord",
+    "TFRecordWriter": "formats.tfrecord.files",
     "TextLineReader": "local_readers",
     "VarLenFeature": "schema.feature",
     "WholeFileReader": "local_readers",
-    "Writer": "client.writers",
+    "Writer": "client.producing.writers",
     "delete_local_container": "local",
     "input_data": "transforms.inputs",
-    "make_example": "formats.example_writing",
-    "make_sequence_example": "formats.example_writing",
-    "parse_example": "formats.examples",
-    "parse_sequence_example": "formats.examples",
-    "parse_single_example": "formats.examples",
-    "parse_single_sequence_example": "formats.examples",
-    "read_tfrecords": "formats.tfrecord",
+    "make_example": "formats.examples.writing",
+    "make_sequence_example": "formats.examples.writing",
+    "parse_example": "formats.examples.parsing",
+    "parse_sequence_example": "formats.examples.parsing",
+    "parse_single_example": "formats.examples.parsing",
+    "parse_single_sequence_example": "formats.examples.parsing",
+    "read_tfrecords": "formats.tfrecord.files",
 }
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
-from batchfeed.client.link import Cleanups, Link
-from batchfeed.client.patience import Retries
+from batchfeed.client.context import Cleanups, Link
 from batchfeed.client.queues import AsyncQueue
+from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks, run_blocking
+from batchfeed.engine.registry import Service
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.component import Component
 from batchfeed.schema.queue import DEFAULT_FIT_RECORDS, QueueSpec
-from batchfeed.service.registry import Service
 from batchfeed.stores.memory import MemoryStores
 
 _shared = Service(MemoryStores())

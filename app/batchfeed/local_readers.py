@@ -6,12 +6,12 @@ is private. Use a reader from one event loop at a time.
 
 from typing import IO, Any, NoReturn, TypedDict, Unpack
 
-from batchfeed.client.patience import Retries
 from batchfeed.client.readers import AsyncReader, ReaderLink
+from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks, run_blocking
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.streams import cannot_open
-from batchfeed.ingest.reader_registry import Readers
+from batchfeed.ingest.readers.registry import Readers
 from batchfeed.local import _shared
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import check_container, check_name

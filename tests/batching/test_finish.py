@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.finish import Batcher, finish
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.collate import Batcher, finish
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec

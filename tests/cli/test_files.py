@@ -147,7 +147,7 @@ def test_a_wrong_argument_is_named(run, arguments, message):
 
 @pytest.mark.parametrize("before", [2, 100_000], ids=["in one call", "in several"])
 def test_a_record_that_the_queue_refuses_is_counted_from_one_over_all_files(run, create, before, monkeypatch):
-    monkeypatch.setattr("batchfeed.cli.resuming.fingerprints.RUN_BYTES", 2**20)
+    monkeypatch.setattr("batchfeed.cli.files.resuming.fingerprints.RUN_BYTES", 2**20)
     create([bf.Component("text", "text")], max_bytes=2**22)
     with pytest.raises(errors.TooLarge, match=f"record {before + 2} of the load has"):
         run("load", "q", "a.txt", "b.txt", a_txt="some short text\n" * before, b_txt="c\n" + "x" * 2**22)

@@ -13,7 +13,7 @@ import typer
 import batchfeed as bf
 from batchfeed import errors
 from batchfeed.cli import app
-from batchfeed.cli.resuming.checkpoints import Checkpoint, State
+from batchfeed.cli.files.resuming.checkpoints import Checkpoint, State
 from batchfeed.client.queues import Queue
 from tests.support.proxy import Proxy
 from tests.support.server import clean_environment
@@ -123,7 +123,7 @@ def test_it_goes_on_with_the_option_that_the_error_asked_for(create, load, save,
 
 
 def test_a_record_that_the_queue_refused_may_be_mended(create, load, save, monkeypatch):
-    monkeypatch.setattr("batchfeed.cli.resuming.fingerprints.RUN_BYTES", 2**20)
+    monkeypatch.setattr("batchfeed.cli.files.resuming.fingerprints.RUN_BYTES", 2**20)
     queue = create([bf.Component("text", "text")], max_bytes=2**22)
     save("a.txt", ["some short text"] * 100_000, ["x" * 2**22])
     with pytest.raises(errors.TooLarge):
@@ -221,7 +221,7 @@ def test_an_end_between_the_last_record_and_the_close_is_made_up_for(create, loa
 
 def test_a_count_that_the_server_cannot_confirm_is_not_given_as_true(create, load, save, server, monkeypatch):
     queue, requests = create(), bytearray()
-    monkeypatch.setattr("batchfeed.client.patience.RETRY_SECONDS", 0)
+    monkeypatch.setattr("batchfeed.client.retry.RETRY_SECONDS", 0)
 
     def keep(direction, data):
         requests.extend(data if direction == "request" else b"")
@@ -255,7 +255,7 @@ def test_a_durable_queue_remembers_through_a_restart_and_the_role_produce_is_eno
 
 
 def test_the_names_of_finished_loads_are_used_again(create, load, save, fail_after, monkeypatch):
-    monkeypatch.setattr("batchfeed.cli.resuming.matching.SPARE_NAMES", 1)
+    monkeypatch.setattr("batchfeed.cli.files.resuming.matching.SPARE_NAMES", 1)
     queue = create()
     save("b.jsonl", [7, 8])
     load("b.jsonl")
@@ -273,7 +273,7 @@ def test_how_records_were_cut_into_runs_does_not_matter(create, load, folder, mo
     arguments = ["?.bin", "--reader", "whole_file", "--max-record-bytes"]
     with pytest.raises(errors.TooLarge):
         load(*arguments, "90000")
-    monkeypatch.setattr("batchfeed.cli.resuming.fingerprints.RUN_BYTES", 1)
+    monkeypatch.setattr("batchfeed.cli.files.resuming.fingerprints.RUN_BYTES", 1)
     load(*arguments, "1MiB")
     assert queue.size() == 6
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from batchfeed.client.blocking_transport import BlockingTransport
 from batchfeed.client.runtime import run_blocking
-from batchfeed.client.transport import Address, Request
+from batchfeed.client.transport.base import Address, Request
+from batchfeed.client.transport.blocking_transport import BlockingTransport
 from batchfeed.errors import Unavailable
 
 OK = b"HTTP/1.1 200 OK\r\n"

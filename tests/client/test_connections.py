@@ -12,7 +12,7 @@ import pytest
 
 import batchfeed as bf
 from batchfeed import errors
-from batchfeed.client.transport import Address
+from batchfeed.client.transport.base import Address
 from batchfeed.errors import InvalidArgument, NotFound, Unavailable
 from batchfeed.wire import problems
 from tests.support.http import Http

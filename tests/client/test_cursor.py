@@ -1,6 +1,6 @@
 import pytest
 
-from batchfeed.client.cursor import MAX_PREFETCH, MIN_PREFETCH, Cursor
+from batchfeed.client.consuming.cursor import MAX_PREFETCH, MIN_PREFETCH, Cursor
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import Seat
 

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 import batchfeed as bf
-from batchfeed.client import transport
 from batchfeed.client.runtime import Threads
+from batchfeed.client.transport import base
 from batchfeed.errors import BatchfeedError, Unavailable
 from tests.support.gateway import Fault, Gateway
 from tests.support.staging import NUMBER, xs
@@ -128,4 +128,4 @@ async def test_proxy_variables_are_not_used_and_a_failure_says_so(server, contai
         client = kind(server.url)
         assert await result(client.list_queues(container=container)) == []
         await result(client.close())
-    assert "does not use http_proxy" in str(transport.unreachable(transport.Address.parse(server.url), TimeoutError()))
+    assert "does not use http_proxy" in str(base.unreachable(base.Address.parse(server.url), TimeoutError()))

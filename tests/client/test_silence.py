@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchfeed.client import connection
-from batchfeed.client.async_transport import AsyncTransport
-from batchfeed.client.blocking_transport import BlockingTransport
-from batchfeed.client.transport import Address, Request
+from batchfeed.client.transport import connection
+from batchfeed.client.transport.async_transport import AsyncTransport
+from batchfeed.client.transport.base import Address, Request
+from batchfeed.client.transport.blocking_transport import BlockingTransport
 from batchfeed.errors import Unavailable
 
 SIZE = 15 * 2**20

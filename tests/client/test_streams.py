@@ -249,7 +249,7 @@ async def test_the_warning_allows_for_the_floor(make, caplog):
 def test_a_batch_that_ctrl_c_cuts_off_is_not_counted(create, monkeypatch):
     with filled(create, 4).batches(2) as stream:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("batchfeed.batching.finish.Batcher.batch", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr("batchfeed.batching.collate.Batcher.batch", Mock(side_effect=KeyboardInterrupt))
             next(stream)
         assert (stream.state_dict()["step"], xs(next(stream))) == (0, [0, 1])
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.client import outbox, shipment
+from batchfeed.client.producing import sender, write_buffer
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
 from tests.support.staging import NUMBER, no_garbage_collection, parked, until, until_info, xs
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.every_store
 
 
 async def test_a_writer_flushes_by_age_and_by_size(make, monkeypatch):
-    monkeypatch.setattr(outbox, "FLUSH_RECORDS", 3)
+    monkeypatch.setattr(write_buffer, "FLUSH_RECORDS", 3)
     queue = await make()
     async with queue.writer() as writer:
         await writer.put([0])
@@ -43,7 +43,7 @@ def test_put_checks_and_copies_at_once(create):
 
 
 def test_a_full_queue_holds_the_writer_back_and_a_timeout_loses_nothing(create, monkeypatch):
-    monkeypatch.setattr(outbox, "FLUSH_RECORDS", 2)
+    monkeypatch.setattr(write_buffer, "FLUSH_RECORDS", 2)
     queue = create(capacity=1)
     writer = queue.writer("p", flush_after=3600)
     for x in range(4):
@@ -131,7 +131,7 @@ async def test_an_abandoned_enqueue_never_makes_the_next_skip(make):
 
 
 async def test_a_large_enqueue_is_split_and_still_counts_as_one(make, monkeypatch):
-    monkeypatch.setattr(shipment, "REQUEST_BYTES", 16)
+    monkeypatch.setattr(sender, "REQUEST_BYTES", 16)
     queue = await make(capacity=4)
     with pytest.raises(PartlyAccepted, match="4 of 7 records") as partly:
         await queue.enqueue_many({"x": range(7)}, timeout=0)
@@ -179,13 +179,13 @@ async def test_a_cancelled_put_has_not_taken_its_record():
 
 
 def test_a_writer_that_is_collected_on_its_own_sender_still_sends(create, monkeypatch):
-    queue, send = create(), shipment.Shipment.send
+    queue, send = create(), sender.Shipment.send
 
     async def drop_and_send(self, deadline):
         writers.clear()
         await send(self, deadline)
 
-    monkeypatch.setattr(shipment.Shipment, "send", drop_and_send)
+    monkeypatch.setattr(sender.Shipment, "send", drop_and_send)
     writers = [queue.writer(flush_after=3600)]
     writers[0].put([1])
     state = writers[0]._outbox
@@ -208,7 +208,7 @@ def test_a_close_that_timed_out_says_why_and_the_block_still_sends_the_rest(crea
 
 
 async def test_an_enqueue_in_several_parts_outlasts_a_close(make, monkeypatch):
-    monkeypatch.setattr(shipment, "REQUEST_BYTES", 16)
+    monkeypatch.setattr(sender, "REQUEST_BYTES", 16)
     queue = await make(capacity=1)
     producer = await parked(queue, queue.enqueue_many({"x": range(7)}))
     await queue.close()

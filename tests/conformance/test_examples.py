@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats import examples
-from batchfeed.formats.example_inference import infer_features
-from batchfeed.formats.example_records import ExampleDecoder
-from batchfeed.formats.tfrecord import read_tfrecords
+from batchfeed.formats.examples import parsing
+from batchfeed.formats.examples.inference import infer_features
+from batchfeed.formats.examples.records import ExampleDecoder
+from batchfeed.formats.tfrecord.files import read_tfrecords
 from batchfeed.records.batch import SparseTensor
 from batchfeed.schema.feature import components_of
 from tests.support.public_data import BANKING77_TRAIN
@@ -34,8 +34,8 @@ def specs(recorded):
 def parse(op, payloads, case):
     serialized = payloads[0] if "single" in op else payloads
     if "sequence" not in op:
-        return {"features": getattr(examples, op)(serialized, specs(case["features"]))}
-    results = getattr(examples, op)(serialized, specs(case["features"]), specs(case["sequence_features"]))
+        return {"features": getattr(parsing, op)(serialized, specs(case["features"]))}
+    results = getattr(parsing, op)(serialized, specs(case["features"]), specs(case["sequence_features"]))
     return dict(zip(("features", "sequence_features", "lengths"), results, strict=False))
 
 
@@ -57,7 +57,7 @@ def test_recorded_case(case, monkeypatch):
     acceptable = [exactly(case[key]) for key in ("expect", "by_protobuf_rules") if key in case]
     alone = exactly(outcome(case))
     assert alone in acceptable
-    monkeypatch.setattr("batchfeed.formats.example_lists._suits_run", lambda serialized: True)
+    monkeypatch.setattr("batchfeed.formats.examples.lists._suits_run", lambda serialized: True)
     assert exactly(outcome(case)) == alone
 
 

@@ -151,7 +151,7 @@ def test_a_list_may_be_printed_by_python_or_numpy(read, cell, value):
 @pytest.mark.parametrize("size", [3, 2**20])
 def test_a_last_row_of_totals_is_left_out_only_if_it_adds_up(read, monkeypatch, size):
     in_small_reads(monkeypatch, size)
-    monkeypatch.setattr("batchfeed.formats.csv_tables._HEAD_BYTES", size)
+    monkeypatch.setattr("batchfeed.formats.csv.tables._HEAD_BYTES", size)
     rows = "name;x;y\na;1,5;1\ntotal;2,5;1\nb;0,5;1\n"
     loaded = read(f"{rows}Total;4,5;\n;;\n")
     assert loaded.column("x") == [1.5, 2.5, 0.5]
@@ -275,7 +275,7 @@ def test_what_python_writes_is_read_back(tmp_path, rows, delimiter, encoding, qu
     components = [bf.Component("i", "int64"), bf.Component("f", "float64"), bf.Component("t", "text")]
     with pytest.MonkeyPatch.context() as monkeypatch:
         in_small_reads(monkeypatch, size)
-        monkeypatch.setattr("batchfeed.formats.csv_tables._HEAD_BYTES", size)
+        monkeypatch.setattr("batchfeed.formats.csv.tables._HEAD_BYTES", size)
         loaded = loader(tmp_path, "t.csv")(written.getvalue().encode(encoding), components=components, decimal=".")
     assert (loaded.error, [tuple(record.values()) for record in loaded.records]) == (None, rows)
 

@@ -3,7 +3,7 @@ import pytest
 
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument, TooLarge
-from batchfeed.formats.example_records import ExampleDecoder
+from batchfeed.formats.examples.records import ExampleDecoder
 
 
 def columns(records):

@@ -12,8 +12,8 @@ from PIL import Image
 
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats import example_lists, example_runs
-from batchfeed.formats.example_inference import infer_features
+from batchfeed.formats.examples import batches
+from batchfeed.formats.examples.inference import infer_features
 from tests.support.tensors import describe
 
 VALUES = {
@@ -64,17 +64,17 @@ def test_feature_lists_come_back(dtype, data, copies):
 
 
 def test_an_ordinary_batch_is_not_parsed_record_by_record(monkeypatch):
-    monkeypatch.setattr(example_lists, "entries_of", None)
-    monkeypatch.setattr(example_lists, "parsed", None)
+    monkeypatch.setattr("batchfeed.formats.examples.lists.entries_of", None)
+    monkeypatch.setattr("batchfeed.formats.examples.lists.parsed", None)
     serialized = [bf.make_sequence_example({"string": "a", "other": 1}, {"int64": [[1], []]}), b""] * 8
     context, lists, _ = bf.parse_sequence_example(serialized, VARIABLE, VARIABLE)
     assert (context["string"].values.tolist(), lists["int64"].values.tolist()) == ([b"a"] * 8, [1] * 8)
 
 
 @pytest.mark.parametrize("dtype", VALUES)
-@pytest.mark.parametrize("other_name", [b"1234567", example_runs.MARK])
+@pytest.mark.parametrize("other_name", [b"1234567", batches.MARK])
 def test_data_that_holds_a_mark_is_read_as_data(dtype, other_name):
-    mark = example_runs.MARKS[dtype]
+    mark = batches.MARKS[dtype]
     serialized = bf.make_example({"1234567": 1, dtype: [mark, mark]}).replace(b"1234567", other_name)
     assert rows_of(bf.parse_example([serialized] * 8, VARIABLE)[dtype]) == [[mark, mark]] * 8
 
@@ -92,7 +92,7 @@ def test_fuzzed_batches_give_the_same_as_a_whole_and_one_by_one(monkeypatch):
     features = VARIABLE | {"float32": bf.FixedLenFeature([], "float32", 7)}
 
     def outcome(batch, as_run):
-        monkeypatch.setattr(example_lists, "_suits_run", lambda serialized: as_run)
+        monkeypatch.setattr("batchfeed.formats.examples.lists._suits_run", lambda serialized: as_run)
         try:
             return describe(dict(enumerate(bf.parse_sequence_example(batch, features, VARIABLE))))
         except InvalidArgument as error:

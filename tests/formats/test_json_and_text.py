@@ -120,7 +120,7 @@ def test_what_python_writes_is_read_back(tmp_path, records, indent, escaped, siz
     components = [bf.Component("i", "uint64", [-1]), bf.Component("f", "float64"), bf.Component("t", "text")]
     with pytest.MonkeyPatch.context() as monkeypatch:
         in_small_reads(monkeypatch, size)
-        monkeypatch.setattr("batchfeed.formats.json_tables.BLOCK_BYTES", size)
+        monkeypatch.setattr("batchfeed.formats.json.tables.BLOCK_BYTES", size)
         loaded = loader(tmp_path, "t.json")(content, components=components)
     assert (loaded.error, loaded.records) == (None, records)
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from batchfeed.errors import DataLoss, TooLarge
 from batchfeed.formats.chunks import START, Position
-from batchfeed.formats.frames import frame
 from batchfeed.formats.record_kinds import chunks_of, compression_of
 from batchfeed.formats.streams import open_stream
+from batchfeed.formats.tfrecord.frames import frame
 from batchfeed.schema.reader import ReaderSpec
 from tests.support.pipes import Pipe
 

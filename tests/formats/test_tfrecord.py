@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss, InvalidArgument, NotFound, TooLarge
-from batchfeed.formats.frames import frame, header_of
 from batchfeed.formats.record_kinds import chunks_of
 from batchfeed.formats.streams import open_stream
+from batchfeed.formats.tfrecord.frames import frame, header_of
 from batchfeed.schema.reader import ReaderSpec
 from tests.support.pipes import Pipe
 

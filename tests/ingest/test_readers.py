@@ -16,8 +16,8 @@ from batchfeed.errors import (
     SpecMismatch,
     Unavailable,
 )
-from batchfeed.formats.frames import frame
-from batchfeed.ingest.reader_registry import Readers
+from batchfeed.formats.tfrecord.frames import frame
+from batchfeed.ingest.readers.registry import Readers
 from batchfeed.protocol import Wait
 from batchfeed.schema.reader import SharedReaderSpec
 from batchfeed.stores.catalog import Key, MemoryCatalog
@@ -29,7 +29,7 @@ LINES = SharedReaderSpec(kind="text_line")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("batchfeed.ingest.reader.LOOK_AGAIN_SECONDS", 0.02)
+    monkeypatch.setattr("batchfeed.ingest.readers.reader.LOOK_AGAIN_SECONDS", 0.02)
     (tmp_path / "abc").write_bytes(b"a\nb\nc\n")
     return tmp_path
 

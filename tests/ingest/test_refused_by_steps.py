@@ -5,7 +5,7 @@ import json
 import pytest
 
 import batchfeed as bf
-from batchfeed.formats.example_writing import make_example
+from batchfeed.formats.examples.writing import make_example
 from tests.support.files import load, tfrecord
 
 FILES = {

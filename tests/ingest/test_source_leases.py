@@ -5,14 +5,14 @@ import itertools
 
 import pytest
 
+from batchfeed.engine.registry import Service
 from batchfeed.errors import Unavailable
 from batchfeed.ingest.data_root import DataRoot
-from batchfeed.ingest.source_runner import LEASE_SECONDS
-from batchfeed.ingest.sources import Sources
+from batchfeed.ingest.sources.registry import Sources
+from batchfeed.ingest.sources.runner import LEASE_SECONDS
 from batchfeed.protocol import Wait
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import SourceSpec
-from batchfeed.service.registry import Service
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.folder import FolderStores
 from tests.support.staging import NUMBER, until_info
@@ -45,7 +45,7 @@ class Site:
 @pytest.fixture
 async def site(tmp_path, monkeypatch):
     monkeypatch.setattr("batchfeed.ingest.reading.RUN_BYTES", 1)
-    monkeypatch.setattr("batchfeed.ingest.source_runner.SAVE_SECONDS", 3600)
+    monkeypatch.setattr("batchfeed.ingest.sources.runner.SAVE_SECONDS", 3600)
     for file in range(4):
         (tmp_path / f"{file}.jsonl").write_text("".join(f"{5 * file + x}\n" for x in range(5)))
     site = Site(tmp_path)

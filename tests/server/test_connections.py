@@ -137,9 +137,7 @@ def test_a_body_is_freed_with_its_request_and_needs_no_garbage_collection(own_se
 
 
 def test_a_bug_gets_a_problem_document_and_a_log_entry_and_the_connection_goes_on(own_server, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from batchfeed.service.registry import Service; del Service.check_ready"
-    )
+    (tmp_path / "sitecustomize.py").write_text("from batchfeed.engine.registry import Service; del Service.check_ready")
     server = own_server(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])})
     with connect(server, b"GET /readyz HTTP/1.1\r\n\r\n" + HEALTH) as connection:
         assert (answer_on(connection).problem, answer_on(connection).status) == ((500, "internal"), 200)

@@ -136,7 +136,7 @@ def test_nor_does_a_lost_store(own_server, tmp_path):
 )
 def test_nor_does_a_full_disk_or_a_bug(own_server, tmp_path, error, accepted):
     (tmp_path / "sitecustomize.py").write_text(
-        "from batchfeed.errors import *\nfrom batchfeed.service.queue import QueueService\n"
+        "from batchfeed.errors import *\nfrom batchfeed.engine.queue import QueueService\n"
         f"async def fail(*_): raise {error}\nQueueService.enqueue = fail"
     )
     server = own_server(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])})

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.recipe import dequeue_recipe
+from batchfeed.batching.batch_format import dequeue_recipe
+from batchfeed.engine.registry import Service
 from batchfeed.errors import DeadlineExceeded, PartlyAccepted, Stalled, TooLarge
 from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.limits import Limits
 from batchfeed.server.allowance import BodyAllowance
 from batchfeed.server.run import Server, Settings
-from batchfeed.service.registry import Service
 from batchfeed.stores.budget import MemoryBudget, available_memory
 from batchfeed.stores.memory import MemoryStores
 from tests.support.http import SAFETENSORS, Http

@@ -1,7 +1,7 @@
 import gzip
 
 import batchfeed as bf
-from batchfeed.formats.frames import frame
+from batchfeed.formats.tfrecord.frames import frame
 
 TFRECORD = {"Content_Type": "application/x-tfrecord"}
 FEATURES = {

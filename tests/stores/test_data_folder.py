@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import batchfeed as bf
+from batchfeed.engine.registry import Service
 from batchfeed.errors import DataLoss, ResourceExhausted, Unavailable
 from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
-from batchfeed.service.registry import Service
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.catalog import Key
 from batchfeed.stores.folder import FolderStores

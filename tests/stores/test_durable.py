@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
-from batchfeed.batching.recipe import dequeue_recipe, peek_recipe
+from batchfeed.batching.batch_format import dequeue_recipe, peek_recipe
+from batchfeed.engine.registry import Service
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, ResourceExhausted, Unavailable
 from batchfeed.protocol import Fetch, Origin, Seat, Steps, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec, SavedState
-from batchfeed.service.registry import Service
 from batchfeed.stores import committer
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.folder import FolderStores

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.recipe import dequeue_recipe
+from batchfeed.batching.batch_format import dequeue_recipe
 from batchfeed.client.runtime import run_blocking
+from batchfeed.engine.registry import Service
 from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.component import Form
-from batchfeed.service.registry import Service
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.folder import FolderStores
 from batchfeed.stores.slab import Slab

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchfeed.errors import BatchfeedError
-from batchfeed.formats.tfrecord import TFRecordWriter
+from batchfeed.formats.tfrecord.files import TFRecordWriter
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.planning import infer_queue
 from batchfeed.ingest.reading import Reading
@@ -68,7 +68,7 @@ def loader(folder, default_name):
 def in_small_reads(monkeypatch, size):
     """Puts the edges of blocks everywhere."""
     monkeypatch.setattr("batchfeed.formats.text.BLOCK_BYTES", size)
-    monkeypatch.setattr("batchfeed.formats.numpy_tables.BLOCK_BYTES", size)
+    monkeypatch.setattr("batchfeed.formats.numpy.tables.BLOCK_BYTES", size)
 
 
 def _saved(write):

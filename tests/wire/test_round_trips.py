@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
-from batchfeed.batching.finish import finish
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.collate import finish
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import BatchSpec

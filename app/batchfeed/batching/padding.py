@@ -6,7 +6,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.batch_format import Recipe
 from batchfeed.batching.sizes import filler_length, shape_when_padded
 from batchfeed.records.buffers import allocate
 from batchfeed.records.records import Column

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from batchfeed.batching.batch_format import PLAIN, Recipe
 from batchfeed.batching.packing import best_fit
-from batchfeed.batching.recipe import PLAIN, Recipe
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import MAX_RECORDS
 from batchfeed.schema.batch import ConsumerSpec

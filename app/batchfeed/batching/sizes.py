@@ -2,7 +2,7 @@
 
 import math
 
-from batchfeed.batching.recipe import PACKING_BYTES, Recipe
+from batchfeed.batching.batch_format import PACKING_BYTES, Recipe
 from batchfeed.errors import TooLarge
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints, largest

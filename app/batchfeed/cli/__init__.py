@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 import batchfeed
-from batchfeed.cli import files, looking, managing, transfer
+from batchfeed.cli.files import commands
+from batchfeed.cli.queues import admin_commands, status_commands, transfer_commands
 from batchfeed.cli.serve import serve
 from batchfeed.cli.terminal import let_stdout_take_any_text, replace_closed_streams, safe
 from batchfeed.errors import BatchfeedError
@@ -29,17 +30,17 @@ def _root(
 
 for _command in (
     serve,
-    managing.create,
-    looking.ls,
-    looking.show,
-    looking.peek,
-    files.load,
-    files.inspect,
-    transfer.put,
-    transfer.get,
-    managing.close,
-    managing.rm,
-    looking.top,
+    admin_commands.create,
+    status_commands.ls,
+    status_commands.show,
+    status_commands.peek,
+    commands.load,
+    commands.inspect,
+    transfer_commands.put,
+    transfer_commands.get,
+    admin_commands.close,
+    admin_commands.rm,
+    status_commands.top,
 ):
     app.command()(_command)
 

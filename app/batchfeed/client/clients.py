@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
-from batchfeed.client.blocking_transport import BlockingTransport
-from batchfeed.client.http import HEARTBEAT_ANSWER_SECONDS, HttpBackend, HttpQueue
-from batchfeed.client.http_readers import ReaderOptions, list_readers, open_reader
-from batchfeed.client.link import Cleanups, Link
-from batchfeed.client.patience import Retries
+from batchfeed.client.context import Cleanups, Link
 from batchfeed.client.queues import AsyncQueue, Queue
 from batchfeed.client.readers import AsyncReader, Reader
+from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Runtime, Tasks, Threads, run_blocking
 from batchfeed.client.sources import AsyncSource, Files, RemoteSources, Source, SourceFields
-from batchfeed.client.transport import Address, Transport
+from batchfeed.client.transport.base import Address, Transport
+from batchfeed.client.transport.blocking_transport import BlockingTransport
+from batchfeed.client.transport.http import HEARTBEAT_ANSWER_SECONDS, HttpBackend, HttpQueue
+from batchfeed.client.transport.http_readers import ReaderOptions, list_readers, open_reader
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import AUTOMATIC_PREFIX, DEFAULT_PORT, fresh_id
 from batchfeed.schema.base import check_container, check_name
@@ -177,7 +177,7 @@ class AsyncClient(_Client):
 
     @staticmethod
     def _io(address: Address) -> tuple[Transport, Runtime]:
-        from batchfeed.client.async_transport import AsyncTransport  # aiohttp is slow to import.
+        from batchfeed.client.transport.async_transport import AsyncTransport  # aiohttp is slow to import.
 
         return AsyncTransport(address), Tasks()
 

@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
-from batchfeed.batching.recipe import Recipe, dequeue_recipe, peek_recipe, single_recipe
-from batchfeed.client.borrowing import borrow
-from batchfeed.client.finisher import Finisher, fitted
-from batchfeed.client.link import Link
-from batchfeed.client.outbox import Outbox
-from batchfeed.client.patience import Deadline, LongWait
+from batchfeed.batching.batch_format import Recipe, dequeue_recipe, peek_recipe, single_recipe
+from batchfeed.client.consuming.batch_builder import Finisher, fitted
+from batchfeed.client.consuming.leased_dequeue import borrow
+from batchfeed.client.consuming.session import Session, StreamOptions
+from batchfeed.client.consuming.streams import AsyncBatchStream, BatchStream
+from batchfeed.client.context import Link
+from batchfeed.client.producing.sender import Lanes, Shipment
+from batchfeed.client.producing.write_buffer import Outbox
+from batchfeed.client.producing.writers import AsyncWriter, Writer
+from batchfeed.client.retry import Deadline, LongWait
 from batchfeed.client.runtime import run_blocking
-from batchfeed.client.session import Session, StreamOptions
-from batchfeed.client.shipment import Lanes, Shipment
-from batchfeed.client.streams import AsyncBatchStream, BatchStream
-from batchfeed.client.writers import AsyncWriter, Writer
 from batchfeed.errors import NotFound
 from batchfeed.protocol import Wait
 from batchfeed.records.batch import Batch, Record

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from batchfeed.client.patience import Deadline, LongWait, Retries
 from batchfeed.client.queues import AsyncQueue, Queue
+from batchfeed.client.retry import Deadline, LongWait, Retries
 from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import InvalidArgument, NotFound
 from batchfeed.protocol import QueueBackend, Wait

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
-from batchfeed.client.answers import Model, no_content
-from batchfeed.client.http import HttpBackend
-from batchfeed.client.patience import Deadline, Retries
+from batchfeed.client.retry import Deadline, Retries
 from batchfeed.client.runtime import Runtime, run_blocking
+from batchfeed.client.transport.answers import Model, no_content
+from batchfeed.client.transport.http import HttpBackend
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, NotFound
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.source import Format, SourceInfo, SourceList, SourceSpec

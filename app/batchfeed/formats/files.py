@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.formats.chunks import Chunk
-from batchfeed.formats.csv_layout import looks_delimited
+from batchfeed.formats.csv.layout import looks_delimited
 from batchfeed.formats.data_file import DataFile, Fault, Place, place_in
-from batchfeed.formats.example_records import ExampleDecoder, without_record
-from batchfeed.formats.frames import looks_like_tfrecord
-from batchfeed.formats.json_tables import json_tables
+from batchfeed.formats.examples.records import ExampleDecoder, without_record
+from batchfeed.formats.json.tables import json_tables
 from batchfeed.formats.line_tables import raw_table, text_tables
-from batchfeed.formats.numpy_tables import NPY_MAGIC, npy_tables, npz_tables
+from batchfeed.formats.numpy.tables import NPY_MAGIC, npy_tables, npz_tables
 from batchfeed.formats.record_kinds import chunks_of, compression_of
 from batchfeed.formats.streams import Opener, open_stream
 from batchfeed.formats.table_records import note_left_out, records_of, rules_for
 from batchfeed.formats.tables import Tables
+from batchfeed.formats.tfrecord.frames import looks_like_tfrecord
 from batchfeed.records.records import Records
 from batchfeed.schema.feature import component_name
 from batchfeed.schema.queue import QueueSpec, forms_of
@@ -115,12 +115,12 @@ def tables_in(file: DataFile, format: Format | None) -> Tables:
         return (Fault(chunk.skipped) if chunk.skipped else raw_table(file, reader, chunk) for chunk in chunks_in(file))
     if format in ("csv", "tsv"):
         need("pyarrow", "tables", "reading CSV")
-        from batchfeed.formats.csv_tables import csv_tables
+        from batchfeed.formats.csv.tables import csv_tables
 
         return csv_tables(file, "\t" if format == "tsv" else ",")
     if format == "parquet":
         need("pyarrow", "tables", "reading Parquet")
-        from batchfeed.formats.parquet_tables import parquet_tables
+        from batchfeed.formats.arrow.parquet import parquet_tables
 
         return parquet_tables(file)
     if format in ("json", "jsonl"):

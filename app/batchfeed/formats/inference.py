@@ -9,8 +9,8 @@ import numpy as np
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
 from batchfeed.formats.data_file import DataFile, Fault, Place
-from batchfeed.formats.example_inference import infer_features
-from batchfeed.formats.example_records import without_record
+from batchfeed.formats.examples.inference import infer_features
+from batchfeed.formats.examples.records import without_record
 from batchfeed.formats.files import check_example_options, chunks_in, format_of, holds_examples, tables_in
 from batchfeed.formats.table_records import check_settings, find_name, listing, match_columns, setting_for
 from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, Finding, Table

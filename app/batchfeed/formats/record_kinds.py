@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from batchfeed.formats.chunks import START, Chunk, Position, extended
 from batchfeed.formats.streams import BLOCK_BYTES, Stream, damage, oversized
-from batchfeed.formats.tfrecord import tfrecord_chunks
+from batchfeed.formats.tfrecord.files import tfrecord_chunks
 from batchfeed.schema.reader import Compression, ReaderSpec
 
 Chunks = Generator[Chunk, None, None]

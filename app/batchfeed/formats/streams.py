@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, NotFound, PermissionDenied, TooLarge
-from batchfeed.formats.frames import HEADER_BYTES, looks_like_tfrecord
+from batchfeed.formats.tfrecord.frames import HEADER_BYTES, looks_like_tfrecord
 from batchfeed.schema.base import brief, printable
 from batchfeed.schema.reader import Compression
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from batchfeed.errors import BatchfeedError, DataLoss
 from batchfeed.formats.data_file import Fault
 from batchfeed.ingest.file_sets import FileSet
-from batchfeed.ingest.lanes import Job, Lane
+from batchfeed.ingest.read_ahead import Job, Lane
 from batchfeed.records.records import Records, joined
 from batchfeed.schema.base import printable
 from batchfeed.schema.queue import QueueSpec

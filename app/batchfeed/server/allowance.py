@@ -4,9 +4,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from batchfeed.engine.waiting import Line, WaitingRoom
 from batchfeed.errors import DeadlineExceeded, Unavailable
 from batchfeed.protocol import Wait
-from batchfeed.service.waiting import Line, WaitingRoom
 
 SMALLEST_ALLOWANCE = 64 * 2**20
 

@@ -14,10 +14,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from batchfeed.engine.registry import Service
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, Unavailable
 from batchfeed.ingest.data_root import DataRoot
-from batchfeed.ingest.reader_registry import Readers
-from batchfeed.ingest.sources import Sources
+from batchfeed.ingest.readers.registry import Readers
+from batchfeed.ingest.sources.registry import Sources
 from batchfeed.schema.base import brief
 from batchfeed.server import (
     delivery_routes,
@@ -39,7 +40,6 @@ from batchfeed.server.queries import Query
 from batchfeed.server.routing import Route, Routes, describe, service_of
 from batchfeed.server.tokens import ROLES
 from batchfeed.server.workers import Workers
-from batchfeed.service.registry import Service
 
 VERSION = version("batchfeed")
 

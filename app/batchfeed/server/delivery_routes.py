@@ -7,7 +7,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.batching.finish import finish
+from batchfeed.batching.collate import finish
+from batchfeed.engine import offload
+from batchfeed.engine.steps import finish_steps, transform_steps
 from batchfeed.errors import InvalidArgument, NotFound
 from batchfeed.protocol import Fetch, Seat
 from batchfeed.records.records import Records
@@ -18,8 +20,6 @@ from batchfeed.server.exchange import json_response
 from batchfeed.server.queries import AckQuery, ClaimQuery, FetchQuery, QueueQuery, RankQuery, SeatQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
-from batchfeed.service import offload
-from batchfeed.service.steps import finish_steps, transform_steps
 from batchfeed.wire import json
 
 PRODUCER = QUEUE + "/producers/{id}"

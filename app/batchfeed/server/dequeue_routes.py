@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.batching.finish import finish, finish_one
-from batchfeed.batching.recipe import Recipe, dequeue_recipe, peek_recipe, single_recipe
+from batchfeed.batching.batch_format import Recipe, dequeue_recipe, peek_recipe, single_recipe
+from batchfeed.batching.collate import finish, finish_one
+from batchfeed.engine.dequeues import Order
+from batchfeed.engine.queue import QueueService
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Records
 from batchfeed.schema.component import Form
@@ -14,8 +16,6 @@ from batchfeed.server import documents, exchange
 from batchfeed.server.queries import DequeueQuery, PeekQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
-from batchfeed.service.dequeues import Order
-from batchfeed.service.queue import QueueService
 
 routes = Routes("queues")
 

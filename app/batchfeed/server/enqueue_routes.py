@@ -9,6 +9,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
+from batchfeed.engine.queue import QueueService
 from batchfeed.errors import BatchfeedError, PartlyAccepted
 from batchfeed.protocol import Wait, waiter_key
 from batchfeed.records.records import Records, check_each_within
@@ -24,7 +25,6 @@ from batchfeed.server.queries import EnqueueQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
 from batchfeed.server.workers import Workers
-from batchfeed.service.queue import QueueService
 from batchfeed.wire import binary_records, json, safetensors
 from batchfeed.wire.landing import Landing
 
@@ -109,6 +109,6 @@ async def _read_binary(read: Callable[[], Records], is_small: bool) -> Records:
 
 
 def _read_tfrecord(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
-    from batchfeed.formats.tfrecord_body import read_tfrecord_body  # protobuf is slow to import.
+    from batchfeed.formats.tfrecord.body import read_tfrecord_body  # protobuf is slow to import.
 
     return read_tfrecord_body(spec, body, limits)

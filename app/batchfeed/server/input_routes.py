@@ -3,8 +3,9 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.batching.finish import finish
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.collate import finish
+from batchfeed.engine.offload import off_loop
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.component import Component
@@ -14,7 +15,6 @@ from batchfeed.server.queries import QueueQuery, WaitingQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of
 from batchfeed.server.tokens import ROLES
-from batchfeed.service.offload import off_loop
 from batchfeed.transforms.run import Statistics
 from batchfeed.wire import binary_records, json, json_arrays, safetensors
 from batchfeed.wire import statistics as binary_statistics

@@ -11,11 +11,11 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
+from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.protocol import AUTOMATIC_PREFIX
 from batchfeed.schema.activity import Cause, QueueSummary
 from batchfeed.server.routing import Route, Routes
 from batchfeed.server.status_routes import SpanningQuery, summaries, visible_places
-from batchfeed.service.meters import Meters
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_QUEUES = 500

@@ -5,8 +5,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from batchfeed.errors import PermissionDenied
-from batchfeed.ingest.reader import ReaderService
-from batchfeed.ingest.reader_registry import Readers
+from batchfeed.ingest.readers.reader import ReaderService
+from batchfeed.ingest.readers.registry import Readers
 from batchfeed.schema.base import Document, Name
 from batchfeed.schema.reader import ReaderInfo, ReaderList, ReaderSpec, ReaderState, SharedReaderSpec
 from batchfeed.server import exchange

@@ -18,6 +18,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import compile_path
 
+from batchfeed.engine.queue import QueueService
+from batchfeed.engine.registry import Service
 from batchfeed.errors import BatchfeedError
 from batchfeed.schema.base import NAME_PATTERN, check_name
 from batchfeed.server import access
@@ -25,8 +27,6 @@ from batchfeed.server.documents import EnqueueRequest, Problem
 from batchfeed.server.exchange import TFRECORD_MEDIA_TYPE, limits_of, problem_response
 from batchfeed.server.queries import Query, QueueQuery, WaitingQuery
 from batchfeed.server.tokens import Role
-from batchfeed.service.queue import QueueService
-from batchfeed.service.registry import Service
 from batchfeed.wire import json, problems, safetensors
 
 Model = type[BaseModel]

@@ -16,10 +16,11 @@ from pathlib import Path
 import platformdirs
 import uvicorn
 
+from batchfeed.engine.registry import Service
 from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.ingest.data_root import DataRoot
-from batchfeed.ingest.sources import Sources
+from batchfeed.ingest.sources.registry import Sources
 from batchfeed.schema.limits import Limits
 from batchfeed.server.access import Gate
 from batchfeed.server.allowance import SMALLEST_ALLOWANCE, BodyAllowance
@@ -29,7 +30,6 @@ from batchfeed.server.listener import Binding, allow_many_files, load_certificat
 from batchfeed.server.origins import OriginGuard
 from batchfeed.server.tokens import Tokens
 from batchfeed.server.workers import Workers
-from batchfeed.service.registry import Service
 from batchfeed.stores.allocator import keep_freed_memory
 from batchfeed.stores.base import Stores
 from batchfeed.stores.budget import MemoryBudget, available_memory

@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.ingest.sources import Sources
+from batchfeed.ingest.sources.registry import Sources
 from batchfeed.schema.source import SourceInfo, SourceList, SourceSpec
 from batchfeed.server import exchange
 from batchfeed.server.exchange import json_response

@@ -9,6 +9,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from batchfeed.engine.queue import QueueService
 from batchfeed.errors import NotFound
 from batchfeed.schema.activity import Preview, QueueStatus, QueueSummary, ServerStatus
 from batchfeed.server import access
@@ -17,7 +18,6 @@ from batchfeed.server.previews import preview
 from batchfeed.server.queries import Container, Query, QueueQuery
 from batchfeed.server.queue_routes import QUEUE
 from batchfeed.server.routing import Routes, queue_of, service_of
-from batchfeed.service.queue import QueueService
 
 Place = tuple[str, str]
 

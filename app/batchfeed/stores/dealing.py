@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from batchfeed.batching.batch_format import Recipe
 from batchfeed.batching.plan import Window, plan
-from batchfeed.batching.recipe import Recipe
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Progress
 from batchfeed.protocol import Fetch

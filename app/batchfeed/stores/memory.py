@@ -9,8 +9,8 @@ from itertools import count as counting
 
 import numpy as np
 
+from batchfeed.batching.batch_format import Recipes
 from batchfeed.batching.plan import needs_planning
-from batchfeed.batching.recipe import Recipes
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.leases import Leases

@@ -11,9 +11,9 @@ try:
 except ImportError as error:
     raise ImportError("batchfeed.torch needs PyTorch: pip install -e '.[torch]'") from error
 
+from batchfeed.client.consuming.read_ahead import refuse_faulty_caller
+from batchfeed.client.consuming.streams import BatchStream
 from batchfeed.client.queues import Queue
-from batchfeed.client.read_ahead import refuse_faulty_caller
-from batchfeed.client.streams import BatchStream
 from batchfeed.errors import InvalidArgument
 from batchfeed.torch.batch import TensorBatch
 

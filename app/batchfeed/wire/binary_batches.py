@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from batchfeed.batching.recipe import Recipe
+from batchfeed.batching.batch_format import Recipe
 from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.records import string_array
 from batchfeed.records.rows import Bytes, Rows, detached

@@ -3,10 +3,10 @@ from contextlib import AsyncExitStack, ExitStack
 import pytest
 
 import batchfeed as bf
-from batchfeed.client.link import Cleanups, Link
-from batchfeed.client.patience import Retries
+from batchfeed.client.context import Cleanups, Link
+from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks
-from batchfeed.service.registry import Service
+from batchfeed.engine.registry import Service
 from batchfeed.stores.valkey.stores import ValkeyStores
 from tests.support.staging import NUMBER
 from tests.support.valkey import ValkeyProcess

@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
+from batchfeed.batching.batch_format import Recipes
 from batchfeed.batching.plan import needs_planning
-from batchfeed.batching.recipe import Recipes
 from batchfeed.core import rules
 from batchfeed.errors import BatchfeedError, DataLoss, Unavailable
 from batchfeed.protocol import Fetch, Identity, Seat, Steps, fresh_id

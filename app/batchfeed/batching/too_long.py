@@ -1,0 +1,58 @@
+"""What becomes of records that are longer than a batch allows."""
+
+import numpy as np
+
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.errors import TooLarge
+from batchfeed.records.convert import to_column
+from batchfeed.records.records import Column, Records
+from batchfeed.records.rows import Ints, Rows, as_bytes
+from batchfeed.schema.base import brief
+from batchfeed.schema.dtypes import Array
+
+NO_IDS: Ints = np.empty(0, np.int64)
+
+
+def fit(records: Records, recipe: Recipe) -> tuple[Records, Ints]:
+    """Records that are within the recipe's limits, and the ids of those skipped."""
+    assert records.ids is not None
+    if not recipe.limits:
+        return records, NO_IDS
+    lengths = {
+        column.form.name: column.lengths[:, 0] for column in records.columns if column.form.name in recipe.limits
+    }
+    over = recipe.too_long(lengths, len(records))
+    if not over.any() or recipe.spec.too_long == "truncate":
+        return Records([_truncated(column, recipe) for column in records.columns], records.ids), NO_IDS
+    if recipe.spec.too_long == "skip":
+        return records.take(np.flatnonzero(~over)), records.ids[over]
+    first, ids = int(over.argmax()), records.ids[over].tolist()
+    name = next(name for name, limit in recipe.limits.items() if lengths[name][first] > limit)
+    raise TooLarge(
+        f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {recipe.limits[name]}"
+        + (f"; records {brief(ids[1:])} are too long as well" if ids[1:] else "")
+        + ". Set too_long to 'truncate' or 'skip' (a named consumer changes by resuming from a state), or catch "
+        "this inside the stream's `with` block and go on without them",
+        component=name,
+        ids=ids,
+    )
+
+
+def _truncated(column: Column, recipe: Recipe) -> Column:
+    form, limit = column.form, recipe.limits.get(column.form.name)
+    if limit is None or not len(over := np.flatnonzero(column.lengths[:, 0] > limit)):
+        return column
+
+    def cut(array: Array) -> Array:
+        length = array.shape[form.variable_axes[0]]
+        start = max(0, length - limit) if recipe.shapings[form.name].truncate_side == "left" else 0
+        return array[(slice(None),) * form.variable_axes[0] + (slice(start, start + limit),)]
+
+    if form.is_string:
+        return to_column(form, [cut(array) for array in column.arrays()])
+    pieces, lengths = list(column.values.pieces()), column.lengths.copy()
+    for row in over.tolist():
+        whole = np.frombuffer(pieces[row], np.uint8).view(form.dtype).reshape(form.shape_with(lengths[row].tolist()))
+        pieces[row] = as_bytes(cut(whole))
+    lengths[over, 0] = limit
+    return Column(form, lengths, Rows.of(pieces))

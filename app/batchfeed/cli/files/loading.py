@@ -1,0 +1,132 @@
+"""Reads files on this machine, and sends their records to a queue."""
+
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from batchfeed.cli.files.reports import counted, print_components, print_notes, progress_bar, skips, with_codes
+from batchfeed.cli.files.resuming.fingerprints import FingerprintedReading
+from batchfeed.cli.files.resuming.matching import resume_named, resume_unnamed
+from batchfeed.cli.files.resuming.producer import LoadProducer
+from batchfeed.client.clients import Client
+from batchfeed.client.queues import Queue
+from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, QueueClosed, SpecMismatch
+from batchfeed.ingest.file_sets import FileSet
+from batchfeed.ingest.local_files import LocalFiles
+from batchfeed.ingest.planning import check_given_fields, infer_queue, rehearse
+from batchfeed.schema.base import check_name
+from batchfeed.schema.source import FileOptions
+
+
+@dataclass(frozen=True)
+class Destination:
+    client: Client
+    name: str
+    container: str | None
+    fields: Mapping[str, Any]  # Of the queue's spec.
+    producer: str | None
+    close: bool
+    from_start: bool
+
+
+def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> None:
+    if to.producer is not None:
+        check_name(to.producer, "--producer")
+        if to.from_start:
+            raise InvalidArgument("a named producer cannot go back; leave out --from-start, and use another name")
+    with _exit_on_sigterm(), with_codes(), closing(LocalFiles()) as local:
+        files = local.find(patterns)
+        notes: dict[str, None] = {}
+        try:
+            queue = _queue_for(to, files, options, notes)
+        finally:
+            print_notes(notes)
+        if options.num_epochs == 1:
+            local.read_only_once_more()
+        with closing(FingerprintedReading(files, options, queue.spec)) as stream:
+            if to.producer is None:
+                producer = resume_unnamed(queue._link, stream, to.from_start)
+            else:
+                producer = resume_named(queue._link, stream, to.producer)
+            if producer.start:
+                print_notes([f"going on after the {counted(producer.start, 'record')} that {_earlier(to)} had loaded"])
+            try:
+                _send(to, queue, stream, producer)
+            finally:
+                _report(to, stream, producer, notes)
+            if to.producer is not None:
+                producer.finish()
+            if to.close:
+                queue.close()
+                print(f"Closed {to.name!r}.", flush=True)
+            # This comes last, so that the same command makes up for any step that a kill has prevented.
+            producer.mark_done()
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """As an exception, so that the load says where it stopped."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
+    with suppress(NotFound):
+        return _existing(to, files, options)
+    spec = infer_queue(files, options, to.fields, notes.setdefault)
+    rehearse(files, options, spec)
+    try:
+        queue = to.client.create_queue(to.name, container=to.container, **spec.model_dump())
+    except SpecMismatch:
+        return _existing(to, files, options)  # Another load has just made it, from other files.
+    print(f"Created queue {to.name!r}:")
+    print_components(spec, {})
+    return queue
+
+
+def _existing(to: Destination, files: FileSet, options: FileOptions) -> Queue:
+    queue = to.client.queue(to.name, container=to.container)
+    check_given_fields(to.name, queue.spec, to.fields)
+    # A pipe may be slow, and its first records should not wait for a sample to fill.
+    if files.nbytes is not None:
+        rehearse(files, options, queue.spec)
+    return queue
+
+
+def _send(to: Destination, queue: Queue, stream: FingerprintedReading, producer: LoadProducer) -> None:
+    epochs, nbytes = stream.options.num_epochs, stream.files.nbytes
+    try:
+        with progress_bar(epochs * nbytes if epochs and nbytes else None) as show:
+            for run in stream:
+                producer.send(run)
+                show(stream.reading.progress())
+    except BaseException as error:
+        producer.stop()
+        if isinstance(error, QueueClosed) and epochs is None and producer.loaded:
+            return
+        if isinstance(error, BatchfeedError) and to.close and "file" in error.details:
+            queue.close(error=f"batchfeed load failed with {error.code}: {error}")
+        raise
+
+
+def _earlier(to: Destination) -> str:
+    return "an unfinished run" if to.producer is None else repr(to.producer)
+
+
+def _report(to: Destination, stream: FingerprintedReading, producer: LoadProducer, told: Mapping[str, None]) -> None:
+    progress = stream.reading.progress()
+    print_notes(note for note in progress.notes if note not in told)
+    count = counted(producer.loaded, "record")
+    earlier = f", after the {producer.start:,} that {_earlier(to)} had loaded" if producer.start else ""
+    if producer.count_is_known:
+        print(f"Loaded {count} into {to.name!r}{earlier}.", flush=True)
+    else:
+        print(f"Loaded at least {count} into {to.name!r}{earlier}; whether more went in is not known.", flush=True)
+    if skipped := skips(progress):
+        print(skipped, flush=True)

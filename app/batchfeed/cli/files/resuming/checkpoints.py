@@ -1,0 +1,71 @@
+"""What a load leaves on the server.
+
+A queue keeps, for each named producer, its offset and the key of its writer. A load spells a checkpoint as that key.
+Before each run of records it claims its producer again, with a checkpoint that covers the run. So at whatever moment
+it dies, the key describes all that it has stored. Queues keep these keys: another layout needs another prefix.
+"""
+
+import base64
+import os
+import re
+import socket
+import struct
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from batchfeed.cli.files.resuming.fingerprints import Mark, digest_of
+from batchfeed.ingest.file_sets import FileSet
+from batchfeed.schema.source import FileOptions
+
+_PREFIX = "load1."
+_LAYOUT = struct.Struct(">B 8s Q Q8s Q8s 8s 8s 8s8s8s x")
+_KEY = re.compile(re.escape(_PREFIX) + f"([A-Za-z0-9_-]{{{_LAYOUT.size * 4 // 3}}})")
+
+
+class State(IntEnum):
+    RUNNING = 0  # Or killed: the server cannot tell.
+    STOPPED = 1
+    DONE = 2
+
+
+class Command(NamedTuple):
+    """Digests of a load's options, each with something else by which its files may be recognised."""
+
+    names: bytes
+    sizes: bytes
+    paths: bytes  # With the host and the folder's inode, since each container may have other data under one path.
+
+    @classmethod
+    def of(cls, files: FileSet, options: FileOptions) -> Self:
+        given, stamps = options.model_dump_json(exclude_defaults=True), files.stamps
+        folder = os.stat(os.path.dirname(stamps[0].name) or ".")
+        return cls(
+            digest_of(given, [os.path.basename(stamp.name) for stamp in stamps]),
+            digest_of(given, [stamp.size for stamp in stamps]),
+            digest_of(given, [stamp.name for stamp in stamps], socket.gethostname(), folder.st_dev, folder.st_ino),
+        )
+
+
+class Checkpoint(NamedTuple):
+    state: int
+    owner: bytes  # Random, for each process.
+    base: int  # The producer's offset at the load's first record.
+    before: Mark  # These records are stored,
+    after: Mark  # and no more than these.
+    first: bytes
+    head: bytes
+    command: Command
+
+    @property
+    def key(self) -> str:
+        packed = _LAYOUT.pack(*self[:3], *self.before, *self.after, self.first, self.head, *self.command)
+        return _PREFIX + base64.urlsafe_b64encode(packed).decode()
+
+    @classmethod
+    def read(cls, key: str | None) -> Self | None:
+        """None for the key of any other writer."""
+        if not (found := _KEY.fullmatch(key or "")):
+            return None
+        fields = _LAYOUT.unpack(base64.urlsafe_b64decode(found[1]))
+        state, owner, base, *marks, first, head = fields[:9]
+        return cls(state, owner, base, Mark(*marks[:2]), Mark(*marks[2:]), first, head, Command(*fields[9:]))

@@ -1,0 +1,123 @@
+"""Which earlier load, if any, this one goes on from. It does so only if it begins with all that that one stored."""
+
+import random
+from typing import NamedTuple
+
+from batchfeed.cli.files.reports import counted, print_notes
+from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
+from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, FingerprintedReading
+from batchfeed.cli.files.resuming.producer import LoadProducer, give_up, named_producers
+from batchfeed.client.context import Link
+from batchfeed.errors import SpecMismatch
+from batchfeed.protocol import fresh_id
+
+_PREFIX = "load."
+# A queue never forgets a name, so those of finished loads are used again: once there are so many that two loads
+# which start together will hardly draw the same.
+SPARE_NAMES = 1000
+
+
+class _Earlier(NamedTuple):
+    name: str
+    checkpoint: Checkpoint
+    stored: int
+
+
+def resume_named(link: Link, stream: FingerprintedReading, name: str) -> LoadProducer:
+    """The files are checked before the name is claimed, so that a wrong command does not stop a running load."""
+    owner, advice = f"producer {name!r}", "use another name to load these"
+    for earlier in _loads(link):
+        if earlier.name == name and not _skip_stored(stream, earlier.checkpoint, earlier.stored):
+            raise _mismatch(stream, owner, earlier.stored, advice)
+    producer = LoadProducer(link, stream, name, 0)
+    checkpoint, stored = producer.take_over()
+    if not _skip_stored(stream, checkpoint, stored):
+        raise _mismatch(stream, owner, stored, advice)
+    return producer
+
+
+def resume_unnamed(link: Link, stream: FingerprintedReading, from_start: bool) -> LoadProducer:
+    loads = [each for each in _loads(link) if each.name.startswith(_PREFIX)]
+    unfinished = [each for each in loads if each.checkpoint.state != State.DONE]
+    command, are_files = Command.of(stream.files, stream.options), stream.files.nbytes is not None
+    first = stream.mark_at(1).digest if unfinished else b""
+
+    def has_same_paths(earlier: _Earlier) -> bool:
+        return are_files and earlier.checkpoint.command.paths == command.paths
+
+    def has_same_names(earlier: _Earlier) -> bool:
+        return earlier.checkpoint.command.names == command.names
+
+    def may_be_this(earlier: _Earlier) -> bool:
+        """A load that may still be running is left alone by other commands, though they begin alike."""
+        saved = earlier.checkpoint
+        is_free = saved.state == State.STOPPED or has_same_names(earlier) or saved.command.sizes == command.sizes
+        return has_same_paths(earlier) or (is_free and saved.first == first)
+
+    def begins_alike(earlier: _Earlier) -> bool:
+        """What is read ahead stays in memory, since a pipe cannot be read again. So only a little is."""
+        if earlier.stored >= HEAD_RECORDS:
+            return stream.mark_at(HEAD_RECORDS).digest == earlier.checkpoint.head
+        return _begins_with(stream, earlier.checkpoint, earlier.stored)
+
+    changed = None
+    candidates = filter(may_be_this, unfinished)
+    for earlier in sorted(candidates, key=lambda each: (has_same_names(each), each.stored), reverse=True):
+        if from_start:
+            give_up(link, earlier.name, earlier.checkpoint)
+        elif begins_alike(earlier):
+            return _go_on(link, stream, earlier)
+        elif earlier.stored and are_files and has_same_names(earlier):
+            changed = changed or earlier
+    if changed:
+        raise _changed(stream, changed.stored)
+    if not from_start and any(each.checkpoint.state == State.STOPPED or has_same_names(each) for each in unfinished):
+        print_notes(["an unfinished load into this queue has other records, so this one begins with its first"])
+    spare = [each for each in loads if each.checkpoint.state == State.DONE]
+    if len(spare) < SPARE_NAMES:
+        return LoadProducer(link, stream, fresh_id(_PREFIX), 0)
+    name, saved, stored = random.choice(spare)
+    return LoadProducer(link, stream, name, saved.base + stored)
+
+
+def _go_on(link: Link, stream: FingerprintedReading, earlier: _Earlier) -> LoadProducer:
+    if not _skip_stored(stream, earlier.checkpoint, earlier.stored):
+        raise _changed(stream, earlier.stored)
+    producer = LoadProducer(link, stream, earlier.name, earlier.checkpoint.base)
+    checkpoint, stored = producer.take_over()  # If it is still running, it has got further meanwhile.
+    if not _skip_stored(stream, checkpoint, stored):
+        raise _changed(stream, stored)
+    return producer
+
+
+def _loads(link: Link) -> list[_Earlier]:
+    saved = ((each, Checkpoint.read(each.writer)) for each in named_producers(link))
+    return [_Earlier(each.id, found, each.next_offset - found.base) for each, found in saved if found]
+
+
+def _begins_with(stream: FingerprintedReading, saved: Checkpoint, stored: int) -> bool:
+    """A load that has stored nothing is known by the run that it was sending."""
+    mark = saved.before if 0 < stored == saved.before.records else saved.after
+    return stream.mark_at(mark.records) == mark
+
+
+def _skip_stored(stream: FingerprintedReading, saved: Checkpoint | None, stored: int) -> bool:
+    """Pass over the stored records. False if they are not these. Without a checkpoint, only their number is known."""
+    if saved is not None and stored and stream.position.records <= saved.after.records:
+        stream.skip_to(min(stored, saved.after.records))
+        if not _begins_with(stream, saved, stored):
+            return False
+    stream.skip_to(stored)
+    return stream.position.records == stored
+
+
+def _changed(stream: FingerprintedReading, stored: int) -> SpecMismatch:
+    return _mismatch(stream, "an unfinished load like this one", stored, "pass --from-start to load all of these too")
+
+
+def _mismatch(stream: FingerprintedReading, owner: str, stored: int, advice: str) -> SpecMismatch:
+    failure = f" ({stream.failure})" if stream.failure else ""
+    return SpecMismatch(
+        f"{owner} has stored {counted(stored, 'record')}, and these files and options do not begin with the "
+        f"same{failure}; give it the files and options that it had, or {advice}"
+    )

@@ -1,0 +1,1 @@
+"""Taking batches out: streams, their prefetching, and their checkpoints."""

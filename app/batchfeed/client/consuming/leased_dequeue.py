@@ -1,0 +1,41 @@
+"""A plain dequeue that the client finishes. A consumer holds the records meanwhile, so a failure loses none."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from batchfeed.client.consuming.session import LEAVE_SECONDS
+from batchfeed.client.context import Link
+from batchfeed.client.retry import Deadline, LongWait
+from batchfeed.errors import BatchfeedError
+from batchfeed.protocol import AUTOMATIC_PREFIX, Fetch, Seat, fresh_id
+from batchfeed.records.convert import from_records
+from batchfeed.records.records import Records
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec
+
+# How long finishing may take, and how long the records of a process that died meanwhile stay held.
+LEASE_SECONDS = 120.0
+
+Answer = TypeVar("Answer")
+
+
+async def borrow(link: Link, spec: BatchSpec, build: Callable[[Records], Answer], deadline: Deadline) -> Answer:
+    backend, retry, consumer = link.backend, link.retries.run, fresh_id(AUTOMATIC_PREFIX)
+    if spec.batch_size == 0:
+        return build(Records(from_records(backend.forms, []).columns, np.empty(0, np.int64)))
+    raw = ConsumerSpec(batch_size=spec.batch_size or 1, last=spec.ending, layout="raw", lease=LEASE_SECONDS)
+    try:
+        info = await retry(lambda: backend.open_consumer(consumer, raw, 0), deadline)
+        seat = Seat(consumer, info.generation)
+        steps = await LongWait(link.name).run(
+            lambda wait: retry(lambda: backend.fetch(seat, Fetch(info.step), wait), deadline), deadline
+        )
+        answer = await link.runtime.compute(partial(build, steps.records))
+        await retry(lambda: backend.ack(seat, info.step + 1))
+        return answer
+    finally:
+        with suppress(BatchfeedError):  # Then the lease ends it.
+            await retry(lambda: backend.delete_consumer(consumer), Deadline(LEAVE_SECONDS))

@@ -1,0 +1,266 @@
+"""One trainer's use of a consumer: joining it, taking batches, saving and resuming, and leaving."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.client.consuming.batch_builder import Finisher
+from batchfeed.client.consuming.cursor import Cursor
+from batchfeed.client.consuming.prefetch import Feed, keep_alive
+from batchfeed.client.consuming.read_ahead import ReadAheadGuard
+from batchfeed.client.context import Link
+from batchfeed.client.retry import Deadline, check_seconds
+from batchfeed.client.runtime import Job, Threads
+from batchfeed.errors import BatchfeedError, ConsumerExpired, InvalidArgument, OutOfRange, SpecMismatch
+from batchfeed.protocol import AUTOMATIC_PREFIX, Seat, fresh_id
+from batchfeed.records.batch import Batch
+from batchfeed.schema.base import Count, Name, Spec
+from batchfeed.schema.batch import MAX_LEASE, ConsumerSpec, SavedState, TransformOn, check_rank
+from batchfeed.schema.status import ConsumerInfo
+
+_log = logging.getLogger("batchfeed")
+
+LEASE_SECONDS = 30.0
+# How long leaving a loop early keeps trying to reach the server. After that the lease returns the records.
+LEAVE_SECONDS = 2.0
+# No consumer has this generation. A state with it stands for step 0 of whichever consumer gets the name.
+NO_GENERATION = 0
+
+
+class StreamOptions(Spec):
+    consumer: Name | None
+    rank: Count
+    ack: Literal["auto", "manual"]
+    prefetch: Count | None
+    transform_on: TransformOn | None = None
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.ack == "manual" and self.consumer is None:
+            raise InvalidArgument("ack='manual' needs a named consumer, such as consumer='run-7'")
+        return self
+
+
+class Session:
+    def __init__(self, link: Link, options: StreamOptions, spec: Mapping[str, Any], timeout: float | None) -> None:
+        self.link = link
+        self._options = options
+        self._timeout = check_seconds(timeout, "timeout")
+        self._spec = self._spec_from(spec)
+        self._finisher = Finisher(link, Recipe(self._spec, link.backend.forms), options.transform_on, "client")
+        check_rank(self._spec, options.rank)
+        self.guard = ReadAheadGuard(
+            is_manual=options.ack == "manual", has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to
+        )
+        self._pid = os.getpid()
+        self._cursor: Cursor | None = None
+        self._has_left = False
+        self.is_entered = self.is_closed = False
+        self._reading = threading.Lock()
+        self._resumed_from: SavedState | None = None
+        self._feed: Feed | None = None
+        self._heartbeat: Job | None = None
+
+    def _spec_from(self, fields: Mapping[str, Any]) -> ConsumerSpec:
+        if self._options.consumer is not None:
+            if fields["lease"] is not None:
+                raise InvalidArgument("a named consumer has no lease: it holds its steps until the job comes back")
+            return ConsumerSpec(**fields)
+        lease = LEASE_SECONDS if fields["lease"] is None else fields["lease"]
+        spec = ConsumerSpec(**{**fields, "lease": lease})
+        return spec if self.link.heartbeat_backend else spec.model_copy(update={"lease": MAX_LEASE})
+
+    @property
+    def skipped(self) -> int:
+        return self._cursor.skipped if self._cursor else 0
+
+    @property
+    def is_running(self) -> bool:
+        is_leased = self._cursor is not None and self._options.consumer is None and not self._has_left
+        return self._feed is not None or is_leased
+
+    async def enter(self) -> None:
+        """Join at once, unless the spec differs: loading a state may yet change the consumer to this one."""
+        self.is_closed = False
+        with suppress(SpecMismatch):
+            await self.open()
+        self.is_entered = True
+
+    async def open(self) -> Cursor:
+        if self._pid != os.getpid():
+            if self._cursor is not None and not self._has_left:
+                raise InvalidArgument("this stream belongs to the parent process; call batches() again here")
+            self._pid = os.getpid()
+        if self._cursor is not None and not self._has_left:
+            return self._cursor
+        info = await self._join(self._options.consumer or fresh_id(AUTOMATIC_PREFIX))
+        if info.drained and info.next_step == 0:
+            _log.warning("queue %r is already closed and drained, so this loop will get no batch", self.link.name)
+        return self._seat(info, info.step)
+
+    async def _join(self, consumer: str) -> ConsumerInfo:
+        return await self.link.retries.run(
+            lambda: self.link.backend.open_consumer(consumer, self._spec, self._options.rank), Deadline(self._timeout)
+        )
+
+    def _seat(self, info: ConsumerInfo, step: int) -> Cursor:
+        options, backend, lease = self._options, self.link.heartbeat_backend, self._spec.lease
+        seat = Seat(info.id, info.generation, options.rank)
+        self._cursor = Cursor(seat, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
+        self._has_left = False
+        if backend is not None and lease is not None:
+            self._heartbeat = Threads().job(partial(keep_alive, backend, self._cursor, lease))
+            self._heartbeat.start()
+        return self._cursor
+
+    async def next(self) -> Batch | None:
+        """The next batch, or None at the end."""
+        if self.guard.checks_due:
+            self.guard.check_request(keeps_place=self.is_entered or self._options.consumer is not None)
+        if not self._reading.acquire(blocking=False):
+            raise InvalidArgument(
+                "another thread or task is waiting on this stream, and asking would acknowledge its batch; "
+                "give each its own batches()"
+            )
+        try:
+            return await self._next()
+        finally:
+            self._reading.release()
+
+    async def _next(self) -> Batch | None:
+        while not self.is_closed:
+            cursor = await self.open()
+            if self.is_closed:  # By another thread or task, while this one was joining.
+                await self.pause()
+                break
+            self._feed = self._feed or Feed(self.link, self._spec, self._finisher, cursor, self._timeout, self.pause)
+            try:
+                return await self._feed.next()
+            except OutOfRange as end:
+                cursor.skipped = end.details.get("skipped", cursor.skipped)
+                if cursor.skipped:
+                    _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.link.name)
+                self.is_closed = self.is_entered  # Outside a block, another loop starts afresh, and is warned.
+                await self.pause(patience=None)
+                break
+            except ConsumerExpired as error:
+                if self._options.consumer is not None:
+                    raise
+                _log.warning("%s; its batches went back to queue %r, and may come again", error, self.link.name)
+                await self._stop_jobs()
+                self._has_left = True
+        self.guard.reached_end()
+        return None
+
+    async def _look_up(self) -> ConsumerInfo | None:
+        """The named consumer, if it exists. Joining it would fix its spec, which a state may yet change."""
+        queue = await self.link.retries.run(self.link.backend.info, Deadline(self._timeout))
+        return next((info for info in queue.consumers if info.id == self._options.consumer), None)
+
+    async def fetch_state(self, step: int | None) -> dict[str, Any]:
+        """As `state_dict`, but a stream that has not joined yet asks the queue where it would start."""
+        if self._cursor is None and self._options.consumer is None:
+            await self.open()
+        return self.state_dict(step, None if self._cursor else await self._look_up())
+
+    def state_dict(self, step: int | None, unjoined: ConsumerInfo | None = None) -> dict[str, Any]:
+        state = self._present_state(unjoined)
+        if step is None:
+            self.guard.check_state()
+            return state.model_dump()
+        if step >= state.step:
+            raise InvalidArgument(f"step {step} has not been handed out; the last was {state.step - 1}")
+        return SavedState.parse(state.model_dump() | {"step": step + 1}).model_dump()
+
+    def _present_state(self, unjoined: ConsumerInfo | None = None) -> SavedState:
+        if cursor := self._cursor:
+            consumer, generation, step = cursor.seat.consumer, cursor.seat.generation, cursor.step
+        elif unjoined:
+            consumer, generation, step = unjoined.id, unjoined.generation, unjoined.step
+        else:
+            consumer, generation, step = self._options.consumer or fresh_id(AUTOMATIC_PREFIX), NO_GENERATION, 0
+        incarnation = self.link.backend.identity.incarnation
+        return SavedState(incarnation=incarnation, consumer=consumer, generation=generation, step=step)
+
+    def _is_start(self, state: SavedState) -> bool:
+        """Whether the state was taken before this consumer was known."""
+        ours = (self.link.backend.identity.incarnation, self._options.consumer, NO_GENERATION, 0)
+        return (state.incarnation, state.consumer, state.generation, state.step) == ours
+
+    async def load_state_dict(self, document: Mapping[str, Any]) -> None:
+        state, consumer = SavedState.parse(document), self._options.consumer
+        if consumer is None:
+            raise InvalidArgument("only a named consumer can resume: use batches(consumer=..., ack='manual')")
+        await self._stop_jobs()
+        if self._is_start(state):
+            found = await self._look_up() or await self._join(consumer)
+            state = state.model_copy(update={"generation": found.generation})
+        info = await self.link.retries.run(
+            lambda: self.link.backend.resume(consumer, state, self._spec, self._options.rank)
+        )
+        self._resumed_from, self._pid = state, os.getpid()
+        self._seat(info, state.step)
+        self.guard.loaded()
+
+    async def commit(self, document: Mapping[str, Any] | None) -> None:
+        if document is None:
+            self.guard.check_commit()
+        state = None if document is None else SavedState.parse(document)
+        if state is not None and (state == self._resumed_from or self._is_start(state)):
+            return
+        cursor = self._cursor or await self.open()
+        present = self._present_state()
+        state = state or present
+        if state.step > present.step or state != present.model_copy(update={"step": state.step}):
+            raise InvalidArgument(
+                "this stream did not make that state; use load_state_dict() to go on from a saved one"
+            )
+        if state.step > cursor.ack_confirmed:
+            await self.link.retries.run(lambda: self.link.backend.ack(cursor.seat, state.step))
+            (self._feed or cursor).confirm(state.step)
+
+    async def close(self) -> None:
+        self.is_entered, self.is_closed = False, True
+        await self.pause()
+
+    async def pause(self, patience: float | None = LEAVE_SECONDS) -> None:
+        """Acknowledge what was trained on. An anonymous consumer leaves, and a named one keeps its place."""
+        if self._pid != os.getpid():
+            return
+        try:
+            await self._leave(patience)
+        except asyncio.CancelledError:
+            # A loop that is left just before the program ends is cancelled here, and should still give back.
+            await self._leave(LEAVE_SECONDS)
+            raise
+
+    async def _leave(self, patience: float | None) -> None:
+        await self._stop_jobs()
+        cursor, backend, deadline = self._cursor, self.link.backend, Deadline(patience)
+        if cursor is None or self._has_left:
+            return
+        try:
+            if cursor.ack_due > cursor.ack_confirmed:
+                await self.link.retries.run(lambda: backend.ack(cursor.seat, cursor.ack_due), deadline)
+                cursor.confirm(cursor.ack_due)
+            if self._options.consumer is None:
+                await self.link.retries.run(lambda: backend.delete_consumer(cursor.seat.consumer), deadline)
+        except BatchfeedError as error:
+            _log.warning("the last batches from queue %r could not be settled: %s", self.link.name, error)
+        self._has_left = self._options.consumer is None
+
+    async def _stop_jobs(self) -> None:
+        jobs = [job for job in (self._feed, self._heartbeat) if job is not None]
+        feed, self._feed, self._heartbeat = self._feed, None, None
+        for job in jobs:
+            job.cancel()
+        if feed is not None:
+            await feed.join()

@@ -1,0 +1,58 @@
+"""All that the parts of the client need in order to reach one queue."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from batchfeed.client.retry import Retries
+from batchfeed.client.runtime import Runtime, Threads
+from batchfeed.protocol import QueueBackend
+from batchfeed.schema.dtypes import Array
+
+
+class Cleanups:
+    """The closing of async streams and writers that were dropped. `break` cannot await it, so later calls do."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
+    def start(self, cleanup: Coroutine[Any, Any, None]) -> None:
+        try:
+            task = asyncio.get_running_loop().create_task(cleanup)
+        except RuntimeError:
+            cleanup.close()
+            return
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def finish(self) -> None:
+        if self._tasks and (ours := [task for task in self._tasks if task.get_loop() is asyncio.get_running_loop()]):
+            await asyncio.wait(ours)
+
+
+@dataclass(frozen=True)
+class Link:
+    backend: QueueBackend
+    runtime: Runtime
+    retries: Retries
+    cleanups: Cleanups
+    # The same queue on a blocking transport, so that heartbeats go on while a training step blocks the event loop.
+    # None in-process, where a trainer cannot die without its queue.
+    heartbeat_backend: QueueBackend | None = None
+    # The queue's, once they have been read. They never change.
+    statistics: dict[str, Mapping[str, Array]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.backend.identity.name
+
+    def blocking(self) -> "Link":
+        """The same remote queue, for use where no event loop runs."""
+        if isinstance(self.runtime, Threads):
+            return self
+        assert self.heartbeat_backend is not None
+        return replace(self, backend=self.heartbeat_backend, runtime=Threads(), retries=self.retries.on(Threads()))

@@ -1,0 +1,1 @@
+"""Putting records in: writers, their buffers, and sending exactly once."""

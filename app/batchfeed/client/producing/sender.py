@@ -1,0 +1,163 @@
+"""Gets records into a queue exactly once, through timeouts and lost answers, by the producer's offsets."""
+
+import os
+import re
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from batchfeed.client.context import Link
+from batchfeed.client.retry import POLL_SECONDS, Deadline, LongWait
+from batchfeed.client.transport.answers import says_what_happened
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, TooLarge, Unavailable
+from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
+from batchfeed.records.records import Records
+
+REQUEST_BYTES = 16 * 2**20
+
+
+@dataclass
+class Lane:
+    """A producer id and its next offset. It carries one shipment at a time."""
+
+    producer: str = field(default_factory=lambda: fresh_id(AUTOMATIC_PREFIX))
+    offset: int = 0
+    writer: str | None = None  # Set for a named producer.
+    # Lowered once the server, or a proxy before it, has refused a body.
+    request_bytes: int = field(default_factory=lambda: REQUEST_BYTES)
+
+
+class Lanes:
+    """Automatic lanes that are free. One comes back only after a success: otherwise its offset is in doubt."""
+
+    def __init__(self) -> None:
+        self._free: deque[tuple[Lane, int]] = deque()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
+    def take(self) -> Lane:
+        with suppress(IndexError):
+            while True:
+                lane, owner = self._free.pop()
+                if owner == os.getpid():
+                    return lane
+        return Lane()
+
+    def give_back(self, lane: Lane) -> None:
+        self._free.append((lane, os.getpid()))
+
+
+class Shipment:
+    """After any failure `send` may be called again, and goes on without a gap or a repeat."""
+
+    def __init__(self, link: Link, lane: Lane, records: Records) -> None:
+        self.count = len(records)
+        self.done = 0
+        self.link = link
+        self._lane = lane
+        self._parts = deque(records.split(lane.request_bytes))
+        # A request may have taken effect unseen, so the queue may rightly have this many more than were confirmed.
+        self._in_doubt = 0
+        self._done_is_exact = True
+
+    async def send(self, deadline: Deadline) -> None:
+        long_wait = LongWait(self.link.name)
+        try:
+            while self._parts:
+                await long_wait.run(lambda wait: self.link.retries.run(lambda: self._request(wait), deadline), deadline)
+        except DeadlineExceeded as timeout:
+            reason = re.sub("^timed out[^:]*: ", "", str(timeout))
+            if not self._done_is_exact:
+                raise Unavailable(
+                    f"timed out before learning what a lost answer said: {reason}", accepted=None
+                ) from None
+            if not self.done:
+                raise
+            raise PartlyAccepted(
+                f"timed out after {self.done} of {self.count} records went in: {reason}", accepted=self.done
+            ) from None
+        except BatchfeedError as error:
+            if "record" in error.details and self.done:
+                error.details["record"] += self.done
+                error.add_note(f"It is record {error.details['record']} of this call; the first {self.done} went in.")
+            error.details["accepted"] = self.done if self._done_is_exact else None
+            raise
+
+    def isolate(self, record: int) -> bool:
+        """Give the records before a refused one a request of their own. If there are none, give it up, and say so."""
+        part, before = self._parts.popleft(), record - self.done
+        kept = [part.slice(0, before), part.slice(before, len(part))] if before else [part.slice(1, len(part))]
+        self._parts.extendleft(filter(len, reversed(kept)))
+        if not before:
+            self.count -= 1
+        return not before
+
+    async def _request(self, wait: Wait) -> None:
+        wait = replace(wait, more=len(self._parts) > 1)
+        lane, before = self._lane, (self._in_doubt, self._done_is_exact)
+        self._in_doubt, self._done_is_exact = max(self._in_doubt, len(self._parts[0])), False
+        try:
+            enqueued = await self.link.backend.enqueue(
+                self._parts[0], Origin(lane.producer, lane.offset, lane.writer), wait
+            )
+        except OffsetGap:
+            self._in_doubt, self._done_is_exact = before
+            if lane.writer is not None:
+                raise
+            lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
+        except BatchfeedError as error:
+            if says_what_happened(error):
+                self._in_doubt, self._done_is_exact = before
+            if isinstance(error, TooLarge) and "record" not in error.details:
+                return await self._send_less(error)
+            if "next_offset" in error.details:
+                stored = self._advance(error.details["next_offset"], error.accepted or 0)
+                if error.details.get("record", stored) < stored:
+                    return None  # The refused record went in earlier, unseen.
+                if "record" in error.details:
+                    error.details["record"] -= stored
+            if isinstance(error, PartlyAccepted):
+                raise DeadlineExceeded(str(error)) from None
+            raise
+        else:
+            self._in_doubt, self._done_is_exact = before
+            assert enqueued.next_offset is not None
+            self._advance(enqueued.next_offset, enqueued.accepted)
+
+    async def _send_less(self, refusal: TooLarge) -> None:
+        part, lane = self._parts[0], self._lane
+        if len(part) == 1 and self._in_doubt:
+            # Were the record stored after all, the next one would take its offset and be skipped. So ask the queue.
+            origin = Origin(lane.producer, lane.offset, lane.writer)
+            offset = (await self.link.backend.enqueue(part.slice(0, 0), origin, Wait(POLL_SECONDS))).next_offset
+            if self._advance(offset or 0, 0):
+                return
+        if len(part) <= 1:
+            if len(part):
+                refusal.details["record"] = 0
+            raise refusal
+        # A body has a header and lengths besides the data. A proxy does not say what its limit is.
+        stated = refusal.details.get("maximum", 0) * 9 // 10
+        lane.request_bytes = stated if 0 < stated < part.nbytes else max(1, part.nbytes // 2)
+        fewer = len(part) if lane.request_bytes < part.nbytes else (len(part) + 1) // 2
+        self._parts = deque(piece for old in self._parts for piece in old.split(lane.request_bytes, fewer))
+
+    def _advance(self, next_offset: int, accepted: int) -> int:
+        stored = max(0, next_offset - self._lane.offset)
+        if stored > max(accepted, self._in_doubt):
+            raise OffsetGap(
+                f"producer {self._lane.producer!r} is at offset {next_offset}, beyond what this writer has sent: "
+                "another writer is using the name",
+                next_offset=next_offset,
+            )
+        self._lane.offset += stored
+        self.done += stored
+        self._done_is_exact = True
+        self._in_doubt = max(0, self._in_doubt - stored)
+        left = stored
+        while self._parts and len(self._parts[0]) <= left:
+            left -= len(self._parts.popleft())
+        if left:
+            self._parts[0] = self._parts[0].slice(left, len(self._parts[0]))
+        return stored

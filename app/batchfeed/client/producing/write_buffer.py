@@ -1,0 +1,373 @@
+"""A writer's buffer, and the background job that empties it."""
+
+import asyncio
+import logging
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from batchfeed.client.context import Link
+from batchfeed.client.producing import exit_flush
+from batchfeed.client.producing.sender import Lane, Shipment
+from batchfeed.client.retry import POLL_SECONDS, Deadline, check_seconds
+from batchfeed.client.runtime import Job, Threads, run_blocking
+from batchfeed.errors import (
+    BatchfeedError,
+    DeadlineExceeded,
+    InvalidArgument,
+    NotFound,
+    OffsetGap,
+    QueueClosed,
+    TooLarge,
+)
+from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
+from batchfeed.records.convert import from_records
+from batchfeed.records.record_buffer import RecordBuffer
+from batchfeed.schema.base import check_name, printable
+
+_log = logging.getLogger("batchfeed")
+
+FLUSH_BYTES = 2 * 2**20
+FLUSH_RECORDS = 2048
+# How long a writer that is left by an exception, or dropped, makes its caller wait while it sends what it has.
+LAST_TRY_SECONDS = 5.0
+# A process that ends normally waits for its writers until no record has gone in for this long.
+EXIT_SECONDS = 30.0
+
+_all: "weakref.WeakSet[Outbox]" = weakref.WeakSet()
+
+
+class Outbox:
+    def __init__(self, link: Link, producer: str | None, flush_after: float) -> None:
+        if producer is not None and check_name(producer, "producer").startswith(AUTOMATIC_PREFIX):
+            raise InvalidArgument(f"a producer's name cannot start with {AUTOMATIC_PREFIX!r}")
+        self.link = link
+        self._producer = producer
+        self._flush_after = check_seconds(flush_after, "flush_after")
+        self._key = fresh_id()
+        self._closed = self._gave_up = False
+        self._pid = os.getpid()
+        self.reset()
+        _all.add(self)
+
+    def reset(self) -> None:
+        """Begin empty. A forked child does this too, since what was buffered is the parent's to send."""
+        self._make_locks()
+        self._lane = Lane() if self._producer is None else None
+        self._offset = 0
+        self._refused = 0
+        self._after_refusal = False  # The caller has yet to go on from the last refused record.
+        self._buffer = self._new_buffer()
+        self._send_at = 0.0
+        self._shipment: Shipment | None = None
+        self._failure: Exception | None = None
+        self._job: Job | None = None
+        self._is_exiting = False  # No thread can be started, so callers do the sending.
+        self._caller_gave_up = False  # Its last call ended early, so it does not want a long wait at exit either.
+        self._caller_knows = False  # It has been told that what is left will not go in.
+        self._has_lost = False
+
+    def _make_locks(self) -> None:
+        self._lock = self.link.runtime.lock()
+        self._has_work = self.link.runtime.condition(self._lock)
+        self._progress = self.link.runtime.condition(self._lock)
+
+    def _new_buffer(self) -> RecordBuffer:
+        return RecordBuffer(self.link.backend.forms, self.link.backend.identity.spec.max_bytes)
+
+    @property
+    def offset(self) -> int:
+        if self._lane is None:
+            raise InvalidArgument("a named writer learns its offset when it is entered; use `async with`")
+        return self._offset
+
+    @property
+    def pending(self) -> int:
+        with self._lock:
+            return self._buffer.count + (self._shipment.count - self._shipment.done if self._shipment else 0)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._buffer.nbytes >= FLUSH_BYTES or self._buffer.count >= FLUSH_RECORDS
+
+    @property
+    def _is_parents(self) -> bool:
+        return self._producer is not None and self._pid != os.getpid()
+
+    async def open(self) -> None:
+        if self._lane is None and (producer := self._producer) is not None:
+            if self._is_parents:
+                raise InvalidArgument(f"writer {producer!r} belongs to the parent process; open another here")
+            info = await self.link.retries.run(lambda: self.link.backend.claim_producer(producer, self._key))
+            if self._lane is None:
+                self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
+
+    async def put(self, record: Any, timeout: float | None) -> None:
+        await self.open()
+        if self._buffer.count and time.monotonic() > self._send_at:
+            await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
+        with self._lock:
+            if self._is_full or self._failure:
+                with self._for_caller():
+                    await self._wait_until(lambda: not self._is_full, timeout)
+            if self._closed:
+                raise InvalidArgument("the writer is closed")
+            if self._after_refusal:
+                self._wake()
+            self._buffer.add(record, self._offset)
+            self._offset += 1
+            self._caller_gave_up = self._caller_knows = False
+            if self._buffer.count == 1:
+                self._send_at = time.monotonic() + self._flush_after
+                if self.link.heartbeat_backend is not None:  # An in-process queue ends with the process.
+                    exit_flush.register(self)
+            if self._buffer.count == 1 or self._is_full:
+                self._wake()
+        if exit_flush.has_begun and isinstance(self.link.runtime, Threads):
+            exit_flush.flush_all()
+
+    @contextmanager
+    def _for_caller(self) -> Iterator[None]:
+        """Note what a wait raises to the caller, since that decides how the process exits."""
+        try:
+            yield
+        except BaseException as error:
+            self._caller_gave_up = True
+            self._caller_knows = self._closed or isinstance(error, QueueClosed | NotFound | OffsetGap)
+            raise
+
+    async def flush(self, timeout: float | None) -> None:
+        await self.open()
+        with self._for_caller():
+            await self._flush(timeout)
+
+    async def _flush(self, timeout: float | None) -> None:
+        try:
+            with self._lock:
+                target, self._send_at = self._offset + self._refused, 0.0
+                await self._wait_until(lambda: self._offset + self._refused - self.pending >= target, timeout)
+        finally:
+            if self._closed and (job := self._job) is not None:
+                self._job = None
+                job.cancel()
+                await job.join()
+        self._unregister_if_done()
+
+    def _unregister_if_done(self) -> None:
+        if self._closed and not (self.pending or self._has_lost):
+            exit_flush.unregister(self)
+
+    async def close(self, timeout: float | None) -> None:
+        if not self._is_parents:
+            await self.open()
+            self._closed = True
+            await self.flush(timeout)
+
+    async def finish(self, timeout: float | None) -> None:
+        if (producer := self._producer) is None:
+            raise InvalidArgument("only a named producer can finish: use queue.writer(producer=...)")
+        await self.open()
+        await self.close(timeout)
+        await self._check_not_taken_over()
+        await self.link.retries.run(lambda: self.link.backend.finish_producer(producer))
+
+    async def fail(self, message: str) -> None:
+        self._caller_knows = True
+        await self._abandon()
+        await self._check_not_taken_over()
+        await self.link.retries.run(lambda: self.link.backend.close(False, printable(message) or "no message"))
+
+    async def _check_not_taken_over(self) -> None:
+        if self._lane is not None and self._lane.writer is not None:
+            nothing, origin = from_records(self.link.backend.forms, []), Origin(self._lane.producer, 0, self._key)
+            await self.link.retries.run(lambda: self.link.backend.enqueue(nothing, origin, Wait(POLL_SECONDS)))
+
+    async def leave(self, error: BaseException | None) -> None:
+        """The end of a `with` block."""
+        if isinstance(error, SystemExit) and not error.code:
+            await self.close(None)
+        elif error is None:
+            try:
+                await self._leave_cleanly()
+            except BatchfeedError:
+                if self._after_refusal:
+                    await self._abandon()
+                raise
+        elif self._lane is not None:
+            self._caller_gave_up = True
+            self._caller_knows |= self._producer is not None  # Its next start goes on from the queue's offset.
+            await self._abandon()
+            try:
+                await self.link.backend.report_error(self._lane.producer, printable(f"{type(error).__name__}: {error}"))
+            except BatchfeedError as unsent:
+                _log.debug("the producer's error could not be reported: %s", unsent)
+
+    async def _leave_cleanly(self) -> None:
+        if self._closed and self.pending and not self._gave_up:
+            await self.close(None)
+        elif not self._closed:
+            counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
+            await (self.finish(None) if counted and not self._is_parents else self.close(None))
+
+    async def drop(self) -> None:
+        """Nothing refers to the writer any more. What cannot be sent at once goes on in the background."""
+        await self._abandon()
+        with self._lock:
+            if self._caller_knows:
+                exit_flush.unregister(self)
+            elif self.pending:
+                self._wake()
+
+    def flush_at_exit(self, is_normal: bool) -> bool:
+        if not self._is_exiting:
+            self._stop_background()
+        with self._lock:
+            if (self.pending or self._failure) and not (self._caller_knows and self._gave_up):
+                run_blocking(self._send_rest(is_patient=is_normal and not self._caller_gave_up))
+            return self._caller_knows or not (self.pending or self._has_lost)
+
+    def _stop_background(self) -> None:
+        with self._lock:
+            self._is_exiting, job, self._job = True, self._job, None
+        if not isinstance(self.link.runtime, Threads):  # Its event loop is gone, and the job with it.
+            self.link = self.link.blocking()
+            self._make_locks()
+            if self._shipment is not None:
+                self._shipment.link = self.link
+        elif job is not None:
+            job.cancel()
+            run_blocking(job.join())
+        with self._lock:
+            if not self._after_refusal:
+                self._failure = None  # It may have passed, so the records get one more try.
+            self._progress.notify()
+
+    async def _abandon(self) -> None:
+        """Close where no error can be raised."""
+        if self._lane is not None and not self._gave_up:
+            self._gave_up = self._closed = True
+            await self._send_rest(is_patient=False)
+
+    async def _send_rest(self, is_patient: bool) -> None:
+        deadline, name = Deadline(LAST_TRY_SECONDS), self.link.name
+        # A named producer restarts from the queue's offset, which records sent past a refused one would put wrong.
+        while not (self._after_refusal and self._producer is not None and self._failure is None):
+            pending = self.pending
+            try:
+                await self._flush(EXIT_SECONDS if is_patient else deadline.left)
+                return
+            except BatchfeedError as error:
+                if self._after_refusal:
+                    self._has_lost = True
+                    _log.warning("queue %r refused a record: %s", name, error)
+                elif not (is_patient and self.pending < pending):
+                    _log.warning("%d records may not have reached queue %r: %s", self.pending, name, error)
+                    return
+        if self.pending:
+            _log.warning("%d records that follow a refused one were not sent to queue %r", self.pending, name)
+
+    async def _wait_until(self, done: Callable[[], bool], timeout: float | None) -> None:
+        """Raises the sender's failure once. The records stay, and the next call has them sent again."""
+        deadline = Deadline(timeout)
+        while True:
+            if self._failure is not None:
+                self._failure.add_note(f"The writer still has {self.pending} records; flush() tries them again.")
+                try:
+                    raise self._failure  # In a local it would be in its own traceback, and keep the producer's frame.
+                finally:
+                    self._failure = self._job = None
+            if done():
+                return
+            self._wake()
+            if self._is_exiting:
+                await self._send_next(deadline)
+                continue
+            if not deadline.left:
+                raise DeadlineExceeded(
+                    f"timed out with {self.pending} records unconfirmed, which the writer keeps{await self._reason()}"
+                )
+            await self._progress.wait(deadline.timeout)
+
+    async def _reason(self) -> str:
+        with suppress(BatchfeedError):
+            for waiter in (await self.link.backend.info()).waiters:
+                if self._lane is not None and waiter.id == self._lane.producer:
+                    return f": {waiter.reason}"
+        return ""
+
+    def _wake(self) -> None:
+        self._after_refusal = False
+        if not (self._is_exiting or exit_flush.has_begun):
+            self._job = self._job or self.link.runtime.job(self._send_all)
+            self._job.start()
+        self._has_work.notify()
+
+    async def _send_all(self) -> None:
+        try:
+            while await self._is_due() and await self._send_next(Deadline(None)):
+                pass
+        except asyncio.CancelledError:
+            if not (self._closed or self._is_exiting) and self.pending:
+                self._job = None  # The event loop is ending with the writer still open.
+                await self._abandon()
+            raise
+        self._unregister_if_done()
+
+    async def _is_due(self) -> bool:
+        """Wait until there are records to send. False once there never will be."""
+        with self._lock:
+            while self._shipment is None:
+                early = self._send_at - time.monotonic()
+                if self._buffer.count and (early <= 0 or self._is_full or self._closed):
+                    break
+                if self._closed:
+                    return False
+                await self._has_work.wait(min(early, 3600) if self._buffer.count else None)
+            return True
+
+    async def _send_next(self, deadline: Deadline) -> bool:
+        """False if it has left a failure for the caller."""
+        try:
+            with self._lock:
+                if self._shipment is None:
+                    assert self._lane is not None
+                    shipment = Shipment(self.link, self._lane, self._buffer.records())
+                    self._shipment, self._buffer = shipment, self._new_buffer()
+                    self._progress.notify()
+                shipment = self._shipment
+            await shipment.send(deadline)
+        except Exception as error:
+            with self._lock:
+                if not (isinstance(error, TooLarge | InvalidArgument) and "record" in error.details):
+                    self._failure = error
+                elif shipment.isolate(error.details["record"]):
+                    self._give_up_record(error)
+                self._progress.notify()
+                return self._failure is None
+        with self._lock:
+            self._shipment = None
+            self._progress.notify()
+        return True
+
+    def _give_up_record(self, refusal: BatchfeedError) -> None:
+        """No retry can get it in. The writer is left as if `put` had refused it, and the caller's next call is told."""
+        self._offset -= 1
+        self._refused += 1
+        self._after_refusal = True
+        number = self._offset - self.pending
+        cause = re.sub(r"^record \d+", f"record {number}", str(refusal))
+        self._failure = type(refusal)(cause, **refusal.details | {"record": number, "accepted": None})
+        self._failure.add_note(f"The writer has dropped record {number}, and numbers the later ones one lower.")
+
+
+def _reset_all() -> None:
+    for outbox in [*_all]:
+        outbox.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

@@ -1,0 +1,1 @@
+"""The backend over HTTP, and the blocking and asyncio transports beneath it."""

@@ -1,0 +1,1 @@
+"""What a server measures of its queues, and what it concludes from that."""

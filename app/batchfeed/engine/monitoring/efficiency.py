@@ -1,0 +1,44 @@
+"""How much of a batch is real, worked out from lengths alone: the batch itself may be made elsewhere."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchfeed.batching.batch_format import PLAIN, Recipe
+from batchfeed.records.records import Records
+
+
+def count_elements(records: Records, counts: Sequence[int], recipe: Recipe) -> tuple[float, float]:
+    """The real elements in the variable components of batches of `counts` records, and all their elements.
+
+    Components whose lengths only running their pipeline would tell are left out.
+    """
+    spec, rows = recipe.spec, np.array([count for count in counts if count], np.int64)
+    varying = [column for column in records.columns if column.form.shape and column.form.variable_axes]
+    known = recipe.delivered_lengths({column.form.name: column.lengths[:, 0] for column in varying})
+    columns = [column for column in varying if column.form.name in known]
+    if spec.layout != "padded" or not len(rows) or not columns:
+        return 0, 0
+    starts = np.cumsum(rows) - rows
+    kept = np.ones(len(records), bool)
+    if spec.too_long != "truncate" and recipe.limits:
+        kept = ~recipe.too_long(known, len(records))
+        rows = np.add.reduceat(kept, starts, dtype=np.int64)
+    rows = np.maximum(rows, recipe.least_rows)
+    real = whole = 0.0
+    for column in columns:
+        shaping = recipe.shapings.get(column.form.name, PLAIN)
+        lengths = column.lengths.astype(np.float64)
+        lengths[:, 0] = known[column.form.name]
+        lengths[~kept] = 0
+        if shaping.limit is not None:
+            lengths[:, 0] = np.minimum(lengths[:, 0], shaping.limit)
+        if shaping.pack_to:
+            positions = len(rows) * (spec.batch_size or 0) * shaping.pack_to
+        else:
+            longest = np.maximum.reduceat(lengths, starts)
+            longest[:, 0] = shaping.padded(longest[:, 0])
+            positions = longest.prod(axis=1) @ rows
+        real += float(lengths.prod(axis=1).sum()) * column.form.fixed_elements
+        whole += float(positions) * column.form.fixed_elements
+    return real, whole

@@ -1,0 +1,147 @@
+"""What one server measures of one queue.
+
+Every hook runs once for a request, never for a record, and what needs arrays runs only for a sample of requests.
+"""
+
+import time
+from array import array
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from batchfeed.batching.batch_format import Recipes
+from batchfeed.engine.monitoring.efficiency import count_elements
+from batchfeed.engine.monitoring.rank_lag import Pace
+from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, Tally, WaitClock
+from batchfeed.protocol import Fetch, Seat, Steps
+from batchfeed.records.records import Records
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec
+from batchfeed.schema.component import Form
+
+# What "recent" means for rates and shares.
+WINDOW_SECONDS = 10
+SAMPLES_PER_SECOND = 20
+MEASURED_COMPONENTS = 4
+LENGTHS_KEPT = 4096
+_LENGTHS_PER_REQUEST = 256
+_CALLERS_KEPT = 2048
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def _remember(latest: OrderedDict[Key, Value], key: Key, value: Value) -> None:
+    latest[key] = value
+    latest.move_to_end(key)
+    if len(latest) > _CALLERS_KEPT:
+        latest.popitem(last=False)
+
+
+class _Sampler:
+    def __init__(self) -> None:
+        self._second = self._taken = 0
+
+    def takes(self, now: float) -> bool:
+        if int(now) != self._second:
+            self._second, self._taken = int(now), 0
+        self._taken += 1
+        return self._taken <= SAMPLES_PER_SECOND
+
+
+class Meters:
+    def __init__(
+        self, forms: Sequence[Form], starved: WaitClock, blocked: WaitClock, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.clock = clock
+        self.starved, self.blocked = starved, blocked
+        self.incoming, self.outgoing = Tally(), Tally()
+        self.real_elements, self.batch_elements = Tally(), Tally()
+        self.resent = 0
+        self.delivered_at = 0.0
+        # For each producer, its records and when the last came.
+        self.producers: OrderedDict[str, tuple[int, float]] = OrderedDict()
+        self.paces: OrderedDict[tuple[str, int], Pace] = OrderedDict()
+        varying = [index for index, form in enumerate(forms) if form.variable_axes or form.is_string]
+        self.lengths = {index: array("q") for index in varying[:MEASURED_COMPONENTS]}
+        self._forms = forms
+        self._recipes = Recipes()
+        self._pads = any(form.shape and form.variable_axes for form in forms)
+        self._began = clock()
+        self._sent_before: OrderedDict[Seat, int] = OrderedDict()
+        self._readings: deque[tuple[float, int, int]] = deque()
+        self._enqueues, self._deliveries = _Sampler(), _Sampler()
+
+    # Hooks
+
+    def enqueued(self, records: Records, start: int, count: int, producer: str | None) -> None:
+        if not count:
+            return
+        now = self.clock()
+        self.incoming.add(now, count)
+        if producer is not None:
+            _remember(self.producers, producer, (self.producers.get(producer, (0, now))[0] + count, now))
+        if self.lengths and self._enqueues.takes(now):
+            picked = slice(start, start + count, -(-count // _LENGTHS_PER_REQUEST))
+            for index, kept in self.lengths.items():
+                column = records.columns[index]
+                lengths = column.lengths[picked, 0] if column.form.variable_axes else column.values.sizes[picked]
+                kept.frombytes(lengths.astype(np.int64).tobytes())
+                del kept[:-LENGTHS_KEPT]
+
+    def dequeued(self, records: Records, spec: BatchSpec | None) -> None:
+        self._delivered(records, [len(records)], spec, self.clock())
+
+    def fetched(self, seat: Seat, spec: ConsumerSpec, fetch: Fetch, steps: Steps) -> None:
+        now = self.clock()
+        self._delivered(steps.records, steps.counts, spec, now)
+        sent_before = self._sent_before.get(seat, 0)
+        self.resent += sum(steps.counts[: max(0, sent_before - steps.first)])
+        _remember(self._sent_before, seat, max(sent_before, steps.first + len(steps.counts)))
+        if spec.world_size > 1:
+            key = seat.consumer, seat.generation
+            _remember(self.paces, key, pace := self.paces.get(key) or Pace())
+            pace.asked.reach(fetch.step, now)
+            pace.acked.reach(fetch.ack_before or 0, now)
+
+    def acked(self, seat: Seat, before: int | None) -> None:
+        if before is not None and (pace := self.paces.get((seat.consumer, seat.generation))):
+            pace.acked.reach(before, self.clock())
+
+    def _delivered(self, records: Records, counts: Sequence[int], spec: BatchSpec | None, now: float) -> None:
+        self.outgoing.add(now, len(records))
+        self.delivered_at = now
+        if self._pads and spec is not None and self._deliveries.takes(now):
+            real, whole = count_elements(records, counts, self._recipes.of(spec, self._forms))
+            self.real_elements.add(now, real)
+            self.batch_elements.add(now, whole)
+
+    # Readings
+
+    def per_second(self, tally: Tally, now: float) -> float:
+        span = min(WINDOW_SECONDS - 1 + now % 1, now - self._began)
+        return sum(tally.seconds(now, WINDOW_SECONDS)) / max(span, 1.0)
+
+    def share(self, waits: WaitClock, now: float) -> float:
+        return min(1.0, self.per_second(waits.occupied(now), now))
+
+    def rates(self, enqueued: int, delivered: int, now: float) -> tuple[float, float]:
+        """From the store's counts, and so of all servers, once they have been watched for a window. Until then, own."""
+        readings = self._readings
+        while readings and now - readings[0][0] > 1.5 * WINDOW_SECONDS:
+            readings.popleft()
+        if not readings or now - readings[-1][0] >= 0.5:
+            readings.append((now, enqueued, delivered))
+        for then, enqueued_then, delivered_then in reversed(readings):
+            if now - then >= WINDOW_SECONDS - 1:
+                return max(0, enqueued - enqueued_then) / (now - then), max(0, delivered - delivered_then) / (
+                    now - then
+                )
+        return self.per_second(self.incoming, now), self.per_second(self.outgoing, now)
+
+    def padding_efficiency(self, now: float) -> float | None:
+        """Of the last two minutes or, if they had no batch, of all time."""
+        if whole := sum(self.batch_elements.seconds(now, HISTORY_SECONDS)):
+            return sum(self.real_elements.seconds(now, HISTORY_SECONDS)) / whole
+        return self.real_elements.total / self.batch_elements.total if self.batch_elements.total else None

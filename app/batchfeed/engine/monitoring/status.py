@@ -1,0 +1,184 @@
+"""A queue as its observers see it: the store's counts and this server's meters, in documents of bounded size."""
+
+import heapq
+import math
+from array import array
+
+import numpy as np
+
+from batchfeed.engine.calls import QueueCalls
+from batchfeed.engine.monitoring.diagnosis import Facts, judge
+from batchfeed.engine.monitoring.meters import WINDOW_SECONDS
+from batchfeed.engine.monitoring.rank_lag import ranks_of
+from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS
+from batchfeed.protocol import AUTOMATIC_PREFIX
+from batchfeed.records.records import Records
+from batchfeed.schema.activity import (
+    ConsumerStatus,
+    History,
+    Lengths,
+    Measured,
+    ProducerStatus,
+    QueueStatus,
+    QueueSummary,
+    RankStatus,
+)
+from batchfeed.schema.component import Form
+from batchfeed.schema.queue import UNBOUNDED
+from batchfeed.schema.status import ConsumerInfo, ProducerInfo
+from batchfeed.stores.base import Status
+
+WAITERS_SHOWN = 5  # Of each line.
+CALLERS_SHOWN = 20
+RANKS_SHOWN = 32
+_BINS = 40
+_SAMPLE_BYTES = 32 * 2**20
+
+
+class Observed(QueueCalls):
+    async def summary(self) -> QueueSummary:
+        async with self._call():
+            return self._summary(await self._explained_status())
+
+    async def details(self) -> QueueStatus:
+        async with self._call():
+            named = await self._store.named_producers()
+            status = await self._explained_status()
+        meters, now = self.meters, self.meters.clock()
+        producers, producer_count = self._producers(named, status, now)
+        consumers = heapq.nsmallest(
+            CALLERS_SHOWN,
+            status.consumers,
+            key=lambda each: (each.id.startswith(AUTOMATIC_PREFIX), -each.spec.world_size),
+        )
+        enqueued, delivered = (
+            list(map(int, tally.seconds(now - 1, HISTORY_SECONDS))) for tally in (meters.incoming, meters.outgoing)
+        )
+        return QueueStatus(
+            **dict(self._summary(status)),
+            spec=self.identity.spec,
+            error=status.error,
+            waiters=[
+                self._describe(status, line.places[ahead], ahead)
+                for line in (self._demands, self._offers)
+                for ahead in range(min(len(line.places), WAITERS_SHOWN))
+            ],
+            producers=producers,
+            producer_count=producer_count,
+            consumers=[self._consumer(consumer, status, now) for consumer in consumers],
+            consumer_count=len(status.consumers),
+            lengths=[_histogram(self.forms[index], kept) for index, kept in meters.lengths.items() if kept],
+            history=History(enqueued=enqueued, delivered=delivered),
+        )
+
+    async def sample(self, count: int) -> Records:
+        """Up to `count` ready records as stored, and fewer if they are large."""
+        async with self._call():
+            status = await self._store.status(bool(self._offers))
+            fitting = _SAMPLE_BYTES * (status.ready + status.held) // (status.nbytes + 1)
+            return await self._store.peek(min(count, max(1, fitting)))
+
+    async def _explained_status(self) -> Status:
+        """A verdict also speaks of waits that have just ended."""
+        meters = self.meters
+        return await self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
+
+    def _summary(self, status: Status) -> QueueSummary:
+        meters, now, spec, counters = self.meters, self.meters.clock(), self.identity.spec, status.counters
+        slowest = self._slowest_rank(status, now)
+        measured = Measured(
+            waiting_trainers=len(self._demands.places),
+            waiting_producers=len(self._offers.places),
+            starved_share=round(meters.share(meters.starved, now), 3),
+            blocked_share=round(meters.share(meters.blocked, now), 3),
+            starved_seconds=meters.starved.caller_seconds(now),
+            blocked_seconds=meters.blocked.caller_seconds(now),
+            padding_efficiency=meters.padding_efficiency(now),
+            rank_lag_seconds=slowest[1].lag_seconds if slowest else 0.0,
+            resent=meters.resent,
+        )
+        dealt = status.held - sum(consumer.gathered for consumer in status.consumers)
+        rates = meters.rates(counters.enqueued, counters.acknowledged + counters.returned + dealt, now)
+        head = self._demands.places[0].want if self._demands.places else None
+        cause, verdict = judge(Facts(spec, status, measured, *rates, head, self._waiting_consumers(), slowest))
+        return QueueSummary(
+            name=self.identity.name,
+            container=self.identity.container,
+            incarnation=self.identity.incarnation,
+            cause=cause,
+            verdict=verdict,
+            kind=spec.kind,
+            size=status.ready,
+            held=status.held,
+            bytes=status.nbytes,
+            capacity=None if spec.capacity == UNBOUNDED else spec.capacity,
+            min_after_dequeue=spec.min_after_dequeue,
+            max_bytes=spec.max_bytes,
+            closed=status.closed,
+            counters=counters,
+            enqueue_rate=round(rates[0], 2),
+            delivery_rate=round(rates[1], 2),
+            this_server=measured,
+        )
+
+    def _slowest_rank(self, status: Status, now: float) -> tuple[str, RankStatus] | None:
+        # A job that stopped while others went on is no longer what anyone waits for.
+        since = self.meters.delivered_at - WINDOW_SECONDS
+        running = [
+            (consumer.id, self._ranks(consumer, status, now, 1)[0])
+            for consumer in status.consumers
+            if (pace := self.meters.paces.get((consumer.id, consumer.generation))) and pace.moved_at >= since
+        ]
+        return max(running, key=lambda each: each[1].lag_seconds, default=None)
+
+    def _ranks(self, consumer: ConsumerInfo, status: Status, now: float, count: int) -> list[RankStatus]:
+        pace = self.meters.paces.get((consumer.id, consumer.generation))
+        return ranks_of(consumer, status.asked.get(consumer.id, {}), pace, now, count)
+
+    def _consumer(self, consumer: ConsumerInfo, status: Status, now: float) -> ConsumerStatus:
+        return ConsumerStatus(
+            **consumer.model_dump(include={"id", "step", "next_step", "held", "held_bytes", "ended"}),
+            world_size=consumer.spec.world_size,
+            ranks=self._ranks(consumer, status, now, RANKS_SHOWN),
+        )
+
+    def _producers(self, named: list[ProducerInfo], status: Status, now: float) -> tuple[list[ProducerStatus], int]:
+        seen, known = self.meters.producers, {producer.id: producer for producer in named}
+        lately = {producer for producer, (_, at) in seen.items() if now - at < HISTORY_SECONDS}
+        ids = known.keys() | lately | status.reports.keys()
+
+        def urgency(producer: str) -> tuple[bool, bool, bool, str]:
+            info = known.get(producer)
+            return producer not in status.reports, info is not None and info.finished, info is None, producer
+
+        rows = []
+        for producer in heapq.nsmallest(CALLERS_SHOWN, ids, key=urgency):
+            info, (records, at) = known.get(producer), seen.get(producer, (0, None))
+            rows.append(
+                ProducerStatus(
+                    id=producer,
+                    records=info.next_offset if info else records,
+                    finished=info is not None and info.finished,
+                    idle_seconds=None if at is None else round(now - at, 1),
+                    error=status.reports.get(producer),
+                )
+            )
+        return rows, len(ids)
+
+
+def _histogram(form: Form, kept: "array[int]") -> Lengths:
+    """The bins end at the 99th percentile, so that one giant does not squeeze the rest into the first."""
+    lengths = np.sort(np.maximum(np.array(kept), 0))
+    least, median, p99, most = (int(lengths[math.ceil(part * (len(lengths) - 1))]) for part in (0, 0.5, 0.99, 1))
+    width = (p99 - least) // _BINS + 1
+    return Lengths(
+        component=form.name,
+        unit="elements" if form.variable_axes else "bytes",
+        start=least,
+        width=width,
+        counts=np.bincount((np.minimum(lengths, p99) - least) // width).tolist(),
+        min=least,
+        median=median,
+        p99=p99,
+        max=most,
+    )

@@ -1,0 +1,196 @@
+"""Whether a wait for records can ever end, once a byte limit lets none in.
+
+Only an acknowledgement frees bytes, so the question is who could still give one. For `--max-memory` it is asked of
+every queue of the server.
+"""
+
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass
+
+from batchfeed.engine.wait_reasons import Demand
+from batchfeed.errors import Stalled
+from batchfeed.protocol import Identity, Seat
+from batchfeed.schema.status import ConsumerInfo
+from batchfeed.stores.base import Status
+from batchfeed.stores.budget import Share
+from batchfeed.stores.clock import Clock
+
+# A queue or a trainer that has done nothing for this long is not expected to go on by itself.
+IDLE_SECONDS = 60.0
+_RANKS_KEPT = 4096
+NAMES_SHOWN = 3
+# With more of `--max-memory` free than this, it is one record that is too large, and not the server that is full.
+_NEARLY_FULL = 0.1
+
+# Gives the processes in which a trainer is waiting, on any queue.
+Processes = Callable[[], Set[str | None]]
+
+
+@dataclass(slots=True)
+class _Rank:
+    step: int  # The one that it last asked for.
+    process: str | None
+    since: float
+    was_stalled: bool = False
+
+
+class Ranks:
+    """What this server last saw of each rank of a queue's consumers."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._seen: dict[tuple[str, int], _Rank] = {}
+
+    def asked(self, seat: Seat, step: int, process: str | None) -> None:
+        """A prefetch that is repeated is no progress."""
+        seen = self._seen.pop((seat.consumer, seat.rank), None)
+        if seen is None or (seen.step, seen.process) != (step, process):
+            seen = _Rank(step, process, self._clock())
+        self._seen[seat.consumer, seat.rank] = seen
+        if len(self._seen) > _RANKS_KEPT:
+            del self._seen[next(iter(self._seen))]
+
+    def moved(self, seat: Seat, *, was_stalled: bool = False) -> None:
+        if seen := self._seen.get((seat.consumer, seat.rank)):
+            seen.since, seen.was_stalled = self._clock(), was_stalled
+
+    def has_stopped(self, status: Status, consumer: str, rank: int, waiting_processes: Processes) -> bool:
+        """Silence alone proves nothing, since a trainer may evaluate for hours and then commit.
+
+        But one that reads several streams cannot commit this one while it waits on another, and one that got
+        `Stalled` has most likely ended with it.
+        """
+        seen = self._seen.get((consumer, rank))
+        if seen is None or self._clock() - seen.since < IDLE_SECONDS:
+            return False
+        if seen.step != status.asked.get(consumer, {}).get(rank):
+            return False  # It has resumed, or gone on at another server.
+        return seen.was_stalled or (seen.process is not None and seen.process in waiting_processes())
+
+
+@dataclass(frozen=True, slots=True)
+class QueueView:
+    """One queue at one moment."""
+
+    identity: Identity
+    status: Status
+    share: Share | None
+    ranks: Ranks
+    head: Demand | None  # What the first in line wants.
+    waiting_ranks: Set[tuple[str, int]]  # Those whose trainer waits, and not only its prefetch.
+    is_busy: bool  # The first in line has yet to try, or statistics are being fitted.
+
+    @property
+    def holders(self) -> list[ConsumerInfo]:
+        return [consumer for consumer in self.status.consumers if consumer.step < consumer.next_step]
+
+    @property
+    def dequeued(self) -> int:
+        """Records whose plain dequeue is about to end."""
+        return self.status.held - sum(consumer.held for consumer in self.status.consumers)
+
+    def can_commit(self, consumer: ConsumerInfo, waiting_processes: Processes) -> bool:
+        return not any(
+            (consumer.id, rank) in self.waiting_ranks
+            or self.ranks.has_stopped(self.status, consumer.id, rank, waiting_processes)
+            for rank, acked in enumerate(consumer.acked)
+            if acked == consumer.step
+        )
+
+
+def can_go_on(own: QueueView, waiting_processes: Processes) -> bool:
+    """Whether the queue needs no help from others: its limit is not what holds it up, or its own readers make room."""
+    if own.dequeued or any(own.can_commit(consumer, waiting_processes) for consumer in own.holders):
+        return True
+    if own.status.full or (share := own.share) is None:
+        return False
+    # Only another queue's enqueue was refused, and this one's producer may yet send what fits, or close.
+    has_room = share.budget.room >= max(_missing_bytes(own), _NEARLY_FULL * (share.budget.limit or 0))
+    return has_room or share.idle_seconds < IDLE_SECONDS
+
+
+def others_may_make_room(own: QueueView, others: Sequence[QueueView], waiting_processes: Processes) -> bool:
+    """A queue that gets the room that it waits for may in turn give up all that it has."""
+    freeable = {other.identity.incarnation: _freeable(other, own, waiting_processes) for other in others}
+    room = sum(freeable.values())
+    for other in sorted((other for other in others if other.head), key=_needed):
+        if _needed(other) <= room:
+            room += _nbytes(other) - freeable[other.identity.incarnation]
+    return _needed(own) <= room
+
+
+def _nbytes(queue: QueueView) -> int:
+    return queue.share.nbytes if queue.share else 0
+
+
+def _missing_bytes(queue: QueueView) -> int:
+    """About how much must come in before the head of its line can be served."""
+    assert queue.head is not None
+    assert queue.share is not None
+    seat = queue.head.seat
+    gathered = sum(each.gathered for each in queue.status.consumers if seat and each.id == seat.consumer)
+    missing = queue.head.count + queue.identity.spec.min_after_dequeue - queue.status.ready - gathered
+    return max(1, missing) * queue.share.record_bytes
+
+
+def _needed(queue: QueueView) -> int:
+    """About how much must be freed for that."""
+    assert queue.share is not None
+    return max(1, _missing_bytes(queue) - queue.share.budget.room)
+
+
+def _freeable(queue: QueueView, asker: QueueView, waiting_processes: Processes) -> int:
+    status, share = queue.status, queue.share
+    assert share is not None
+    is_starved = queue.head is not None and status.full is not None
+    if queue.is_busy or (share.idle_seconds < IDLE_SECONDS and not is_starved):
+        return share.nbytes
+    able = [consumer for consumer in status.consumers if queue.can_commit(consumer, waiting_processes)]
+    records = queue.dequeued + sum(consumer.held for consumer in able)
+    # A large queue that nobody reads yet is the obstacle itself, and its trainer may be about to start.
+    has_reader = any(not each.ended for each in able) if status.consumers else share.nbytes > _nbytes(asker)
+    if has_reader and queue.head is None:
+        records += max(0, status.ready - (0 if status.closed else queue.identity.spec.min_after_dequeue))
+    return -(-share.nbytes * records // max(1, status.ready + status.held))
+
+
+def stalled(own: QueueView, setting: str, elsewhere: str) -> Stalled:
+    """`elsewhere` is what `describe_others` gives."""
+    rest = f"; {elsewhere}" if elsewhere else ""
+    if own.holders:
+        filled = "reached, with" if elsewhere else "filled by"
+        return Stalled(f"{setting} is {filled} {_uncommitted(own)}{rest}; commit more often, or raise that limit")
+    advice = "commit or drain those queues, " if elsewhere else ""
+    return Stalled(
+        f"{setting} is reached with {own.status.ready + own.status.held} records ready, too few for a batch above "
+        f"min_after_dequeue={own.identity.spec.min_after_dequeue}{rest}; {advice}raise that limit, or lower the floor "
+        "or the batch size"
+    )
+
+
+def describe_others(largest: Sequence[QueueView], nbytes: int) -> str:
+    """Other queues take `nbytes` in all. Only those that the caller may know of are among the `largest`."""
+    parts = [
+        f"queue {queue.identity.name!r} takes {_nbytes(queue)} bytes ({', '.join(_contents(queue))})"
+        for queue in largest
+    ]
+    if rest := nbytes - sum(map(_nbytes, largest)):
+        parts.append(f"other queues take {rest} bytes")
+    return "; ".join(parts)
+
+
+def _contents(queue: QueueView) -> Iterator[str]:
+    status, floor = queue.status, queue.identity.spec.min_after_dequeue
+    if queue.holders:
+        yield _uncommitted(queue)
+    if gathered := sum(consumer.gathered for consumer in status.consumers):
+        yield f"{gathered} records in windows"
+    yield f"{status.ready} records ready" + (f" with a floor of {floor}" if floor and not status.closed else "")
+
+
+def _uncommitted(queue: QueueView) -> str:
+    holders = queue.holders
+    steps = sum(consumer.next_step - consumer.step for consumer in holders)
+    names = ", ".join(repr(consumer.id) for consumer in holders[:NAMES_SHOWN])
+    more = f" and {len(holders) - NAMES_SHOWN} more" if len(holders) > NAMES_SHOWN else ""
+    return f"{steps} steps that {names}{more} {'has' if len(holders) == 1 else 'have'} not committed"

@@ -1,0 +1,256 @@
+"""The waiting room: a line of producers and a line of consumers, who take turns at the store.
+
+Only the head of a line gets a turn, so callers are served in arrival order. A waiter is woken empty-handed and takes
+what it wants itself, since asyncio can still cancel a task that has been woken. As in TensorFlow, a line goes on for
+as far as it can before the other line moves; seeded orders depend on that.
+"""
+
+import asyncio
+import time
+from bisect import bisect_left, insort
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from batchfeed.engine.monitoring.rolling_sums import WaitClock
+from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
+from batchfeed.protocol import Wait
+from batchfeed.stores.clock import Alarm, Clock, listening_time
+
+# How long a place is kept for a caller who said that it would call again.
+KEEP_PLACE_SECONDS = 5.0
+
+Want = TypeVar("Want")
+
+
+class CallerLeft(Unavailable):
+    pass
+
+
+@dataclass(eq=False)
+class _Absence:
+    ticket: int
+    since: float
+    timer: Alarm | None = None
+
+
+@dataclass(eq=False)
+class Line(Generic[Want]):
+    places: list["Place[Want]"] = field(default_factory=list)
+    absent: dict[str, _Absence] = field(default_factory=dict)
+    expired: set["Place[Want]"] = field(default_factory=set)
+    # Something has changed since the head last tried.
+    due: bool = False
+    waits: WaitClock = field(default_factory=WaitClock)
+
+    def __bool__(self) -> bool:
+        return bool(self.places or self.absent)
+
+    def has(self, waiter: str | None) -> bool:
+        return waiter is not None and (waiter in self.absent or any(place.waiter == waiter for place in self.places))
+
+
+class Place(Generic[Want]):
+    def __init__(
+        self, room: "WaitingRoom", line: Line[Want], want: Want, wait: Wait, ticket: int, since: float
+    ) -> None:
+        self.want = want
+        self.ticket = ticket
+        self.since = since
+        self.line = line
+        self.lingering = False
+        self.timed_out = False
+        self.will_return = False
+        self.waiter = wait.waiter
+        self._room = room
+        self._wait = wait
+        self._tried = False
+        self._dismissed = False
+        self._error: BatchfeedError | None = None
+        self._wakeup: asyncio.Future[None] | None = None
+        self._has_slept = False
+        self._alarms: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+
+    @property
+    def ahead(self) -> int:
+        places = self.line.places
+        return places.index(self, bisect_left(places, self.ticket, key=lambda place: place.ticket))
+
+    async def turn(self) -> bool:
+        """Wait for a turn; calling again says that the last one was of no use. False if timed out or dismissed."""
+        if self._tried:
+            self._room.give_up_turn(self)
+        while True:
+            if self._error is not None:
+                raise self._error
+            if self._dismissed or self.timed_out:
+                return False
+            if self._room.has_turn(self):
+                self._tried = True
+                return True
+            # While its line is moving, a caller is only waiting for those before it to run, which is no timeout.
+            if self in self.line.expired and not self._room.is_moving(self.line):
+                self.timed_out = True
+                return False
+            await self._sleep()
+
+    def linger(self, seconds: float) -> None:
+        if seconds:
+            self.lingering = True
+            self._alarms.append(asyncio.get_running_loop().call_later(seconds, self._stop_lingering))
+
+    def _stop_lingering(self) -> None:
+        self.lingering = False
+        self._room.changed(self.line)
+
+    def dismiss(self, error: BatchfeedError | None = None) -> None:
+        """Make `turn` raise `error`, or without one return False."""
+        self._dismissed, self._error = True, self._error or error
+        self.wake()
+
+    def wake(self) -> None:
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
+
+    async def _sleep(self) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._has_slept:
+            self._has_slept = True
+            self.line.waits.start(time.monotonic())
+            if self._wait.timeout is not None:
+                self._alarms.append(loop.call_later(self._wait.timeout, self._expire))
+            if self._wait.abandoned is not None:
+                self._alarms.append(loop.create_task(self._watch(self._wait.abandoned)))
+        self._wakeup = loop.create_future()
+        await self._wakeup
+
+    def _expire(self) -> None:
+        self.line.expired.add(self)
+        self.wake()
+
+    async def _watch(self, abandoned: Callable[[], Awaitable[None]]) -> None:
+        await abandoned()
+        self.dismiss(CallerLeft("the caller went away"))
+
+    def disarm(self) -> None:
+        """An error and a cancelled task both lead back here, in cycles that would keep the request in memory."""
+        self._error = None
+        if self._has_slept:
+            self.line.waits.stop(time.monotonic())
+        while self._alarms:
+            self._alarms.pop().cancel()
+
+
+class WaitingRoom:
+    def __init__(self, *lines: Line[Any], clock: Clock = listening_time) -> None:
+        self._lines = lines
+        self._clock = clock
+        self._tickets = count()
+        self._turn: Place[Any] | None = None
+        self._line = lines[0]
+        # The current line yields to the other before anyone who came after it began to move, so neither starves.
+        self._line_began = 0
+        self._observers: list[tuple[int, asyncio.Future[None]]] = []
+
+    @contextmanager
+    def join(self, line: Line[Want], want: Want, wait: Wait, linger: float = 0) -> Iterator[Place[Want]]:
+        """A place that is `lingering` gets a further turn when that time ends, which is well before its timeout."""
+        absence = self._recall(line, wait.waiter) or _Absence(next(self._tickets), time.monotonic())
+        place = Place(self, line, want, wait, absence.ticket, absence.since)
+        place.linger(min(linger, linger if wait.timeout is None else wait.timeout / 2))
+        insort(line.places, place, key=lambda place: place.ticket)
+        line.due |= line.places[0] is place
+        self._pass_turn()
+        try:
+            yield place
+        finally:
+            place.disarm()
+            del line.places[place.ahead]
+            line.expired.discard(place)
+            if (place.will_return or (place.timed_out and wait.keep_place)) and wait.waiter is not None:
+                self._keep(line, wait.waiter, absence)
+            if self._turn is place:
+                self._turn = None
+            self.changed()
+
+    @contextmanager
+    def expect(self, line: Line[Any], waiter: str, keep_place: bool) -> Iterator[None]:
+        """Count a caller as waiting who cannot join yet, because its request is still on its way in."""
+        absence = self._recall(line, waiter) or _Absence(next(self._tickets), time.monotonic())
+        expected = line.absent[waiter] = _Absence(absence.ticket, absence.since)
+        try:
+            yield
+        except DeadlineExceeded:
+            if keep_place and line.absent.get(waiter) is expected:
+                self._keep(line, waiter, expected)
+            raise
+        finally:
+            if line.absent.get(waiter) is expected:
+                self._forget(line, waiter)
+
+    def _keep(self, line: Line[Any], waiter: str, place: _Absence) -> None:
+        self._recall(line, waiter)
+        timer = Alarm(KEEP_PLACE_SECONDS, partial(self._forget, line, waiter), self._clock)
+        line.absent[waiter] = _Absence(place.ticket, place.since, timer)
+
+    def changed(self, *lines: Line[Any]) -> None:
+        """Have the heads of these lines, or of all, try again."""
+        for line in lines or self._lines:
+            line.due = True
+        self._pass_turn()
+
+    def dismiss_all(self, line: Line[Any], error: Callable[[], BatchfeedError]) -> None:
+        for place in line.places:
+            place.dismiss(error())
+        for waiter in list(line.absent):
+            self._recall(line, waiter)
+        self.changed()
+
+    async def settled(self) -> None:
+        """Let the waiters whom an earlier call has released finish first, as if that call had served them."""
+        if self._turn is not None:
+            future = asyncio.get_running_loop().create_future()
+            self._observers.append((next(self._tickets), future))
+            await future
+
+    def has_turn(self, place: Place[Any]) -> bool:
+        return self._turn is place
+
+    def is_moving(self, line: Line[Any]) -> bool:
+        return line.due or (self._turn is not None and self._turn.line is line)
+
+    def give_up_turn(self, place: Place[Any]) -> None:
+        self._turn = None
+        for other in sorted(place.line.expired, key=lambda other: other.ticket):
+            other.timed_out = True
+            other.wake()
+        self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        if self._turn is not None:
+            return
+        due = [line for line in self._lines if line.due and line.places]
+        if due:
+            if self._line not in due or self._line.places[0].ticket > self._line_began:
+                self._line = next((line for line in due if line is not self._line), self._line)
+                self._line_began = next(self._tickets)
+            self._line.due = False
+            self._turn = self._line.places[0]
+            self._turn.wake()
+        while self._observers and (self._turn is None or self._observers[0][0] < self._turn.ticket):
+            _, future = self._observers.pop(0)
+            if not future.done():
+                future.set_result(None)
+
+    def _recall(self, line: Line[Any], waiter: str | None) -> _Absence | None:
+        absence = None if waiter is None else line.absent.pop(waiter, None)
+        if absence is not None and absence.timer is not None:
+            absence.timer.cancel()
+        return absence
+
+    def _forget(self, line: Line[Any], waiter: str) -> None:
+        self._recall(line, waiter)
+        self.changed()

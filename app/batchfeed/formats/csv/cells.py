@@ -1,0 +1,191 @@
+"""Cells that are text, and what they may be read as."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.formats.arrow.cells import string_column
+from batchfeed.formats.csv.list_spelling import as_list
+from batchfeed.formats.csv.number_spelling import (
+    ANY_NUMBER,
+    DOUBTFUL,
+    MINUS,
+    MISSING,
+    NON_FINITE_WORD,
+    NUMBER,
+    POINT_IN_DOUBT,
+    SPACES,
+    UNSEEN,
+)
+from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, Finding, Misfits, Rule, integer_dtype
+from batchfeed.formats.value_cells import ValueCells
+from batchfeed.records.records import Column
+from batchfeed.records.rows import Ints
+from batchfeed.schema.base import brief
+from batchfeed.schema.dtypes import Array, cast_array, cast_exactly, cast_numbers, first_gap, is_float
+
+Mask = NDArray[np.bool_]
+
+_BOOL = r"(?i:true|false)"
+_INTEGER = r"[+-]?\d+"
+# Codes and telephone numbers.
+_PADDED = r"[+-]?0\d+|\+\d{7,}"
+# What needs no second look: these spell back the same, and fit the widest type of their kind.
+_SIMPLE_INTEGER = r"0|-?[1-9]\d{0,17}"
+_SIMPLE_FLOAT = r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][+-]?\d\d?)?"
+
+
+def _matching(cells: pa.Array, pattern: str) -> Mask:
+    mask: Mask = pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
+    return mask
+
+
+class CsvCells:
+    def __init__(self, cells: pa.Array, mark: str) -> None:
+        self._cells, self._mark = cells, mark
+
+    def take(self, rows: Ints) -> "CsvCells":
+        return CsvCells(self._cells.take(rows), self._mark)
+
+    def _are_simple(self, pattern: str) -> bool:
+        points_are_plain = pattern == _SIMPLE_INTEGER or self._mark in (".", UNSEEN)
+        return points_are_plain and bool(_matching(self._cells, pattern).all())
+
+    def _numbers(self, cells: pa.Array) -> tuple[pa.Array, Mask, Mask]:
+        """The cells in plain spelling, which of them are numbers, and which could be either of two."""
+        mark = "," if self._mark == "," else "."
+        numbers, doubtful = _matching(cells, NUMBER[mark]), np.zeros(len(cells), bool)
+        if self._mark in (UNSEEN, DOUBTFUL):
+            doubtful = _matching(cells, ANY_NUMBER) & (~numbers | _matching(cells, ".*,.*"))
+        if self._mark == DOUBTFUL:
+            doubtful |= _matching(cells, POINT_IN_DOUBT)
+        plain = pc.replace_substring_regex(cells, f"[{SPACES}{'.' if mark == ',' else ','}]", "")
+        plain = pc.replace_substring(pc.replace_substring(plain, MINUS, "-"), mark, ".")
+        return plain, numbers & ~doubtful, doubtful
+
+    def survey(self) -> list[Finding]:
+        if len(self._cells) and self._are_simple(_SIMPLE_INTEGER):
+            return [Finding("int64", (), len(self._cells), 0, self._cells[0].as_py())]
+        cells = pc.utf8_trim_whitespace(self._cells)
+        left = ~_matching(cells, MISSING)
+        if left.any() and _matching(cells, r"(?s:\[.*\])")[left].all():
+            lists = [as_list(cell) if present else None for cell, present in zip(cells.to_pylist(), left, strict=True)]
+            if not any(isinstance(value, str) for value in lists):
+                return ValueCells(lists).survey()
+        plain, numbers, doubtful = self._numbers(cells)
+        integers = numbers & _matching(plain, _INTEGER)
+        kinds = {DIGITS: _matching(cells, _PADDED), "uint64": np.zeros_like(left)}
+        for row in np.flatnonzero(integers & ~_matching(plain, _SIMPLE_INTEGER) & ~kinds[DIGITS]):
+            number = int(plain[row].as_py()[:30])
+            if (dtype := integer_dtype(number, number)) in kinds:
+                kinds[dtype][row] = True
+        kinds |= {"int64": integers, "float64": numbers | doubtful, "bool": _matching(cells, _BOOL)}
+        kinds |= {NON_FINITE: _matching(cells, NON_FINITE_WORD), "text": left}
+        findings = [] if left.any() else [Finding(BLANK, (), len(cells), 0, "")]
+        for dtype, mask in kinds.items():
+            if len(rows := np.flatnonzero(mask & left)):
+                findings.append(Finding(dtype, (), len(rows), int(rows[0]), cells[rows[0]].as_py()))
+                left = left & ~mask
+        return findings
+
+    def convert(self, rule: Rule) -> Column:
+        form, count = rule.form, len(self._cells)
+        if form.shape:
+            return self._convert_lists(rule)
+        lengths = np.tile(np.array(form.lengths_of(()), np.int64), (count, 1))
+        if form.is_string:
+            if rule.fill is None:
+                return string_column(form, lengths, self._cells)
+            return ValueCells([cell or None for cell in self._cells.to_pylist()]).convert(rule)
+        if form.dtype.kind == "b" and _matching(self._cells, _BOOL).all():
+            return Column.of_numbers(form, lengths, pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False))
+        with suppress(InvalidArgument):
+            if self._are_simple(_SIMPLE_FLOAT if is_float(form.dtype) else _SIMPLE_INTEGER):
+                wide = pc.cast(self._cells, pa.float64() if is_float(form.dtype) else pa.int64()).to_numpy()
+                return Column.of_numbers(form, lengths, _narrowed(self._cells, wide, form.dtype))
+        return Column.of_numbers(form, lengths, self._convert_numbers(rule))
+
+    def _convert_lists(self, rule: Rule) -> Column:
+        def read(cell: str) -> Any:
+            if rule.form.is_string and not cell.startswith("["):
+                return cell.split() if cell else None
+            return as_list(cell if cell.startswith("[") else f"[{cell}]") if cell else None
+
+        return ValueCells([read(cell.strip()) for cell in self._cells.to_pylist()]).convert(rule)
+
+    def _convert_numbers(self, rule: Rule) -> Array:
+        form, name = rule.form, rule.form.name
+        cells = pc.utf8_trim_whitespace(self._cells)
+        plain, numbers, doubtful = self._numbers(cells)
+
+        def refuse(mask: Mask, cause: Callable[[str], str]) -> None:
+            if len(rows := np.flatnonzero(mask)):
+                raise Misfits(rows, cause(brief(cells[rows[0]].as_py())))
+
+        missing, words = _matching(cells, MISSING), np.zeros_like(numbers)
+        if is_float(form.dtype):
+            numbers |= _matching(cells, NON_FINITE_WORD)
+        else:
+            missing |= _matching(cells, "(?i:nan)")
+        if form.dtype.kind == "b":
+            words = _matching(cells, _BOOL)
+        refuse(
+            doubtful,
+            lambda shown: (
+                f"{shown} is a number only once the decimal mark is known; pass --decimal , or --decimal . "
+                f"(the other mark then groups thousands), or --dtype {name}=text"
+            ),
+        )
+        refuse(
+            missing & (rule.fill is None),
+            lambda shown: rule.empty("it is empty" if shown == "''" else f"it is {shown}"),
+        )
+        refuse(~(numbers | missing | words), lambda shown: rule.unfit(f"{shown} does not fit {form.dtype_name}"))
+        refuse(
+            _matching(cells, _PADDED) & (not rule.declared),
+            lambda shown: (
+                f"{shown} would lose its first characters as a number; pass --dtype {name}=text to keep "
+                f"them, or --dtype {name}={form.dtype_name} to allow that"
+            ),
+        )
+        result = np.zeros(len(cells), form.dtype)
+        if missing.any():
+            result[missing] = cast_numbers([rule.fill], form.dtype)[0]
+        result[words] = _matching(cells, "(?i:true)")[words]
+        rows = np.flatnonzero(numbers)
+        try:
+            result[rows] = _cast(plain.take(rows), rule)
+        except Misfits as misfits:
+            raise Misfits(rows[misfits.rows], misfits.cause) from None
+        return result
+
+
+def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:
+    """`wide` holds the cells' integers exactly. Only their spelling tells them from floats, which may be rounded."""
+    if is_float(dtype) and len(large := np.flatnonzero(np.abs(wide) > first_gap(dtype))):
+        cast_exactly(wide[large[_matching(cells.take(large), _INTEGER)]].astype(np.int64), dtype)
+    return cast_array(wide, dtype)
+
+
+def _cast(cells: pa.Array, rule: Rule) -> Array:
+    """Numbers in plain spelling. Those that a float may not hold exactly are read one by one."""
+    wide = pc.cast(cells, pa.float64()).to_numpy()
+    dtype, gap = rule.form.dtype, first_gap(wide.dtype)
+    if not (np.abs(wide) >= gap).any():
+        with suppress(InvalidArgument):
+            return _narrowed(cells, wide, dtype)
+    large = np.flatnonzero(np.abs(wide) >= (first_gap(dtype) if is_float(dtype) else gap))
+    values: list[Any] = wide.tolist()
+    for row, cell in zip(large.tolist(), cells.take(large).to_pylist(), strict=True):
+        if re.fullmatch(r"[+-]?\d{1,300}", cell):
+            values[row] = int(cell)
+        elif np.isinf(wide[row]) and not re.fullmatch(NON_FINITE_WORD, cell):
+            values[row] = f"{cell}, which is too large,"
+    return ValueCells(values).convert(rule).elements()

@@ -1,0 +1,213 @@
+"""CSV and TSV. Arrow parses runs of whole rows, which are cut here so that every row's place is known."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from batchfeed.errors import BatchfeedError, DataLoss, TooLarge
+from batchfeed.formats.csv.cells import CsvCells
+from batchfeed.formats.csv.layout import Layout, find_layout
+from batchfeed.formats.csv.totals import MAX_SUMMED_BYTES, ends_in_sums, labelled_total
+from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.tables import Table, Tables
+from batchfeed.formats.text import Piece, Text, first_invalid, whole_lines
+from batchfeed.schema.base import brief
+
+_HEAD_BYTES = 2**16
+_MAX_COLUMNS = 2**15
+_MAX_CELLS = 2**22
+# A spreadsheet's blank row, but also how pandas writes a row of missing values.
+_EMPTY_CELLS = re.compile(rb'(?<![^\r\n])[,;|\t"]++[\r\n]')
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
+# Possessive repeats keep no memory of their steps. Each step is atomic, as Python before 3.11.5 needs.
+_QUOTED = rb'"(?>[^"]+|"")*+'
+
+
+def csv_tables(file: DataFile, usual_delimiter: str) -> Tables:
+    text = Text(file)
+    size = _HEAD_BYTES
+    while len(text.fill(size)) >= size and text.data.count(b"\n") + text.data.count(b"\r") < 4:
+        if size > file.options.max_record_bytes:
+            raise file.oversized(text.ahead(0).place(0), "one of the first lines")
+        size *= 2
+    head = text.ahead(whole_lines(text.data[:size]) or whole_lines(text.data))
+    if (layout := find_layout(file, head, usual_delimiter)) is None:
+        if any(piece.data.strip(b' \t\r\n,;|"') for piece in text.lines() if not piece.data.startswith(b"sep=")):
+            raise file.refusal("its first lines hold no header that can be read; is it CSV? --format says what it is")
+        return
+    if layout.width > _MAX_COLUMNS:
+        raise file.refusal(f"it has {layout.width} columns, and at most {_MAX_COLUMNS} can be read")
+    header = text.take(sum(map(len, head.data.splitlines(keepends=True)[: layout.header_lines])))
+    if (invalid := first_invalid(header.data)) is not None:
+        raise file.damage(header.place(header.data.rfind(b"\n", 0, invalid) + 1), header.undecodable)
+    yield from _Parser(file, layout).tables(text)
+
+
+def _names(header: Sequence[str], width: int) -> list[str]:
+    """In lower case with underscores, so that a header retyped gives the same components; but x and X stay apart."""
+    spelled = [cell.strip() for cell in header[:width]] + [""] * (width - len(header))
+    spelled[0] = spelled[0].removeprefix("# ")  # NumPy saves its header as a comment.
+    plain = [re.sub(r"\s+", "_", name.lower()) for name in spelled]
+    names: dict[str, None] = {}
+    for index, name in enumerate(plain if len(set(plain)) == len(set(spelled)) else spelled):
+        name = name or f"c{index}"
+        while name in names:
+            name = f"{name}_{index}"
+        names[name] = None
+    return list(names)
+
+
+class _Parser:
+    def __init__(self, file: DataFile, layout: Layout) -> None:
+        self._file, self._layout = file, layout
+        self._names = _names(layout.header, layout.width)
+        delimiter = re.escape(layout.delimiter.encode())
+        self._row, self._open_row = _LINE, None
+        if file.options.quotes:
+            # A quote opens a cell only at its start, and must close at its end: Arrow would drop any other pair.
+            opens = rb"(?:(?<![^%b\r\n])%b)" % (delimiter, rb"|(?<=%b )" % delimiter if layout.spaced else b"")
+            cells = rb'(?>[^"\r\n]+|%b%b"(?=[%b\r\n])|(?!%b)")*+' % (opens, _QUOTED, delimiter, opens)
+            self._row = re.compile(cells + rb"(?:\r\n?|\n)")
+            self._open_row = re.compile(rb'%b(?:%b"?)?\r?\Z' % (cells, _QUOTED))
+        self._rows = re.compile(rb"(?>%b)*+" % self._row.pattern)
+        quoted = rb'(?<![^%b \r\n])%b"' % (delimiter, _QUOTED) if file.options.quotes else rb"(?!)"
+        self._spaces = re.compile(rb"(%b)|(?<=%b) " % (quoted, delimiter))
+
+    def tables(self, text: Text) -> Tables:
+        last, taken, earlier = None, 0, list[Table]()
+        while True:
+            data = text.data[: whole_lines(text.data)]
+            # Only the end of the file shows whether a total is its last row.
+            if taken + len(text.data) <= MAX_SUMMED_BYTES and labelled_total(data):
+                with suppress(DataLoss, TooLarge):  # These are raised again, after the rows before them.
+                    if text.more():
+                        continue
+            invalid = first_invalid(data)
+            size = self._whole_rows(data if invalid is None else data[:invalid])
+            if size:
+                piece = text.take(size)
+                last, taken, parsed = labelled_total(piece.data), taken + size, list(self._parse(piece))
+                earlier += [table for table in parsed if isinstance(table, Table)]
+                if taken > MAX_SUMMED_BYTES:
+                    earlier.clear()
+                elif last and text.ended and not text.data and earlier[-1].rows and ends_in_sums(earlier):
+                    self._file.note(f"its last row, {_shown(last)}, holds the sums of the others, and is left out")
+                    parsed[-1], last = earlier[-1].take(np.arange(earlier[-1].rows - 1)), None
+                yield from parsed
+            elif data and (found := self._bad_row(text, data)):
+                piece = text.take(found[0])
+                yield Fault(self._file.damage(piece.place(0), found[1]))
+            elif not text.more():
+                break
+        if last:
+            self._file.note(f"its last row, {_shown(last)}, is loaded as a record; remove it if it is a sum")
+
+    def _whole_rows(self, data: bytes) -> int:
+        # A blank line costs one byte here and a cell of every column in Arrow.
+        most = max(_MAX_CELLS // self._layout.width, 1)
+        if len(data) > most and data.count(b"\n") + data.count(b"\r") > 2 * most:
+            return re.compile(rb"(?>%b){0,%d}+" % (self._row.pattern, most)).match(data).end()  # type: ignore[union-attr]
+        if self._open_row is None or b'"' not in data:
+            return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        return self._rows.match(data).end()  # type: ignore[union-attr]
+
+    def _bad_row(self, text: Text, data: bytes) -> tuple[int, str] | None:
+        """The size and the fault of the first row; None if it has only not been read to its end."""
+        if whole := self._row.match(data):
+            return whole.end(), text.ahead(0).undecodable
+        advice = "if quotes mean nothing in this file, pass --no-quotes"
+        line = _LINE.match(data).end()  # type: ignore[union-attr]
+        if self._open_row is None or not self._open_row.match(data):
+            return line, f"a quoted cell does not end at its closing quote: {_shown(data[:line])}; {advice}"
+        return (line, f"the file ends in a quoted cell that starts in this row; {advice}") if text.ended else None
+
+    def _parse(self, piece: Piece) -> Tables:
+        layout, names = self._layout, self._names
+        data = self._spaces.sub(rb"\1", piece.data) if layout.spaced else piece.data
+        uneven: list[int] = []
+        damaged: list[pyarrow.csv.InvalidRow] = []
+
+        def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+            uneven.append(row.number - 1)
+            if row.text.strip(f'{layout.delimiter} \t"\x1a'):
+                damaged.append(row)
+            return "skip"
+
+        # Arrow would drop a byte order mark from the first cell, so a blank row goes first.
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(b"\r\n" + data),
+            pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 3),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter,
+                quote_char=self._file.options.quotes and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
+        )
+        kept = np.flatnonzero(~self._hold_no_record(table))
+        if len(kept) < table.num_rows - 1 and _EMPTY_CELLS.search(data):
+            self._file.note("rows in which every cell is empty are left out")
+        numbers = np.delete(np.arange(table.num_rows + len(uneven)), uneven)[kept] - 1
+        whole = table.slice(1) if len(kept) == table.num_rows - 1 else table.take(kept)
+        marks = dict(zip(names, layout.marks, strict=True))
+
+        def place(number: int) -> Place:
+            return piece.place(next(islice(self._row.finditer(piece.data), number, None)).start())
+
+        rows = Table(
+            len(kept),
+            [name for index, name in enumerate(names) if self._is_column(index, whole)],
+            lambda name: CsvCells(whole[name].combine_chunks(), marks[name]),
+            lambda row: place(int(numbers[row])),
+            len(piece.data),
+            named=bool(layout.header),
+        )
+        if not damaged:
+            return rows.around(0, None)
+        number = damaged[0].number - 2
+        fault = Fault(self._uneven(place(number), damaged[0]), len(damaged))
+        return rows.around(int(np.searchsorted(numbers, number)), fault)
+
+    def _uneven(self, place: Place, row: pyarrow.csv.InvalidRow) -> BatchfeedError:
+        advice = ""
+        if row.expected_columns == 1:
+            advice = f"; if {self._layout.delimiter!r} divides no cells here, pass another --delimiter, such as tab"
+        counts = f"{row.actual_columns} cell{'s' * (row.actual_columns != 1)}"
+        return self._file.damage(
+            place, f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}{advice}"
+        )
+
+    def _hold_no_record(self, table: pa.Table) -> np.typing.NDArray[np.bool_]:
+        """Blank rows, and the header again where files were joined."""
+        blank = np.ones(table.num_rows, bool)
+        for column in table.columns:
+            blank &= pc.or_(pc.equal(pc.binary_length(column), 0), pc.utf8_is_space(column)).to_numpy()
+            if not blank[1:].any():
+                break
+        header = self._layout.header
+        if len(header) < 2 or not pc.any(pc.equal(table.column(0), header[0])).as_py():
+            return blank
+        again = reduce(pc.and_, map(pc.equal, table.columns, header)).to_numpy()
+        if again.any():
+            self._file.note("rows that repeat the header are left out")
+        return blank | again  # type: ignore[no-any-return]
+
+    def _is_column(self, index: int, table: pa.Table) -> bool:
+        """A delimiter at the end of each row makes a column with no name and no values."""
+        header = self._layout.header
+        if not header or "".join(header[index : index + 1]).strip():
+            return True
+        return bool(pc.max(pc.binary_length(pc.utf8_trim_whitespace(table.column(index)))).as_py())
+
+
+def _shown(line: bytes) -> str:
+    return brief(line.rstrip(b"\r\n")[:200].decode(errors="replace"))

@@ -1,0 +1,1 @@
+"""TensorFlow's Example and SequenceExample messages."""

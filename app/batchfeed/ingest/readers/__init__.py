@@ -1,0 +1,1 @@
+"""TensorFlow's readers, which share the records of files among workers."""

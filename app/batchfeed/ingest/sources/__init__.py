@@ -1,0 +1,1 @@
+"""Sources: files that a server reads into a queue."""

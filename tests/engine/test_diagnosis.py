@@ -1,0 +1,219 @@
+"""Each way for GPUs to sit idle, staged on a service whose clock the test moves."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from batchfeed.batching.batch_format import Recipe
+from batchfeed.engine import waiting
+from batchfeed.engine.monitoring import status
+from batchfeed.engine.registry import Service
+from batchfeed.protocol import Fetch, Origin, Seat, Wait
+from batchfeed.records.convert import from_any
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec
+from batchfeed.schema.queue import QueueSpec
+from batchfeed.stores.memory import MemoryStores
+from tests.support.staging import TOKENS, parked
+
+
+class Scene:
+    def __init__(self):
+        self.now = time.monotonic()
+        self.service = Service(MemoryStores(wall_clock=lambda: self.now))
+        self.tasks = []
+
+    async def create(self, **spec):
+        self.queue = await self.service.create_queue("default", "q", QueueSpec(components=TOKENS, **spec))
+        self.queue.meters.clock = lambda: self.now
+        self.now += 60
+
+    def put(self, count, origin=None, length=lambda index: 1):
+        records = from_any(self.queue.forms, [[[0] * length(index), index] for index in range(count)])
+        return self.queue.enqueue(records, origin, Wait())
+
+    def take(self, count):
+        return self.queue.dequeue(Recipe(BatchSpec(batch_size=count), self.queue.forms), Wait())
+
+    async def join(self, name="run", **spec):
+        info = await self.queue.open_consumer(name, ConsumerSpec(**{"batch_size": 1} | spec), None)
+        return [Seat(name, info.generation, rank) for rank in range(info.spec.world_size)]
+
+    def fetch(self, seat, step, ack_before=None):
+        return self.queue.fetch(seat, Fetch(step, ack_before=ack_before), Wait())
+
+    async def park(self, call):
+        self.tasks.append(await parked(self.queue, call))
+
+    async def verdict(self):
+        summary = await self.queue.summary()
+        return summary.cause, summary.verdict
+
+
+@pytest.fixture
+async def scene(monkeypatch):
+    scene = Scene()
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: scene.now))
+    yield scene
+    await scene.service.aclose()
+    await asyncio.gather(*scene.tasks, return_exceptions=True)
+
+
+async def test_silent_producers_are_named_with_their_error(scene):
+    await scene.create()
+    assert await scene.verdict() == ("none", "Idle: no trainer is asking for records.")
+    await scene.park(scene.take(2))
+    assert await scene.verdict() == ("producers", "Trainers wait for the producers: nothing has come in yet.")
+    await scene.put(1)
+    await scene.queue.report_error("p3", "OSError")
+    scene.now += 94
+    assert (await scene.verdict())[1].endswith("nothing has come in for 94 s, and 'p3' reported 'OSError'.")
+    measured = (await scene.queue.summary()).this_server
+    assert (measured.starved_seconds, measured.starved_share) == (pytest.approx(94), 1)
+
+
+async def test_the_floor_is_the_cause_until_it_is_reached_and_again_when_records_stop(scene):
+    await scene.create(min_after_dequeue=100)
+    await scene.put(50)
+    await scene.park(scene.take(10))
+    cause, sentence = await scene.verdict()
+    assert cause == "floor"
+    assert sentence.startswith("The floor of 100 holds back the 50 ready records")
+    scene.now += 3
+    await scene.put(60)
+    await scene.tasks[0]
+    await scene.park(scene.take(10))
+    scene.now += 3
+    cause, sentence = await scene.verdict()
+    assert cause == "producers"
+    assert sentence.startswith("The producers are too slow")
+    scene.now += 30
+    assert (await scene.verdict())[0] == "floor"
+
+
+async def test_a_full_queue_puts_it_down_to_the_trainers(scene):
+    await scene.create(capacity=2)
+    await scene.park(scene.put(3))
+    scene.now += 5
+    assert (await scene.verdict())[0] == "trainers"
+    await scene.take(2)
+    await scene.tasks[0]
+    scene.now += 20
+    summary = await scene.queue.summary()
+    assert (summary.cause, summary.this_server.blocked_seconds) == ("none", pytest.approx(5))
+
+
+async def test_a_byte_limit_names_who_holds_the_bytes(scene):
+    await scene.create(max_bytes=24)
+    await scene.put(2)
+    [hoarder] = await scene.join("hoarder", batch_size=2)
+    await scene.fetch(hoarder, 0)
+    await scene.park(scene.put(1))
+    await scene.park(scene.take(1))
+    assert await scene.verdict() == (
+        "memory",
+        "Trainers wait because max_bytes=24 is reached, and 'hoarder' holds 2 records.",
+    )
+
+
+@pytest.mark.parametrize("acks", [True, False], ids=["auto ack", "between checkpoints"])
+async def test_a_rank_that_falls_behind_is_named(scene, acks):
+    await scene.create()
+    await scene.put(100)
+    seats = await scene.join(world_size=3)
+    for step in range(8):
+        scene.now += 1
+        for seat in seats:
+            if step < 3 or seat.rank != 1:
+                await scene.fetch(seat, step, step if acks else None)
+        assert (await scene.verdict())[0] == ("slow_rank" if step >= 5 else "none")
+    assert (await scene.verdict())[1] == "Rank 1 of 'run' is 5 steps and 4 s behind."
+    assert [rank.lag for rank in (await scene.queue.details()).consumers[0].ranks] == [0, 5, 0]
+
+
+async def test_a_rank_that_hangs_while_the_others_wait_for_it_is_one_step_behind(scene):
+    await scene.create()
+    await scene.put(10)
+    seats = await scene.join(world_size=2)
+    for seat in seats:
+        await scene.fetch(seat, 0)
+    await scene.queue.ack(seats[0], 1)
+    scene.now += 600
+    assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' is 1 step and 10 min behind.")
+    await scene.take(1)
+    assert (await scene.verdict())[0] == "none", "the job is taken for stopped once another goes on"
+
+
+async def test_ranks_that_pause_together_are_not_slow_and_one_that_never_came_is(scene):
+    await scene.create()
+    await scene.put(10)
+    seats = await scene.join(world_size=2)
+    await scene.fetch(seats[0], 0)
+    await scene.fetch(seats[0], 1)
+    scene.now += 30
+    assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' has not fetched, and the others began 30 s ago.")
+    await scene.fetch(seats[1], 0)
+    assert (await scene.verdict())[0] == "none"
+
+
+async def test_the_ways_to_end(scene):
+    await scene.create()
+    await scene.put(1)
+    [leased] = await scene.join(lease=1000.0)
+    await scene.fetch(leased, 0)
+    await scene.queue.close(False, None)
+    assert await scene.verdict() == ("none", "Closed, with 1 record left.")
+    [other] = await scene.join("other")
+    await scene.park(scene.fetch(other, 0))
+    scene.now += 20
+    assert (await scene.verdict())[0] == "ending"
+    await scene.queue.ack(leased, 1)
+    assert await scene.verdict() == ("finished", "Closed and drained, after 1 record.")
+    await scene.queue.close(False, "disk full")
+    assert await scene.verdict() == ("failed", "The queue was closed with the error 'disk full'.")
+
+
+async def test_steps_that_are_sent_again_are_counted(scene):
+    await scene.create()
+    await scene.put(6)
+    [seat] = await scene.join(batch_size=2)
+    await scene.fetch(seat, 0)
+    await scene.queue.fetch(seat, Fetch(0, max_steps=3), Wait())
+    assert (await scene.queue.summary()).this_server.resent == 2
+
+
+async def test_a_packed_row_is_as_long_as_it_was_asked_to_be(scene):
+    await scene.create()
+    await scene.put(3, length=lambda index: 4)
+    await scene.queue.close(False, None)
+    [seat] = await scene.join(batch_size=2, pack_to=8)
+    await scene.fetch(seat, 0)
+    assert (await scene.queue.summary()).this_server.padding_efficiency == 12 / 16
+
+
+async def test_one_giant_does_not_flatten_the_histogram_and_resent_records_are_not_in_it(scene):
+    await scene.create()
+    for _ in range(2):
+        await scene.put(200, Origin("p", 0), length=lambda index: 1 + index % 4 if index else 100_000)
+    [lengths] = (await scene.queue.details()).lengths
+    assert (lengths.start, lengths.width, lengths.counts, lengths.max) == (1, 1, [49, 50, 50, 51], 100_000)
+
+
+async def test_the_details_of_a_crowd_are_short_and_show_who_needs_a_look(scene):
+    await scene.create()
+    for producer in range(100):
+        await scene.put(1, Origin(f"p{producer}", 0))
+    await scene.queue.report_error("p99", "broke")
+    seats = await scene.join("zoo", world_size=100)
+    for seat in seats[:-1]:
+        await scene.fetch(seat, 0)
+    for consumer in range(50):
+        await scene.park(scene.fetch(*await scene.join(f"c{consumer}"), 0))
+    details = await scene.queue.details()
+    assert (details.producer_count, details.consumer_count, details.this_server.waiting_trainers) == (100, 51, 50)
+    assert [len(details.producers), len(details.consumers)] == [status.CALLERS_SHOWN] * 2
+    assert len(details.waiters) == status.WAITERS_SHOWN
+    assert (details.producers[0].id, details.producers[0].error) == ("p99", "broke")
+    ranks = details.consumers[0].ranks
+    assert (len(ranks), ranks[-1].rank, ranks[-1].lag) == (status.RANKS_SHOWN, 99, 1)
