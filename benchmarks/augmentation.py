@@ -14,12 +14,12 @@ import numpy as np
 import psutil
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import Recipe
-from batchfeed.batching.collate import finish
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.batching.collate import collate
 from batchfeed.records.convert import from_any
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.transforms.run import Constants
 from tests.support.server import ServerProcess
 
@@ -52,11 +52,11 @@ def loop_batches(images: np.ndarray) -> Iterator[np.ndarray]:
 
 def pipeline_batches(images: np.ndarray) -> Iterator[np.ndarray]:
     """What a queue's client or server runs, with no queue: like the peers, from an array to batches."""
-    forms = [Form(component())]
-    recipe = Recipe(BatchSpec(batch_size=BATCH, training=True), forms)
-    records = Records(from_any(forms, {"image": images}).columns, np.arange(len(images)))
+    components = [ResolvedComponent(component())]
+    batch_format = BatchFormat(BatchSpec(batch_size=BATCH, training=True), components)
+    records = Records(from_any(components, {"image": images}).columns, np.arange(len(images)))
     for start in range(0, len(images), BATCH):
-        yield finish(records.slice(start, start + BATCH), recipe, None, Constants())["image"]
+        yield collate(records.slice(start, start + BATCH), batch_format, None, Constants())["image"]
 
 
 def timed(batches: Iterable[np.ndarray], count: int) -> Timing:

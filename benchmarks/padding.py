@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.plan import Window, plan
 from batchfeed.schema.batch import DEFAULT_WINDOW, ConsumerSpec
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from benchmarks.workloads import WORKLOADS
 
 TOKENS = bf.Component("tokens", "int32", [-1])
@@ -48,7 +48,9 @@ async def efficiency(lengths: list[int], options: dict[str, Any]) -> float:
 def planning_microseconds(lengths: list[int], options: dict[str, Any]) -> float:
     spec, random = ConsumerSpec(**options), np.random.default_rng(0)
     window = Window(DEFAULT_WINDOW, {"tokens": random.choice(lengths, DEFAULT_WINDOW)})
-    seconds = timeit.repeat(lambda: plan(Recipe(spec, [Form(TOKENS)]), spec, window, random), number=1, repeat=21)
+    seconds = timeit.repeat(
+        lambda: plan(BatchFormat(spec, [ResolvedComponent(TOKENS)]), spec, window, random), number=1, repeat=21
+    )
     return float(np.median(seconds)) * 1e6 / DEFAULT_WINDOW
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
-from batchfeed.client.context import Cleanups, Link
+from batchfeed.client.context import Cleanups, QueueContext
 from batchfeed.client.queues import AsyncQueue
 from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks, run_blocking
@@ -61,7 +61,7 @@ class _LocalQueue(AsyncQueue):
             check_name(shared_name) if shared_name else str(name or fresh_id(AUTOMATIC_PREFIX)),
         )
         backend = run_blocking(service.create_queue(*place, spec))
-        super().__init__(Link(backend, Tasks(), Retries(Tasks(), 0), _cleanups))
+        super().__init__(QueueContext(backend, Tasks(), Retries(Tasks(), 0), _cleanups))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an in-process queue cannot be pickled; to share one between processes, use a server")

@@ -6,7 +6,7 @@ is private. Use a reader from one event loop at a time.
 
 from typing import IO, Any, NoReturn, TypedDict, Unpack
 
-from batchfeed.client.readers import AsyncReader, ReaderLink
+from batchfeed.client.readers import AsyncReader, ReaderContext
 from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks, run_blocking
 from batchfeed.errors import InvalidArgument
@@ -53,7 +53,7 @@ class _LocalReader(AsyncReader):
         readers = _shared_readers if name else Readers(MemoryCatalog(), _open)
         place = check_container(container), check_name(name or fresh_id(AUTOMATIC_PREFIX))
         backend, _ = run_blocking(readers.put(*place, spec))
-        super().__init__(ReaderLink(backend, Retries(Tasks(), 0), run_blocking(backend.info())))
+        super().__init__(ReaderContext(backend, Retries(Tasks(), 0), run_blocking(backend.info())))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an in-process reader cannot be pickled; to share one between processes, use a server")

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.batch import ConsumerSpec, SavedState
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.transforms.run import Statistics
@@ -75,7 +75,7 @@ class Wait:
     abandoned: Callable[[], Awaitable[None]] | None = None
 
 
-class Origin(NamedTuple):
+class ProducerOffset(NamedTuple):
     """Whose records these are, and how many of that producer's come before them."""
 
     producer: str
@@ -83,7 +83,7 @@ class Origin(NamedTuple):
     writer: str | None = None  # The key with which the sender claimed the producer, if it did.
 
 
-class Seat(NamedTuple):
+class ConsumerRank(NamedTuple):
     """One rank of one generation of a consumer."""
 
     consumer: str
@@ -133,12 +133,14 @@ class Steps:
         return safetensors.write(tensors, {key: str(value) for key, value in metadata.items()})
 
     @classmethod
-    def read(cls, forms: Sequence[Form], file: Bytes, recipe: Recipe | None = None) -> Self:
+    def read(
+        cls, components: Sequence[ResolvedComponent], file: Bytes, batch_format: BatchFormat | None = None
+    ) -> Self:
         tensors, metadata = safetensors.read(file)
         counts = tensors.pop(_COUNTS).tolist()
-        if recipe is not None and metadata["layout"] == "transformed":
-            forms = list(recipe.forms.values())
-        records = binary_records.from_tensors(forms, tensors)
+        if batch_format is not None and metadata["layout"] == "transformed":
+            components = list(batch_format.components.values())
+        records = binary_records.from_tensors(components, tensors)
         return cls(int(metadata["step"]), counts, records, float(metadata["pressure"]), int(metadata["skipped"]))
 
 
@@ -149,18 +151,18 @@ class QueueBackend(Protocol):
     def identity(self) -> Identity: ...
 
     @property
-    def forms(self) -> Sequence[Form]: ...
+    def components(self) -> Sequence[ResolvedComponent]: ...
 
     async def info(self) -> QueueInfo: ...
 
-    async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued: ...
+    async def enqueue(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Enqueued: ...
 
-    async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
+    async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
         """Without a recipe, the record is as stored."""
 
-    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch: ...
+    async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch: ...
 
-    async def peek(self, recipe: Recipe) -> Batch: ...
+    async def peek(self, batch_format: BatchFormat) -> Batch: ...
 
     async def statistics(self) -> Statistics | None: ...
 
@@ -185,12 +187,14 @@ class QueueBackend(Protocol):
 
     async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
 
-    async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps: ...
+    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps: ...
 
-    async def fetch_transformed(self, seat: Seat, fetch: Fetch, wait: Wait, recipe: Recipe) -> Steps:
+    async def fetch_transformed(
+        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
+    ) -> Steps:
         """The records come out of their pipelines, unless the first step is too large for that."""
 
-    async def ack(self, seat: Seat, before: int | None) -> None:
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
         """Acknowledge the steps before `before`, and in any case renew the lease."""
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import Recipe
-from batchfeed.batching.collate import Batcher, finish
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.batching.collate import Collator, collate
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.wire import json
 from tests.support.staging import TOKENS
 
@@ -98,10 +98,10 @@ async def test_undeclared_shapes_can_be_peeked_but_not_batched(make):
     ],
 )
 def test_a_batch_cut_from_a_run_is_the_batch_of_its_records_alone(options):
-    forms = [*map(Form, TOKENS), Form(bf.Component("name", "text"))]
-    records = from_any(forms, [[[1 + number] * (number * 5 % 7), number, "é" * number] for number in range(11)])
-    records.ids, recipe = np.arange(11), Recipe(ConsumerSpec(batch_size=4, **options), forms)
-    batcher = Batcher(records, recipe)
+    components = [*map(ResolvedComponent, TOKENS), ResolvedComponent(bf.Component("name", "text"))]
+    records = from_any(components, [[[1 + number] * (number * 5 % 7), number, "é" * number] for number in range(11)])
+    records.ids, batch_format = np.arange(11), BatchFormat(ConsumerSpec(batch_size=4, **options), components)
+    collator = Collator(records, batch_format)
     for start, stop in [(0, 4), (4, 7), (7, 7), (7, 8), (8, 11)]:
-        cut, alone = batcher.batch(start, stop, 9), finish(records.slice(start, stop), recipe, 9)
+        cut, alone = collator.batch(start, stop, 9), collate(records.slice(start, stop), batch_format, 9)
         assert json.batch_document(cut) == json.batch_document(alone)

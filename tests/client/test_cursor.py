@@ -2,12 +2,12 @@ import pytest
 
 from batchfeed.client.consuming.cursor import MAX_PREFETCH, MIN_PREFETCH, Cursor
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
-from batchfeed.protocol import Seat
+from batchfeed.protocol import ConsumerRank
 
 
 @pytest.mark.parametrize(("seconds_a_step", "depth"), [(1.0, MIN_PREFETCH), (0.0099, 10), (0.00001, MAX_PREFETCH)])
 def test_the_depth_follows_the_trainers_pace_and_not_its_waits(seconds_a_step, depth):
-    cursor, now = Cursor(Seat("c", 1), 0, auto_ack=True, prefetch=None), 0.0
+    cursor, now = Cursor(ConsumerRank("c", 1), 0, auto_ack=True, prefetch=None), 0.0
     for step in range(99):
         cursor.ask(now)
         now += 5
@@ -20,7 +20,7 @@ def test_the_depth_follows_the_trainers_pace_and_not_its_waits(seconds_a_step, d
 
 @pytest.mark.parametrize("error", [DeadlineExceeded, Stalled, Unavailable])
 def test_a_prefetch_that_failed_is_tried_again_once_the_trainer_waits(error):
-    cursor = Cursor(Seat("c", 1), 0, auto_ack=True, prefetch=2)
+    cursor = Cursor(ConsumerRank("c", 1), 0, auto_ack=True, prefetch=2)
     cursor.failed(cursor.next_fetch(), error("early"))
     assert not cursor.wants_fetch
     cursor.ask(0)
@@ -31,7 +31,7 @@ def test_a_prefetch_that_failed_is_tried_again_once_the_trainer_waits(error):
 
 
 def test_a_full_answer_is_followed_by_the_next_fetch_before_the_trainer_has_begun_on_it():
-    cursor = Cursor(Seat("c", 1), 0, auto_ack=True, prefetch=MAX_PREFETCH)
+    cursor = Cursor(ConsumerRank("c", 1), 0, auto_ack=True, prefetch=MAX_PREFETCH)
     cursor._ready.extend(range(MAX_PREFETCH // 2 + 1))
     assert cursor.wants_fetch
     cursor._ready.extend(range(MAX_PREFETCH // 4))

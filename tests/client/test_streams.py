@@ -132,7 +132,9 @@ async def test_a_heartbeat_outlasts_a_step_that_blocks_the_event_loop(create, se
         await anext(stream)
         # A consumer with a longer lease and no heartbeat shows when the stream's own would have run out.
         run_blocking(
-            witness._link.backend.open_consumer("clock", stream._session._spec.model_copy(update={"lease": 1.5}), None)
+            witness._context.backend.open_consumer(
+                "clock", stream._session._spec.model_copy(update={"lease": 1.5}), None
+            )
         )
         until(lambda: "clock" not in [consumer.id for consumer in witness.info().consumers])
         assert witness.info().counters.returned == 0
@@ -249,7 +251,7 @@ async def test_the_warning_allows_for_the_floor(make, caplog):
 def test_a_batch_that_ctrl_c_cuts_off_is_not_counted(create, monkeypatch):
     with filled(create, 4).batches(2) as stream:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("batchfeed.batching.collate.Batcher.batch", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr("batchfeed.batching.collate.Collator.batch", Mock(side_effect=KeyboardInterrupt))
             next(stream)
         assert (stream.state_dict()["step"], xs(next(stream))) == (0, [0, 1])
 

@@ -179,16 +179,16 @@ async def test_a_cancelled_put_has_not_taken_its_record():
 
 
 def test_a_writer_that_is_collected_on_its_own_sender_still_sends(create, monkeypatch):
-    queue, send = create(), sender.Shipment.send
+    queue, send = create(), sender.Sender.send
 
     async def drop_and_send(self, deadline):
         writers.clear()
         await send(self, deadline)
 
-    monkeypatch.setattr(sender.Shipment, "send", drop_and_send)
+    monkeypatch.setattr(sender.Sender, "send", drop_and_send)
     writers = [queue.writer(flush_after=3600)]
     writers[0].put([1])
-    state = writers[0]._outbox
+    state = writers[0]._write_buffer
     with state._lock:
         state._send_at = 0
         state._wake()

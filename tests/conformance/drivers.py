@@ -49,11 +49,11 @@ class PythonDriver:
         if any(tensor["dtype"] != component.dtype for tensor, component in zip(tensors, components, strict=False)):
             # The recordings are of TensorFlow's raw ops. Our Python API, like TensorFlow's, casts before it gets
             # there, so a wrong dtype is handed to the layer that takes typed tensors.
-            backend = self.queue._link.backend
+            backend = self.queue._context.backend
             typed = {
                 name: array[None] if op == "enqueue" else array for name, array in zip(names, arrays, strict=False)
             }
-            await backend.enqueue(binary_records.from_tensors(backend.forms, typed), None, Wait())
+            await backend.enqueue(binary_records.from_tensors(backend.components, typed), None, Wait())
         elif op == "enqueue":
             await self.queue.enqueue(arrays)
         else:

@@ -14,12 +14,12 @@ from hypothesis.stateful import (
 )
 
 import batchfeed as bf
-from batchfeed.client.context import Cleanups, Link
+from batchfeed.client.context import Cleanups, QueueContext
 from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks
 from batchfeed.engine.registry import Service
 from batchfeed.errors import BatchfeedError
-from batchfeed.protocol import Fetch, Seat, Wait, fresh_id
+from batchfeed.protocol import ConsumerRank, Fetch, Wait, fresh_id
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.stores.memory import MemoryStores
 from batchfeed.stores.valkey.stores import ValkeyStores
@@ -51,7 +51,7 @@ class QueueMachine(RuleBasedStateMachine):
         self.stores, self.service = stores, None
         self.runner = asyncio.Runner()
         self.calls = []
-        self.seat = None
+        self.consumer_rank = None
 
     @initialize(
         kind=st.sampled_from(list(LOCAL_KINDS)), floor=st.integers(0, 2), room=st.integers(2, 6), seed=st.integers(1, 9)
@@ -62,7 +62,7 @@ class QueueMachine(RuleBasedStateMachine):
         self.runner.run(self.service.start())
         spec = bf.QueueSpec(kind=kind, components=COMPONENTS, capacity=floor + room, min_after_dequeue=floor, seed=seed)
         self.backend = self.runner.run(self.service.create_queue("model", fresh_id(), spec))
-        self.queue = bf.AsyncQueue(Link(self.backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
+        self.queue = bf.AsyncQueue(QueueContext(self.backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
 
     def begin(self, call, expected):
         self.calls.append((self.runner.get_loop().create_task(outcome(call)), expected))
@@ -98,10 +98,10 @@ class QueueMachine(RuleBasedStateMachine):
     @precondition(lambda self: not self.model.consumers and self.model.available(2, True))
     @rule()
     def fetch(self):
-        if self.seat is None:
+        if self.consumer_rank is None:
             info = self.runner.run(self.backend.open_consumer("c", ConsumerSpec(batch_size=2), None))
-            self.seat, self.step = Seat("c", info.generation), 0
-        steps = self.runner.run(self.backend.fetch(self.seat, Fetch(self.step), Wait()))
+            self.consumer_rank, self.step = ConsumerRank("c", info.generation), 0
+        steps = self.runner.run(self.backend.fetch(self.consumer_rank, Fetch(self.step), Wait()))
         self.step += 1
         self.model.steps.append(self.model.take(self.model.available(2, True)))
         self.model.advance()
@@ -111,14 +111,14 @@ class QueueMachine(RuleBasedStateMachine):
     @rule()
     def ack_oldest(self):
         self.model.steps.pop(0)
-        self.runner.run(self.backend.ack(self.seat, self.step - len(self.model.steps)))
+        self.runner.run(self.backend.ack(self.consumer_rank, self.step - len(self.model.steps)))
 
-    @precondition(lambda self: self.seat)
+    @precondition(lambda self: self.consumer_rank)
     @rule()
     def leave(self):
         self.runner.run(self.queue.delete_consumer("c"))
         self.model.ready += [item for step in self.model.steps for item in step]
-        self.model.steps, self.seat = [], None
+        self.model.steps, self.consumer_rank = [], None
         self.model.advance()
 
     async def until_all_are_parked(self):

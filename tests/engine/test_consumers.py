@@ -83,7 +83,7 @@ async def test_returned_records_keep_their_turn(make):
 async def test_a_lease_runs_out_only_without_calls():
     now = 0.0
     queue = await Service(MemoryStores(clock=lambda: now)).create_queue("c", "q", QueueSpec(components=NUMBER))
-    await queue.enqueue(from_any(queue.forms, {"x": range(3)}), None, Wait())
+    await queue.enqueue(from_any(queue.components, {"x": range(3)}), None, Wait())
     one = await Trainer(queue, "c", lease=30).open()
     await one.fetch(0)
     for now in (29, 58):  # noqa: B007

@@ -12,7 +12,7 @@ import batchfeed as bf
 from batchfeed.client import retry
 from batchfeed.engine.registry import Service
 from batchfeed.errors import PartlyAccepted, Unavailable
-from batchfeed.protocol import Fetch, Origin, Seat, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.stores.memory import MemoryStores
@@ -23,8 +23,8 @@ from tests.support.staging import NUMBER, TOKENS, until, xs
 async def test_a_large_enqueue_lets_other_queues_move_and_stays_in_one_run():
     service, count = Service(MemoryStores()), 50_000
     large, other = [await service.create_queue("c", name, bf.QueueSpec(components=NUMBER)) for name in "ab"]
-    one = from_any(large.forms, {"x": [-1]})
-    storing = asyncio.create_task(large.enqueue(from_any(large.forms, {"x": np.arange(count)}), None, Wait(0)))
+    one = from_any(large.components, {"x": [-1]})
+    storing = asyncio.create_task(large.enqueue(from_any(large.components, {"x": np.arange(count)}), None, Wait(0)))
     await asyncio.sleep(0)
     await other.enqueue(one, None, Wait(0))
     assert not storing.done()
@@ -35,10 +35,10 @@ async def test_a_large_enqueue_lets_other_queues_move_and_stays_in_one_run():
 
 async def test_a_large_enqueue_that_is_sent_again_skips_what_went_in():
     queue = await Service(MemoryStores()).create_queue("c", "q", bf.QueueSpec(components=NUMBER, capacity=40_000))
-    records = from_any(queue.forms, {"x": np.arange(50_000)})
-    await queue.enqueue(records.slice(0, 20_000), Origin("p", 0), Wait(0))
+    records = from_any(queue.components, {"x": np.arange(50_000)})
+    await queue.enqueue(records.slice(0, 20_000), ProducerOffset("p", 0), Wait(0))
     with pytest.raises(PartlyAccepted) as partly:
-        await queue.enqueue(records, Origin("p", 0), Wait(0))
+        await queue.enqueue(records, ProducerOffset("p", 0), Wait(0))
     assert partly.value.details == {"accepted": 20_000, "skipped": 20_000, "next_offset": 40_000}
 
 
@@ -128,7 +128,7 @@ async def test_a_fetch_that_is_cut_off_leaves_a_whole_lease_to_come_back_in():
 
     info = await queue.open_consumer("me", ConsumerSpec(batch_size=1, lease=30), 0)
     with pytest.raises(Unavailable, match="went away"):
-        await queue.fetch(Seat("me", info.generation, 0), Fetch(0, 1, 0), Wait(55, abandoned=cut_off))
+        await queue.fetch(ConsumerRank("me", info.generation, 0), Fetch(0, 1, 0), Wait(55, abandoned=cut_off))
     for now, count in ((58, 1), (59, 0)):  # noqa: B007
         await queue.leases.check()
         assert await queue.consumer_count() == count

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.engine import waiting
 from batchfeed.engine.monitoring import status
 from batchfeed.engine.registry import Service
-from batchfeed.protocol import Fetch, Origin, Seat, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
 from batchfeed.schema.queue import QueueSpec
@@ -29,19 +29,19 @@ class Scene:
         self.queue.meters.clock = lambda: self.now
         self.now += 60
 
-    def put(self, count, origin=None, length=lambda index: 1):
-        records = from_any(self.queue.forms, [[[0] * length(index), index] for index in range(count)])
-        return self.queue.enqueue(records, origin, Wait())
+    def put(self, count, position=None, length=lambda index: 1):
+        records = from_any(self.queue.components, [[[0] * length(index), index] for index in range(count)])
+        return self.queue.enqueue(records, position, Wait())
 
     def take(self, count):
-        return self.queue.dequeue(Recipe(BatchSpec(batch_size=count), self.queue.forms), Wait())
+        return self.queue.dequeue(BatchFormat(BatchSpec(batch_size=count), self.queue.components), Wait())
 
     async def join(self, name="run", **spec):
         info = await self.queue.open_consumer(name, ConsumerSpec(**{"batch_size": 1} | spec), None)
-        return [Seat(name, info.generation, rank) for rank in range(info.spec.world_size)]
+        return [ConsumerRank(name, info.generation, rank) for rank in range(info.spec.world_size)]
 
-    def fetch(self, seat, step, ack_before=None):
-        return self.queue.fetch(seat, Fetch(step, ack_before=ack_before), Wait())
+    def fetch(self, consumer_rank, step, ack_before=None):
+        return self.queue.fetch(consumer_rank, Fetch(step, ack_before=ack_before), Wait())
 
     async def park(self, call):
         self.tasks.append(await parked(self.queue, call))
@@ -124,9 +124,9 @@ async def test_a_rank_that_falls_behind_is_named(scene, acks):
     seats = await scene.join(world_size=3)
     for step in range(8):
         scene.now += 1
-        for seat in seats:
-            if step < 3 or seat.rank != 1:
-                await scene.fetch(seat, step, step if acks else None)
+        for consumer_rank in seats:
+            if step < 3 or consumer_rank.rank != 1:
+                await scene.fetch(consumer_rank, step, step if acks else None)
         assert (await scene.verdict())[0] == ("slow_rank" if step >= 5 else "none")
     assert (await scene.verdict())[1] == "Rank 1 of 'run' is 5 steps and 4 s behind."
     assert [rank.lag for rank in (await scene.queue.details()).consumers[0].ranks] == [0, 5, 0]
@@ -136,8 +136,8 @@ async def test_a_rank_that_hangs_while_the_others_wait_for_it_is_one_step_behind
     await scene.create()
     await scene.put(10)
     seats = await scene.join(world_size=2)
-    for seat in seats:
-        await scene.fetch(seat, 0)
+    for consumer_rank in seats:
+        await scene.fetch(consumer_rank, 0)
     await scene.queue.ack(seats[0], 1)
     scene.now += 600
     assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' is 1 step and 10 min behind.")
@@ -177,9 +177,9 @@ async def test_the_ways_to_end(scene):
 async def test_steps_that_are_sent_again_are_counted(scene):
     await scene.create()
     await scene.put(6)
-    [seat] = await scene.join(batch_size=2)
-    await scene.fetch(seat, 0)
-    await scene.queue.fetch(seat, Fetch(0, max_steps=3), Wait())
+    [consumer_rank] = await scene.join(batch_size=2)
+    await scene.fetch(consumer_rank, 0)
+    await scene.queue.fetch(consumer_rank, Fetch(0, max_steps=3), Wait())
     assert (await scene.queue.summary()).this_server.resent == 2
 
 
@@ -187,15 +187,15 @@ async def test_a_packed_row_is_as_long_as_it_was_asked_to_be(scene):
     await scene.create()
     await scene.put(3, length=lambda index: 4)
     await scene.queue.close(False, None)
-    [seat] = await scene.join(batch_size=2, pack_to=8)
-    await scene.fetch(seat, 0)
+    [consumer_rank] = await scene.join(batch_size=2, pack_to=8)
+    await scene.fetch(consumer_rank, 0)
     assert (await scene.queue.summary()).this_server.padding_efficiency == 12 / 16
 
 
 async def test_one_giant_does_not_flatten_the_histogram_and_resent_records_are_not_in_it(scene):
     await scene.create()
     for _ in range(2):
-        await scene.put(200, Origin("p", 0), length=lambda index: 1 + index % 4 if index else 100_000)
+        await scene.put(200, ProducerOffset("p", 0), length=lambda index: 1 + index % 4 if index else 100_000)
     [lengths] = (await scene.queue.details()).lengths
     assert (lengths.start, lengths.width, lengths.counts, lengths.max) == (1, 1, [49, 50, 50, 51], 100_000)
 
@@ -203,11 +203,11 @@ async def test_one_giant_does_not_flatten_the_histogram_and_resent_records_are_n
 async def test_the_details_of_a_crowd_are_short_and_show_who_needs_a_look(scene):
     await scene.create()
     for producer in range(100):
-        await scene.put(1, Origin(f"p{producer}", 0))
+        await scene.put(1, ProducerOffset(f"p{producer}", 0))
     await scene.queue.report_error("p99", "broke")
     seats = await scene.join("zoo", world_size=100)
-    for seat in seats[:-1]:
-        await scene.fetch(seat, 0)
+    for consumer_rank in seats[:-1]:
+        await scene.fetch(consumer_rank, 0)
     for consumer in range(50):
         await scene.park(scene.fetch(*await scene.join(f"c{consumer}"), 0))
     details = await scene.queue.details()

@@ -164,7 +164,7 @@ async def test_producers_go_on_during_a_fit_which_outlasts_its_caller(slow_fit):
 async def test_the_first_statistics_to_reach_the_store_win(slow_fit):
     queue = bf.FIFOQueue([centred()], fit_records=1)
     waiting = await fitting(queue)
-    store = queue._link.backend._store
+    store = queue._context.backend._store
     listeners, other_server = store.listeners, QueueService(store, lambda: None, Watches())
     store.listeners = listeners
     await other_server.set_statistics({"x": {"mean": 10}})

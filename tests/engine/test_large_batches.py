@@ -10,7 +10,7 @@ import orjson
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import dequeue_recipe
+from batchfeed.batching.batch_format import dequeue_batch_format
 from batchfeed.engine.dequeues import Order
 from batchfeed.errors import NotFound, TooLarge, Unavailable
 from batchfeed.protocol import Wait
@@ -27,8 +27,10 @@ async def building():
     """A queue whose first two records are being built into a large answer, until `go` is set."""
     queue, go, gone = bf.FIFOQueue([bf.Component("x", "int32", [-1])]), threading.Event(), asyncio.Event()
     await queue.enqueue_many({"x": [[0], [1], [2]]})
-    service = queue._link.backend
-    order = Order(dequeue_recipe(service.forms, 2, False, LARGE), lambda records: go.wait() and records.ids.tolist())
+    service = queue._context.backend
+    order = Order(
+        dequeue_batch_format(service.components, 2, False, LARGE), lambda records: go.wait() and records.ids.tolist()
+    )
     task = asyncio.create_task(service.deliver(order, Wait(abandoned=gone.wait)))
     await until_info(queue, lambda info: info.held == 2)
     yield SimpleNamespace(queue=queue, service=service, task=task, go=go, gone=gone)
@@ -75,8 +77,10 @@ async def test_no_answer_is_given_for_a_draw_that_was_undone_meanwhile(building)
 async def test_only_small_answers_are_built_on_the_loop(options, as_json, stays):
     queue = bf.FIFOQueue([bf.Component("x", "int32", [-1])])
     await queue.enqueue([[0]])
-    service = queue._link.backend
-    order = Order(dequeue_recipe(service.forms, 1, False, options), lambda _: threading.current_thread(), as_json)
+    service = queue._context.backend
+    order = Order(
+        dequeue_batch_format(service.components, 1, False, options), lambda _: threading.current_thread(), as_json
+    )
     assert (await service.deliver(order, Wait()) is threading.current_thread()) == stays
 
 

@@ -4,18 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import Recipe
-from batchfeed.batching.collate import finish
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.batching.collate import collate
 from batchfeed.engine.monitoring import meters as meters_module
 from batchfeed.engine.monitoring.efficiency import count_elements
 from batchfeed.engine.monitoring.meters import Meters
-from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, Tally, WaitClock
+from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, RollingSum, WaitClock
 from batchfeed.records.convert import from_any
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.queue import QueueSpec, resolve_components
 
-FORMS = forms_of(QueueSpec(components=[bf.Component("x", "int8", [-1, 2, -1])]))
+FORMS = resolve_components(QueueSpec(components=[bf.Component("x", "int8", [-1, 2, -1])]))
 
 
 def ones(shapes):
@@ -42,7 +42,7 @@ def test_a_wait_of_years_is_summed_at_once():
 
 
 def test_a_tally_forgets_old_seconds_and_keeps_their_sum():
-    tally = Tally()
+    tally = RollingSum()
     for second in range(1000):
         tally.add(second, 2)
     assert tally.total == 2000
@@ -63,11 +63,11 @@ def test_a_tally_forgets_old_seconds_and_keeps_their_sum():
     ),
 )
 def test_the_count_from_lengths_is_that_of_the_finished_batches(steps, options):
-    recipe = Recipe(BatchSpec(batch_size=4, **options), FORMS)
-    batches = [finish(ones(step), recipe)["x"] for step in steps]
+    batch_format = BatchFormat(BatchSpec(batch_size=4, **options), FORMS)
+    batches = [collate(ones(step), batch_format)["x"] for step in steps]
     records = ones([shape for step in steps for shape in step])
     expected = sum(int(batch.sum()) for batch in batches), sum(batch.size for batch in batches)
-    assert count_elements(records, list(map(len, steps)), recipe) == expected
+    assert count_elements(records, list(map(len, steps)), batch_format) == expected
 
 
 class Clock:

@@ -97,7 +97,7 @@ async def queue(request, tmp_path):
     await service.start()
     spec = bf.QueueSpec(components=NUMBER, capacity=2, durable=request.param == "durable")
     queue = await service.create_queue("c", "q", spec)
-    await queue.enqueue(from_any(queue.forms, {"x": [0, 1]}), None, Wait())
+    await queue.enqueue(from_any(queue.components, {"x": [0, 1]}), None, Wait())
     yield queue
     await service.aclose()
 
@@ -117,7 +117,7 @@ async def test_a_waiting_enqueue_keeps_its_place_at_a_close_through_a_blocked_lo
     for module in ("waiting", "intake"):
         monkeypatch.setattr(f"batchfeed.service.{module}.KEEP_PLACE_SECONDS", 0.8)
     await Trainer(queue, "short", lease=0.8).open()  # On Valkey, the shortest lease sets how much of a silence counts.
-    records, wait = from_any(queue.forms, {"x": [2]}), Wait(0, "long", keep_place=True)
+    records, wait = from_any(queue.components, {"x": [2]}), Wait(0, "long", keep_place=True)
     with pytest.raises(DeadlineExceeded):
         await queue.enqueue(records, None, wait)
     await queue.close(False, None)
@@ -132,7 +132,7 @@ async def test_a_producer_that_hung_up_on_a_paused_server_keeps_its_place_at_a_c
     async def hang_up():
         queue._offers.places[0]._expire()  # Its timeout and its leaving are noticed together.
 
-    records = from_any(queue.forms, {"x": [2]})
+    records = from_any(queue.components, {"x": [2]})
     with pytest.raises(waiting.CallerLeft):
         await queue.enqueue(records, None, Wait(30, "long", keep_place=True, abandoned=hang_up))
     await queue.close(False, None)
@@ -145,7 +145,7 @@ async def test_a_slow_disk_costs_no_lease_and_no_place(queue, monkeypatch):
     monkeypatch.setattr(waiting, "KEEP_PLACE_SECONDS", 0.8)
     trainer = await Trainer(queue, "c", batch_size=1, lease=0.8).open()
     await trainer.fetch(0)
-    records, wait = from_any(queue.forms, {"x": [2, 3]}), Wait(0, "long", keep_place=True)
+    records, wait = from_any(queue.components, {"x": [2, 3]}), Wait(0, "long", keep_place=True)
     with pytest.raises(bf.errors.PartlyAccepted):
         await queue.enqueue(records, None, wait)
     commit = Journal.commit

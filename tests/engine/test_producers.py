@@ -3,7 +3,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.core import producers
 from batchfeed.errors import OffsetGap, OutOfRange, QueueClosed, ResourceExhausted
-from batchfeed.protocol import Origin, Wait
+from batchfeed.protocol import ProducerOffset, Wait
 from batchfeed.records.convert import from_any
 from tests.support.staging import NUMBER, parked, xs
 
@@ -11,8 +11,10 @@ pytestmark = pytest.mark.every_store
 
 
 async def send(queue, values, offset, producer="p"):
-    backend = queue._link.backend
-    answer = await backend.enqueue(from_any(backend.forms, {"x": values}), Origin(producer, offset), Wait(30))
+    backend = queue._context.backend
+    answer = await backend.enqueue(
+        from_any(backend.components, {"x": values}), ProducerOffset(producer, offset), Wait(30)
+    )
     return answer.accepted, answer.skipped, answer.next_offset
 
 
@@ -67,7 +69,7 @@ async def test_a_client_whose_automatic_id_was_forgotten_takes_another(monkeypat
     for x in range(12):
         await handles[x % 4].enqueue([x])
     assert xs(await handles[0].dequeue_many(12)) == list(range(12))
-    assert len(handles[0]._link.backend._store._core.producers.snapshot()["offsets"]) == 2
+    assert len(handles[0]._context.backend._store._core.producers.snapshot()["offsets"]) == 2
 
 
 async def test_named_producers_are_bounded_and_never_forgotten(monkeypatch):

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 import batchfeed as bf
-from batchfeed.client.context import Cleanups, Link
+from batchfeed.client.context import Cleanups, QueueContext
 from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks
 from batchfeed.engine import stall_watch
 from batchfeed.engine.registry import Service
 from batchfeed.errors import DeadlineExceeded, Stalled
-from batchfeed.protocol import Fetch, Seat, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, Wait
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.memory import MemoryStores
 from tests.support.staging import NUMBER, TOKENS, parked, until_info
@@ -29,7 +29,7 @@ class Server:
 
     async def queue(self, name, count=0, container="c", components=NUMBER, **spec):
         backend = await self.service.create_queue(container, name, bf.QueueSpec(components=components, **spec))
-        queue = bf.AsyncQueue(Link(backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
+        queue = bf.AsyncQueue(QueueContext(backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
         if count:
             await queue.enqueue_many({"x": range(count)}, timeout=0)
         return queue
@@ -49,8 +49,8 @@ class Server:
 
 
 def fetch(job, timeout=0, step=None, **options):
-    seat, wanted = Seat(job.name, job.generation), Fetch(job.step if step is None else step, **options)
-    return job.backend.fetch(seat, wanted, Wait(timeout, job.process))
+    consumer_rank, wanted = ConsumerRank(job.name, job.generation), Fetch(job.step if step is None else step, **options)
+    return job.backend.fetch(consumer_rank, wanted, Wait(timeout, job.process))
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ async def test_an_anyio_scope_cancels_a_wait_cleanly():
 
 async def test_a_parked_waiter_does_not_poll(monkeypatch):
     queue = bf.FIFOQueue(NUMBER)
-    consumer = await parked(queue, queue._link.backend.dequeue_one(Wait()))
+    consumer = await parked(queue, queue._context.backend.dequeue_one(Wait()))
     assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
     assert not asyncio.get_running_loop()._ready
     await queue.enqueue([7])
@@ -133,7 +133,7 @@ async def test_a_long_wait_logs_why_and_outlasts_a_close(make, monkeypatch, capl
 
 async def test_a_returning_waiter_gets_its_place_back(make):
     queue = await make()
-    backend = queue._link.backend
+    backend = queue._context.backend
     with pytest.raises(DeadlineExceeded):
         await backend.dequeue_one(Wait(0, "early", keep_place=True))
     later = await parked(queue, queue.dequeue())
@@ -146,7 +146,7 @@ async def test_a_kept_place_holds_back_the_end_only_for_a_while(monkeypatch):
     monkeypatch.setattr(waiting, "KEEP_PLACE_SECONDS", 0.01)
     queue = bf.FIFOQueue(NUMBER, capacity=1)
     await queue.enqueue([1])
-    backend = queue._link.backend
+    backend = queue._context.backend
     with pytest.raises(DeadlineExceeded):
         await backend.enqueue(await backend._store.peek(1), None, Wait(0, "gone", keep_place=True))
     await queue.close()
@@ -201,7 +201,7 @@ async def test_a_call_that_has_waited_is_freed_with_no_garbage_collection():
 
     queue, watched = bf.FIFOQueue(NUMBER), asyncio.Event()
     with no_garbage_collection():
-        call = asyncio.create_task(queue._link.backend.dequeue_one(Wait(30, abandoned=never)))
+        call = asyncio.create_task(queue._context.backend.dequeue_one(Wait(30, abandoned=never)))
         request, never = weakref.ref(never), None
         await watched.wait()
         await queue.enqueue([1])

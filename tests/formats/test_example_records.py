@@ -7,7 +7,7 @@ from batchfeed.formats.examples.records import ExampleDecoder
 
 
 def columns(records):
-    return {column.form.name: [array.tolist() for array in column.arrays()] for column in records.columns}
+    return {column.component.name: [array.tolist() for array in column.arrays()] for column in records.columns}
 
 
 def decode(spec, *examples):

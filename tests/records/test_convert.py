@@ -6,7 +6,7 @@ import pytest
 
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.wire.json import read_lines, read_records
 from tests.support.staging import TOKENS, xs
 
@@ -153,10 +153,10 @@ async def test_an_integer_tensor_is_not_rounded():
 @pytest.mark.parametrize("number", [2**53 + 1, 2**64 + 1, -(2**63) - 1])
 @pytest.mark.parametrize(("read", "body"), [(read_records, '{"records": [[1], [%d]]}'), (read_lines, "1\n%d")])
 def test_an_integer_in_a_json_body_is_not_rounded(read, body, number):
-    forms = [Form(bf.Component("v", "float64"))]
+    components = [ResolvedComponent(bf.Component("v", "float64"))]
     with pytest.raises(InvalidArgument, match=f"record 1, component 'v': {number} would be rounded"):
-        read(forms, (body % number).encode())
-    assert read(forms, (body % 2**70).encode()).columns[0].elements().tolist() == [1, 2**70]
+        read(components, (body % number).encode())
+    assert read(components, (body % 2**70).encode()).columns[0].elements().tolist() == [1, 2**70]
 
 
 def a_tensor():

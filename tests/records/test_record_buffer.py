@@ -8,7 +8,7 @@ import batchfeed as bf
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import from_records
 from batchfeed.records.record_buffer import RecordBuffer
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 
 TABLE = np.arange(6, dtype=np.int16).reshape(3, 2)
 VALUES = [
@@ -32,13 +32,13 @@ def outcome(make):
 @pytest.mark.parametrize("dtype", ["int16", "uint8", "int64", "uint64", "bool", "float32", "bfloat16", "text"])
 def test_every_value_has_the_same_outcome(dtype):
     def buffered():
-        buffer = RecordBuffer([form], None)
+        buffer = RecordBuffer([component], None)
         for index in range(2):
             buffer.add({"x": value}, index)
         assert buffer.nbytes == buffer.records().nbytes
         return buffer.records()
 
     for shape in ([], [-1], [2], [-1, 2], [3, 2], [3, -1], [-1, -1], None):
-        form = Form(bf.Component("x", dtype, shape))
+        component = ResolvedComponent(bf.Component("x", dtype, shape))
         for value in VALUES:
-            assert outcome(buffered) == outcome(lambda: from_records([form], [{"x": value}] * 2)), (shape, value)  # noqa: B023
+            assert outcome(buffered) == outcome(lambda: from_records([component], [{"x": value}] * 2)), (shape, value)  # noqa: B023

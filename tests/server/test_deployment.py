@@ -28,7 +28,7 @@ VARIABLES = {"BATCHFEED_TOKEN"} | {
 } - {None}
 
 
-def link_variables(protocol="tcp", address="127.0.0.1"):
+def context_variables(protocol="tcp", address="127.0.0.1"):
     """What Kubernetes and Docker's links set for services named batchfeed, batchfeed-store and so on."""
     names = {"_".join(each.split("_")[:end]) for each in VARIABLES for end in (1, 2, 3)}
     url, port = f"{protocol}://{address}:9", f"PORT_9_{protocol.upper()}"
@@ -39,14 +39,14 @@ def link_variables(protocol="tcp", address="127.0.0.1"):
 
 
 def test_a_link_sets_no_variable_of_any_command_but_the_port():
-    assert link_variables().keys() & VARIABLES == {"BATCHFEED_PORT"}
+    assert context_variables().keys() & VARIABLES == {"BATCHFEED_PORT"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a loopback address of its own")
 def test_a_server_among_links_listens_on_the_default_port(tmp_path):
     host = f"127.87.{random.SystemRandom().randrange(256)}.50"
     command = [sys.executable, "-m", "batchfeed", "serve", "--host", host, "--data-dir", tmp_path]
-    with subprocess.Popen(command, env=clean_environment(**link_variables()), stderr=subprocess.PIPE) as server:
+    with subprocess.Popen(command, env=clean_environment(**context_variables()), stderr=subprocess.PIPE) as server:
         line = server.stderr.readline().decode()
         server.terminate()
     assert line.endswith(f"serving on http://{host}:8750\n")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import dequeue_recipe
+from batchfeed.batching.batch_format import dequeue_batch_format
 from batchfeed.engine.registry import Service
 from batchfeed.errors import DeadlineExceeded, PartlyAccepted, Stalled, TooLarge
 from batchfeed.protocol import Wait
@@ -92,13 +92,13 @@ async def test_another_queue_delays_a_stall_only_while_it_could_make_room():
     service = Service(MemoryStores(MemoryBudget(10 * 32), clock=lambda: now))
     small, large = [await service.create_queue("c", name, bf.QueueSpec(components=NUMBER)) for name in "ab"]
     for queue, count in ((small, 3), (large, 7)):
-        await queue.enqueue(from_any(queue.forms, {"x": range(count)}), None, Wait(0))
+        await queue.enqueue(from_any(queue.components, {"x": range(count)}), None, Wait(0))
     for now, queue, n, error in [  # noqa: B007
         (0, large, 10, DeadlineExceeded), (0, large, 11, Stalled),
         (999, large, 8, Stalled), (999, small, 4, DeadlineExceeded),
     ]:  # fmt: skip
         with pytest.raises(error, match="--max-memory"):
-            await queue.dequeue(dequeue_recipe(queue.forms, n, False, {}), Wait(0))
+            await queue.dequeue(dequeue_batch_format(queue.components, n, False, {}), Wait(0))
 
 
 async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path):

@@ -255,14 +255,14 @@ def test_a_consumer_over_plain_http(http, queue):
     queue.enqueue_many([[[label] * label, label] for label in range(1, 6)])
     queue.close()
     consumer = http("PUT", "q/consumers/c", {"n": 2, "world_size": 2}).json
-    seat = f"generation={consumer['generation']}&rank=1"
-    first = safetensors.numpy.load(http("POST", f"q/consumers/c/fetch?{seat}&step=0", Accept=SAFETENSORS).body)
+    consumer_rank = f"generation={consumer['generation']}&rank=1"
+    first = safetensors.numpy.load(http("POST", f"q/consumers/c/fetch?{consumer_rank}&step=0", Accept=SAFETENSORS).body)
     assert first["tokens"].tolist() == [[3, 3, 3, 0], [4, 4, 4, 4]]
-    [last] = http("POST", f"q/consumers/c/fetch?{seat}&step=1&ack_before=1").json["steps"]
+    [last] = http("POST", f"q/consumers/c/fetch?{consumer_rank}&step=1&ack_before=1").json["steps"]
     assert (last["step"], last["ids"], last["batch"]["tokens"]) == (1, [-1, -1], [[0], [0]])
     state = {"incarnation": consumer["incarnation"], "consumer": "c", "generation": consumer["generation"], "step": 1}
     resumed = http("POST", "q/consumers/c/resume", {"state": state, "world_size": 1}).json
-    assert http("POST", f"q/consumers/c/ack?{seat}").problem == (409, "consumer_expired")
+    assert http("POST", f"q/consumers/c/ack?{consumer_rank}").problem == (409, "consumer_expired")
     [step] = http("POST", f"q/consumers/c/fetch?generation={resumed['generation']}&step=1").json["steps"]
     assert step["batch"]["label"] == [5]
     assert http("DELETE", "q/consumers/c").status == 204

@@ -34,7 +34,7 @@ async def serving(folder):
 
 
 def enqueue(queue):
-    return queue.enqueue(from_any(queue.forms, {"x": [1, 2]}), None, Wait())
+    return queue.enqueue(from_any(queue.components, {"x": [1, 2]}), None, Wait())
 
 
 async def write_everything(service):

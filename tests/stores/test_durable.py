@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import dequeue_recipe, peek_recipe
+from batchfeed.batching.batch_format import dequeue_batch_format, peek_batch_format
 from batchfeed.engine.registry import Service
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, ResourceExhausted, Unavailable
-from batchfeed.protocol import Fetch, Origin, Seat, Steps, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Steps, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.stores import committer
@@ -50,13 +50,13 @@ async def queue(tmp_path):
     await service.aclose()
 
 
-def enqueue(queue, values, origin=None, word="é"):
-    records = from_any(queue.forms, {"x": values, "words": [[word] * (1 + x % 3) for x in values]})
-    return queue.enqueue(records, origin, Wait(0))
+def enqueue(queue, values, position=None, word="é"):
+    records = from_any(queue.components, {"x": values, "words": [[word] * (1 + x % 3) for x in values]})
+    return queue.enqueue(records, position, Wait(0))
 
 
 def dequeue(queue, n):
-    return queue.dequeue(dequeue_recipe(queue.forms, n, True, {}), Wait(0))
+    return queue.dequeue(dequeue_batch_format(queue.components, n, True, {}), Wait(0))
 
 
 def consumer_spec(n):
@@ -70,17 +70,17 @@ async def act(queue, action, n):
     try:
         if action in ("fetch", "ack", "resume"):
             consumer = await queue.consumer(name)
-            seat = Seat(name, consumer.generation, n // 2 % consumer.spec.world_size)
+            consumer_rank = ConsumerRank(name, consumer.generation, n // 2 % consumer.spec.world_size)
             state = SavedState(
-                incarnation=incarnation, consumer=name, generation=seat.generation, step=consumer.step + n // 4
+                incarnation=incarnation, consumer=name, generation=consumer_rank.generation, step=consumer.step + n // 4
             )
         outcome = await {
             "enqueue": lambda: enqueue(queue, [x * 7 % 5 for x in range(3 * n)]),
-            "produce": lambda: enqueue(queue, list(range(4 + n)), Origin(name, n // 2)),
+            "produce": lambda: enqueue(queue, list(range(4 + n)), ProducerOffset(name, n // 2)),
             "dequeue": lambda: dequeue(queue, n),
             "open": lambda: queue.open_consumer(name, consumer_spec(n), 0),
-            "fetch": lambda: queue.fetch(seat, Fetch(consumer.next_step, 2), Wait(0)),
-            "ack": lambda: queue.ack(seat, consumer.next_step),
+            "fetch": lambda: queue.fetch(consumer_rank, Fetch(consumer.next_step, 2), Wait(0)),
+            "ack": lambda: queue.ack(consumer_rank, consumer.next_step),
             "resume": lambda: queue.resume(name, state, consumer_spec(n), None),
             "leave": lambda: queue.delete_consumer(name),
             "finish": lambda: queue.finish_producer(name),
@@ -178,10 +178,10 @@ async def test_nobody_is_answered_before_the_commit_and_those_who_wait_share_the
 
 
 async def test_a_failed_commit_is_undone_with_all_that_was_built_on_it(queue, monkeypatch):
-    await enqueue(queue, [0, 1], Origin("p", 0))
+    await enqueue(queue, [0, 1], ProducerOffset("p", 0))
     gate = Gate(monkeypatch)
     gate.failure = sqlite3.OperationalError("disk I/O error")
-    producer = asyncio.create_task(enqueue(queue, [2, 3], Origin("p", 2)))
+    producer = asyncio.create_task(enqueue(queue, [2, 3], ProducerOffset("p", 2)))
     await gate.reached(1)
     trainer = asyncio.create_task(dequeue(queue, 4))
     await asyncio.sleep(0)
@@ -199,12 +199,12 @@ async def test_a_failed_commit_is_undone_with_all_that_was_built_on_it(queue, mo
 
 async def test_a_call_whose_change_was_undone_never_reports_success(queue, monkeypatch):
     await enqueue(queue, [0, 1])
-    seat = Seat("c", (await queue.open_consumer("c", ConsumerSpec(batch_size=2), None)).generation)
-    await queue.fetch(seat, Fetch(0), Wait(0))
+    consumer_rank = ConsumerRank("c", (await queue.open_consumer("c", ConsumerSpec(batch_size=2), None)).generation)
+    await queue.fetch(consumer_rank, Fetch(0), Wait(0))
     gate = Gate(monkeypatch)
     gate.failure = sqlite3.OperationalError("disk I/O error")
     calls = [
-        queue.fetch(seat, Fetch(1, ack_before=1), Wait()),
+        queue.fetch(consumer_rank, Fetch(1, ack_before=1), Wait()),
         queue.open_consumer("leased", ConsumerSpec(batch_size=1, lease=30), None),
     ]
     outcomes = asyncio.gather(*calls, return_exceptions=True)
@@ -227,11 +227,11 @@ async def test_disk_use_follows_the_live_data(queue, tmp_path, monkeypatch):
     await dequeue(queue, 9_800)
     while used() > 1_000_000:
         await asyncio.sleep(0.005)
-    survivors = (await queue.peek(peek_recipe(queue.forms, 999, None))).ids.tolist()
+    survivors = (await queue.peek(peek_batch_format(queue.components, 999, None))).ids.tolist()
     await queue.service.aclose()
     service = await started(tmp_path)
     reopened = await service.queue("c", "q")
-    assert (await reopened.peek(peek_recipe(queue.forms, 999, None))).ids.tolist() == survivors
+    assert (await reopened.peek(peek_batch_format(queue.components, 999, None))).ids.tolist() == survivors
     await reopened.delete()
     assert used() == 0
     await service.aclose()
@@ -268,7 +268,7 @@ async def test_small_survivors_do_not_keep_a_large_neighbour_on_disk(tmp_path, m
     monkeypatch.setattr(committer, "IDLE_SECONDS", 0.01)
     service = await started(tmp_path)
     queue = await service.create_queue("c", "q", bf.QueueSpec(components=COMPONENTS, kind="priority", durable=True))
-    await queue.enqueue(from_any(queue.forms, [[0, ["x" * 5_000_000]], [1, []], [1, []]]), None, Wait(0))
+    await queue.enqueue(from_any(queue.components, [[0, ["x" * 5_000_000]], [1, []], [1, []]]), None, Wait(0))
     await dequeue(queue, 1)
     while sum(file.stat().st_size for file in tmp_path.glob("*.sqlite*")) > 1_000_000:
         await asyncio.sleep(0.005)

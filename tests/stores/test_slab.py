@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.batching.batch_format import dequeue_recipe
+from batchfeed.batching.batch_format import dequeue_batch_format
 from batchfeed.client.runtime import run_blocking
 from batchfeed.engine.registry import Service
 from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.stores.budget import MemoryBudget
 from batchfeed.stores.folder import FolderStores
 from batchfeed.stores.slab import Slab
@@ -80,10 +80,10 @@ async def test_a_server_frees_a_record_with_no_further_call(tmp_path, durable):
     await service.start()
     try:
         queue = await service.create_queue("c", "q", bf.QueueSpec(components=COMPONENTS, durable=durable))
-        records = from_any(queue.forms, {"x": range(count), "tokens": np.ones((count, 3), np.int32)})
+        records = from_any(queue.components, {"x": range(count), "tokens": np.ones((count, 3), np.int32)})
         await queue.enqueue(records, None, Wait(0))
         full = sys.getallocatedblocks()
-        await queue.dequeue(dequeue_recipe(queue.forms, count - 1, False, {}), Wait(0))
+        await queue.dequeue(dequeue_batch_format(queue.components, count - 1, False, {}), Wait(0))
         await eventually(lambda: sys.getallocatedblocks() < full - count // 2)
     finally:
         await service.aclose()
@@ -107,10 +107,10 @@ def test_an_in_process_dequeue_that_need_not_wait_needs_no_event_loop():
 
 @pytest.mark.parametrize("moved", [False, True], ids=["reused", "compacted"])
 def test_a_late_sweep_spares_the_records_that_have_taken_the_slots(moved):
-    forms = [Form(bf.Component("tokens", "int32", [-1]))]
-    slab = Slab(forms)
-    old = slab.put(from_any(forms, {"tokens": [[1], [2, 2]]}), np.arange(2))
+    components = [ResolvedComponent(bf.Component("tokens", "int32", [-1]))]
+    slab = Slab(components)
+    old = slab.put(from_any(components, {"tokens": [[1], [2, 2]]}), np.arange(2))
     slab.free(old[:1])
-    new = slab.compact(old[1:]) if moved else slab.put(from_any(forms, {"tokens": [[2, 2]]}), np.array([2]))
+    new = slab.compact(old[1:]) if moved else slab.put(from_any(components, {"tokens": [[2, 2]]}), np.array([2]))
     slab.sweep()
     assert (new.tolist(), slab.get(new).columns[0].elements().tolist()) == (old[:1].tolist(), [2, 2])

@@ -34,7 +34,7 @@ def file_set(*paths):
 
 
 def plain(records):
-    names = [column.form.name for column in records.columns]
+    names = [column.component.name for column in records.columns]
     rows = zip(*(column.arrays() for column in records.columns), strict=True)
     return [{name: value.tolist() for name, value in zip(names, row, strict=True)} for row in rows]
 

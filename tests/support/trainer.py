@@ -1,6 +1,6 @@
 """A trainer that speaks the consumer protocol itself."""
 
-from batchfeed.protocol import Fetch, Seat, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, Wait
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 
 
@@ -13,12 +13,12 @@ class Trainer:
         return self
 
     async def fetch(self, step, rank=0, timeout=30, **options):
-        seat = Seat(self.name, self.generation, rank)
-        steps = await self.backend.fetch(seat, Fetch(step, **options), Wait(timeout))
+        consumer_rank = ConsumerRank(self.name, self.generation, rank)
+        steps = await self.backend.fetch(consumer_rank, Fetch(step, **options), Wait(timeout))
         return [records.ids.tolist() for _, records in steps]
 
     async def ack(self, before, rank=0):
-        await self.backend.ack(Seat(self.name, self.generation, rank), before)
+        await self.backend.ack(ConsumerRank(self.name, self.generation, rank), before)
 
     def state(self, step):
         incarnation = self.backend.identity.incarnation
@@ -31,4 +31,4 @@ class Trainer:
 
 
 def trainer(queue, name="c", **spec):
-    return Trainer(queue._link.backend, name, **spec).open()
+    return Trainer(queue._context.backend, name, **spec).open()

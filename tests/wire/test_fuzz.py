@@ -11,7 +11,7 @@ import safetensors as official
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import from_records
-from batchfeed.schema.queue import forms_of
+from batchfeed.schema.queue import resolve_components
 from batchfeed.wire import binary_records, safetensors
 
 ROUNDS = 1500 * int(os.environ.get("FUZZ_SCALE", "1"))
@@ -74,20 +74,22 @@ def with_other_tensors(tensors, chance):
     return joined(safetensors.write(tensors))
 
 
-def decode(forms, file):
-    return binary_records.from_tensors(forms, safetensors.read(np.frombuffer(file, np.uint8))[0])
+def decode(components, file):
+    return binary_records.from_tensors(components, safetensors.read(np.frombuffer(file, np.uint8))[0])
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_damaged_body_is_refused_or_sound(name):
     dtype, shape, values = SAMPLES[name]
-    forms = forms_of(bf.QueueSpec(components=[bf.Component(name, dtype, shape)]))
-    whole = joined(safetensors.write(binary_records.to_tensors(from_records(forms, [[value] for value in values]))))
+    components = resolve_components(bf.QueueSpec(components=[bf.Component(name, dtype, shape)]))
+    whole = joined(
+        safetensors.write(binary_records.to_tensors(from_records(components, [[value] for value in values])))
+    )
     tensors, chance, accepted = safetensors.read(np.frombuffer(whole, np.uint8))[0], random.Random(name), 0
     for _ in range(ROUNDS):
         file = chance.choice([with_other_bytes, with_another_header, with_other_tensors])(tensors, chance)
         try:
-            records = decode(forms, file)
+            records = decode(components, file)
         except InvalidArgument:
             continue
         accepted += 1
@@ -96,6 +98,6 @@ def test_a_damaged_body_is_refused_or_sound(name):
         assert records.sizes().sum() == records.nbytes
         if len(records) < 1000:
             assert len(records.columns[0].arrays()) == len(records)
-        again = decode(forms, joined(safetensors.write(binary_records.to_tensors(records))))
+        again = decode(components, joined(safetensors.write(binary_records.to_tensors(records))))
         assert joined(again.columns[0].values.buffers()) == joined(records.columns[0].values.buffers())
     assert 0 < accepted < ROUNDS / 2

@@ -10,7 +10,7 @@ import safetensors.numpy as official
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import LARGE_ROW
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.server.shortcuts import Filling
 from batchfeed.stores.slab import Slab
 from batchfeed.wire import safetensors
@@ -30,8 +30,8 @@ def outcome(read):
         return str(error)
 
 
-def land(forms, body, start_bytes=1000):
-    landing = Landing(forms)
+def land(components, body, start_bytes=1000):
+    landing = Landing(components)
     buffers = landing.buffers_for(body[:start_bytes], len(body))
     assert sum(map(len, buffers)) == len(body)
     Filling(buffers).write(body.data)
@@ -62,23 +62,23 @@ def land(forms, body, start_bytes=1000):
     ],
 )
 def test_the_records_or_the_refusal_are_the_same(dtype, shape, tensors, is_apart, is_good):
-    forms = [Form(bf.Component("x", dtype, shape)), Form(bf.Component("last", "uint8"))]
+    components = [ResolvedComponent(bf.Component("x", dtype, shape)), ResolvedComponent(bf.Component("last", "uint8"))]
     body = np.frombuffer(official.save(tensors | {"last": np.arange(3, dtype=np.uint8)}), np.uint8)
-    landing, whole = land(forms, body), outcome(lambda: from_tensors(forms, safetensors.read(body)[0]))
+    landing, whole = land(components, body), outcome(lambda: from_tensors(components, safetensors.read(body)[0]))
     assert outcome(landing.records) == whole
     assert (landing.other_bytes < N, isinstance(whole, list)) == (is_apart, is_good)
 
 
 def test_lengths_that_come_after_the_values_are_waited_for():
-    forms, lengths = [Form(bf.Component("x", "int64", [-1]))], LENGTHS.astype(np.int32)
+    components, lengths = [ResolvedComponent(bf.Component("x", "int64", [-1]))], LENGTHS.astype(np.int32)
     body = np.frombuffer(official.save({"x": VALUES.astype(np.int64), "x:lengths": lengths}), np.uint8)
-    arrays = land(forms, body).records().columns[0].arrays()
+    arrays = land(components, body).records().columns[0].arrays()
     assert (list(map(len, arrays)), np.concatenate(arrays).tolist()) == (lengths.tolist(), VALUES.tolist())
 
 
 def test_a_large_value_is_stored_where_it_landed_and_keeps_no_other():
-    forms = [Form(bf.Component("x", "int16", [-1]))]
-    records, slab = land(forms, np.frombuffer(official.save({"x": ROWS}), np.uint8)).records(), Slab(forms)
+    components = [ResolvedComponent(bf.Component("x", "int16", [-1]))]
+    records, slab = land(components, np.frombuffer(official.save({"x": ROWS}), np.uint8)).records(), Slab(components)
     stored = slab.get(slab.put(records.slice(1, 3), np.arange(2))).columns[0].values.pieces()
     assert list(map(id, stored)) == list(map(id, records.columns[0].values.pieces()[1:]))
     assert [piece.base for piece in stored] == [None, None]

@@ -11,7 +11,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
 from batchfeed.schema.batch import BatchSpec, Layout, ShapeOptions, Side
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.limits import Limits
 
 PACKING_BYTES = 9  # A segment id, a position and a mask.
@@ -51,27 +51,27 @@ class Shaping:
 PLAIN = Shaping()
 
 
-class Recipe:
+class BatchFormat:
     """`forms` are the stored ones. The options, and the recipe's own `forms`, are about what the pipelines deliver."""
 
-    def __init__(self, spec: BatchSpec, forms: Sequence[Form], as_stored: bool = False) -> None:
+    def __init__(self, spec: BatchSpec, components: Sequence[ResolvedComponent], as_stored: bool = False) -> None:
         self.spec = spec
         self.training = bool(spec.training)
-        self._pipelines = {form.name: form.pipeline for form in forms if form.pipeline}
+        self._pipelines = {component.name: component.pipeline for component in components if component.pipeline}
         if as_stored or spec.layout == "raw":
             self._pipelines = {}
         self._check_training()
         self.transforms = bool(self._pipelines)
-        forms = [form.delivered(self.training) for form in forms] if self.transforms else forms
-        self.forms = {form.name: form for form in forms}
-        self._variable = [form.name for form in forms if form.shape and form.variable_axes]
+        components = [component.delivered(self.training) for component in components] if self.transforms else components
+        self.components = {component.name: component for component in components}
+        self._variable = [component.name for component in components if component.shape and component.variable_axes]
         options: dict[str, dict[str, Any]] = {}
         for option in _OPTIONS:
             for name, value in self._by_component(option).items():
                 options.setdefault(name, {})[option] = value
         if spec.layout == "padded":
             self._add_sequence_padding(options)
-        self.shapings = {name: self._shaping(name, options[name]) for name in self.forms if name in options}
+        self.shapings = {name: self._shaping(name, options[name]) for name in self.components if name in options}
         self.limits = {name: each.limit for name, each in self.shapings.items() if each.limit is not None}
         self.budgets = {name: each.max_tokens for name, each in self.shapings.items() if each.max_tokens}
         self.packed = {name: each.pack_to for name, each in self.shapings.items() if each.pack_to}
@@ -152,11 +152,11 @@ class Recipe:
 
     def _shaping(self, name: str, options: dict[str, Any]) -> Shaping:
         shaping = Shaping(**options)
-        if shaping.pack_to and (self.forms[name].variable_axes != [0] or options.keys() & set(_PADDING)):
+        if shaping.pack_to and (self.components[name].variable_axes != [0] or options.keys() & set(_PADDING)):
             raise InvalidArgument(
                 f"to be packed, {name!r} must vary in its first axis alone, and have no padding option"
             )
-        position_bytes = self.forms[name].fixed_bytes + PACKING_BYTES
+        position_bytes = self.components[name].fixed_bytes + PACKING_BYTES
         if (self.spec.batch_size or 0) * (shaping.pack_to or 0) * position_bytes > _MAX_PACKED_BYTES:
             raise InvalidArgument(f"a packed batch of {name!r} would take over {_MAX_PACKED_BYTES} bytes")
         if shaping.pad_to is not None and shaping.pad_to % shaping.pad_to_multiple_of:
@@ -166,37 +166,41 @@ class Recipe:
         return shaping
 
 
-class Recipes:
+class BatchFormats:
     """Recipes for one queue's components, since callers ask for the same few. When there are many, all are dropped."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Recipe] = {}
+        self._made: dict[Hashable, BatchFormat] = {}
 
-    def get(self, key: Hashable, make: Callable[[], Recipe]) -> Recipe:
-        if (recipe := self._made.get(key)) is None:
+    def get(self, key: Hashable, make: Callable[[], BatchFormat]) -> BatchFormat:
+        if (batch_format := self._made.get(key)) is None:
             if len(self._made) >= _RECIPES_KEPT:
                 self._made.clear()
-            recipe = self._made[key] = make()
-        return recipe
+            batch_format = self._made[key] = make()
+        return batch_format
 
-    def of(self, spec: BatchSpec, forms: Sequence[Form]) -> Recipe:
+    def of(self, spec: BatchSpec, components: Sequence[ResolvedComponent]) -> BatchFormat:
         """A recipe keeps its spec alive, so no other can have the same id meanwhile."""
-        return self.get(("spec", id(spec)), lambda: Recipe(spec, forms))
+        return self.get(("spec", id(spec)), lambda: BatchFormat(spec, components))
 
 
-def peek_recipe(forms: Sequence[Form], count: int, layout: Layout | None) -> Recipe:
-    default = "ragged" if any(form.shape is None for form in forms) else "padded"
-    return Recipe(_dequeue_spec(count, False, {"layout": layout or default}), forms, as_stored=True)
+def peek_batch_format(components: Sequence[ResolvedComponent], count: int, layout: Layout | None) -> BatchFormat:
+    default = "ragged" if any(component.shape is None for component in components) else "padded"
+    return BatchFormat(_dequeue_spec(count, False, {"layout": layout or default}), components, as_stored=True)
 
 
-def single_recipe(forms: Sequence[Form], layout: Layout | None, training: bool | None) -> Recipe:
+def single_batch_format(
+    components: Sequence[ResolvedComponent], layout: Layout | None, training: bool | None
+) -> BatchFormat:
     if layout not in (None, "raw"):
         raise InvalidArgument(f"a single record has no layout but 'raw'; got {brief(layout)}")
-    return Recipe(BatchSpec(layout=layout or "ragged", training=training, last="leave"), forms)
+    return BatchFormat(BatchSpec(layout=layout or "ragged", training=training, last="leave"), components)
 
 
-def dequeue_recipe(forms: Sequence[Form], count: int, up_to: bool, options: Mapping[str, Any]) -> Recipe:
-    return Recipe(_dequeue_spec(count, up_to, options), forms)
+def dequeue_batch_format(
+    components: Sequence[ResolvedComponent], count: int, up_to: bool, options: Mapping[str, Any]
+) -> BatchFormat:
+    return BatchFormat(_dequeue_spec(count, up_to, options), components)
 
 
 def _dequeue_spec(count: int, up_to: bool, options: Mapping[str, Any]) -> BatchSpec:

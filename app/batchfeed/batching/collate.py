@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.packing import pack, rows_in_order
 from batchfeed.batching.padding import RowPadder, pad_by_shape
 from batchfeed.batching.sizes import check_finished, check_transformed
@@ -17,45 +17,47 @@ from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import Constants, transform
 
 
-def transformed(records: Records, recipe: Recipe, constants: Constants | None, limits: Limits | None = None) -> Records:
-    if not recipe.transforms:
+def transformed(
+    records: Records, batch_format: BatchFormat, constants: Constants | None, limits: Limits | None = None
+) -> Records:
+    if not batch_format.transforms:
         return records
     assert constants is not None
-    check_transformed(records, recipe, limits)
-    return transform(records, recipe.training, constants)
+    check_transformed(records, batch_format, limits)
+    return transform(records, batch_format.training, constants)
 
 
-def finish(
+def collate(
     records: Records,
-    recipe: Recipe,
+    batch_format: BatchFormat,
     step: int | None = None,
     constants: Constants | None = None,
     limits: Limits | None = None,
 ) -> Batch:
     """Transform, fit to the limits on length, and then pad, pack or sparsify. Only a server has `limits`."""
-    batcher = Batcher(transformed(records, recipe, constants, limits), recipe, limits)
-    return batcher.batch(0, len(batcher.records), step)
+    collator = Collator(transformed(records, batch_format, constants, limits), batch_format, limits)
+    return collator.batch(0, len(collator.records), step)
 
 
-class Batcher:
+class Collator:
     """Makes batches of transformed records. What is the same for all of them is done once.
 
     It refuses records that could not make one batch all together.
     """
 
-    def __init__(self, records: Records, recipe: Recipe, limits: Limits | None = None) -> None:
-        self.records, self.skipped = fit(records, recipe)
-        check_finished(self.records, recipe, limits)
+    def __init__(self, records: Records, batch_format: BatchFormat, limits: Limits | None = None) -> None:
+        self.records, self.skipped = fit(records, batch_format)
+        check_finished(self.records, batch_format, limits)
         assert self.records.ids is not None
-        self._ids, self._recipe = self.records.ids, recipe
+        self._ids, self._batch_format = self.records.ids, batch_format
         columns = self.records.columns
-        self._makers = {column.form.name: _maker(column, recipe) for column in columns}
-        self._variable = [column for column in columns if column.form.variable_axes]
+        self._makers = {column.component.name: _maker(column, batch_format) for column in columns}
+        self._variable = [column for column in columns if column.component.variable_axes]
 
     def batch(self, start: int, stop: int, step: int | None) -> Batch:
-        recipe = self._recipe
-        rows = max(stop - start, recipe.least_rows)
-        packed = _packed(self.records.slice(start, stop), recipe) if recipe.packed else {}
+        batch_format = self._batch_format
+        rows = max(stop - start, batch_format.least_rows)
+        packed = _packed(self.records.slice(start, stop), batch_format) if batch_format.packed else {}
         arrays: dict[str, Array | SparseTensor] = {}
         lengths, packings = {}, {}
         for name, make in self._makers.items():
@@ -64,17 +66,31 @@ class Batcher:
             else:
                 arrays[name] = make(start, stop, rows)
         for column in self._variable:
-            lengths[column.form.name] = published_lengths(column.form, _extended(column.lengths[start:stop], rows, 0))
-        ids, layout = _extended(self._ids[start:stop], rows, FILLER_ID), recipe.spec.layout
-        return Batch(recipe.forms, arrays, lengths, ids, layout, step, self.skipped, packings, recipe.padded_left)
+            lengths[column.component.name] = published_lengths(
+                column.component, _extended(column.lengths[start:stop], rows, 0)
+            )
+        ids, layout = _extended(self._ids[start:stop], rows, FILLER_ID), batch_format.spec.layout
+        return Batch(
+            batch_format.components,
+            arrays,
+            lengths,
+            ids,
+            layout,
+            step,
+            self.skipped,
+            packings,
+            batch_format.padded_left,
+        )
 
 
-def finish_one(
-    records: Records, recipe: Recipe, constants: Constants | None = None, limits: Limits | None = None
+def collate_one(
+    records: Records, batch_format: BatchFormat, constants: Constants | None = None, limits: Limits | None = None
 ) -> Record:
-    records = transformed(records, recipe, constants, limits)
+    records = transformed(records, batch_format, constants, limits)
     assert records.ids is not None
-    return Record({column.form.name: detached(column.arrays()[0]) for column in records.columns}, int(records.ids[0]))
+    return Record(
+        {column.component.name: detached(column.arrays()[0]) for column in records.columns}, int(records.ids[0])
+    )
 
 
 def _extended(array: Ints, rows: int, filler: int) -> Ints:
@@ -83,45 +99,46 @@ def _extended(array: Ints, rows: int, filler: int) -> Ints:
     return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), filler)])
 
 
-def _packed(records: Records, recipe: Recipe) -> dict[str, tuple[Array, Packing]]:
-    columns = [column for column in records.columns if column.form.name in recipe.packed]
-    rows, widths = recipe.spec.batch_size or 0, list(recipe.packed.values())
+def _packed(records: Records, batch_format: BatchFormat) -> dict[str, tuple[Array, Packing]]:
+    columns = [column for column in records.columns if column.component.name in batch_format.packed]
+    rows, widths = batch_format.spec.batch_size or 0, list(batch_format.packed.values())
     record_rows = rows_in_order([column.lengths[:, 0] for column in columns], widths)
     return {
-        column.form.name: pack(column, record_rows, rows, width) for column, width in zip(columns, widths, strict=True)
+        column.component.name: pack(column, record_rows, rows, width)
+        for column, width in zip(columns, widths, strict=True)
     }
 
 
-def _maker(column: Column, recipe: Recipe) -> Callable[[int, int, int], Array | SparseTensor]:
+def _maker(column: Column, batch_format: BatchFormat) -> Callable[[int, int, int], Array | SparseTensor]:
     """Gives the column's value in a batch, from the start and stop of its records and its rows with fillers."""
-    form, layout = column.form, recipe.spec.layout
-    if form.variable_axes and layout == "sparse":
+    component, layout = column.component, batch_format.spec.layout
+    if component.variable_axes and layout == "sparse":
         return lambda start, stop, rows: _sparse(column.slice(start, stop), rows)
-    if form.variable_axes and layout != "padded":
+    if component.variable_axes and layout != "padded":
         return lambda start, stop, rows: detached(column.slice(start, stop).elements())
-    if form.is_string or form.variable_axes not in ([], [0]):
-        return lambda start, stop, rows: pad_by_shape(column.slice(start, stop), rows, recipe)
-    if form.variable_axes or recipe.least_rows or not column.values.is_packed:
-        return RowPadder(column, recipe).pad
-    stacked = column.elements().reshape(len(column.lengths), *form.shape_with(()))
+    if component.is_string or component.variable_axes not in ([], [0]):
+        return lambda start, stop, rows: pad_by_shape(column.slice(start, stop), rows, batch_format)
+    if component.variable_axes or batch_format.least_rows or not column.values.is_packed:
+        return RowPadder(column, batch_format).pad
+    stacked = column.elements().reshape(len(column.lengths), *component.shape_with(()))
     return lambda start, stop, rows: detached(stacked[start:stop])
 
 
 def _sparse(column: Column, rows: int) -> SparseTensor:
-    dense_shape = np.array(padded_shape(column.form, _extended(column.lengths, rows, 0)), np.int64)
+    dense_shape = np.array(padded_shape(column.component, _extended(column.lengths, rows, 0)), np.int64)
     return SparseTensor(_positions(column), detached(column.elements()), dense_shape)
 
 
 def _positions(column: Column) -> Ints:
     """Where each element would lie in the padded array."""
-    form = column.form
-    assert form.shape is not None
-    counts = element_counts(form, column.lengths)
-    positions = np.empty((int(counts.sum()), 1 + len(form.shape)), np.int64)
+    component = column.component
+    assert component.shape is not None
+    counts = element_counts(component, column.lengths)
+    positions = np.empty((int(counts.sum()), 1 + len(component.shape)), np.int64)
     rows = positions[:, 0] = np.repeat(np.arange(len(counts)), counts)
     rest = np.arange(len(rows)) - offsets_of(counts)[rows]
-    for axis in reversed(range(len(form.shape))):
-        variable = axis in form.variable_axes
-        size = column.lengths[rows, form.variable_axes.index(axis)] if variable else form.shape[axis]
+    for axis in reversed(range(len(component.shape))):
+        variable = axis in component.variable_axes
+        size = column.lengths[rows, component.variable_axes.index(axis)] if variable else component.shape[axis]
         rest, positions[:, 1 + axis] = np.divmod(rest, size)
     return positions

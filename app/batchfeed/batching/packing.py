@@ -52,11 +52,11 @@ def rows_in_order(lengths: Sequence[Ints], widths: Sequence[int]) -> Ints:
 
 
 def pack(column: Column, record_rows: Ints, row_count: int, width: int) -> tuple[Array, Packing]:
-    form, lengths = column.form, column.lengths[:, 0]
+    component, lengths = column.component, column.lengths[:, 0]
     starts = offsets_of(lengths)
     real = np.arange(width) < np.bincount(record_rows, lengths, row_count)[:, None]
-    inner = form.shape_with([0])[1:]
-    values = np.full((row_count, width, *inner), form.fill, form.dtype)
+    inner = component.shape_with([0])[1:]
+    values = np.full((row_count, width, *inner), component.fill, component.dtype)
     values[real] = column.elements().reshape(-1, *inner)
     segment_ids, positions = np.zeros((2, row_count, width), np.int32)
     segment_ids[real] = np.repeat(np.arange(1, len(lengths) + 1), lengths)

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.sizes import filler_length, shape_when_padded
 from batchfeed.records.buffers import allocate
 from batchfeed.records.records import Column
@@ -14,43 +14,45 @@ from batchfeed.records.rows import Buffer, Bytes, are_large, cut_copies, detache
 from batchfeed.schema.dtypes import Array
 
 
-def pad_by_shape(column: Column, rows: int, recipe: Recipe) -> Array:
-    form = column.form
-    shape = shape_when_padded(form, column.lengths, rows, recipe)
+def pad_by_shape(column: Column, rows: int, batch_format: BatchFormat) -> Array:
+    component = column.component
+    shape = shape_when_padded(component, column.lengths, rows, batch_format)
     if column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
-    padded = np.full(shape, form.fill, form.dtype)
+    padded = np.full(shape, component.fill, component.dtype)
     for row, array in enumerate(column.arrays()):
-        padded[row, ...][form.place_of(array.shape, shape[1:], form.name in recipe.padded_left)] = array
+        padded[row, ...][component.place_of(array.shape, shape[1:], component.name in batch_format.padded_left)] = array
     return padded
 
 
 class RowPadder:
     """For numbers that vary in their first axis at most. Each record is then one run of bytes in its row."""
 
-    def __init__(self, column: Column, recipe: Recipe) -> None:
-        self._form = form = column.form
+    def __init__(self, column: Column, batch_format: BatchFormat) -> None:
+        self._component = component = column.component
         self._values = values = column.values
         self._sizes: list[int] = values.sizes.tolist()
         self._packed = values.packed().data if values.is_packed else None
-        self._shaping = recipe.shapings.get(form.name)
-        self._is_left = form.name in recipe.padded_left
-        self._ends_in_zeros = not (self._is_left or any(form.fill_bytes))
-        self._inner_shape = form.shape_with(())[len(form.variable_axes) :]
+        self._shaping = batch_format.shapings.get(component.name)
+        self._is_left = component.name in batch_format.padded_left
+        self._ends_in_zeros = not (self._is_left or any(component.fill_bytes))
+        self._inner_shape = component.shape_with(())[len(component.variable_axes) :]
 
     def pad(self, start: int, stop: int, rows: int) -> Array:
         """The records from `start` to `stop`, and fillers up to `rows`."""
-        form, sizes = self._form, self._sizes[start:stop]
-        shape, width, nbytes = (rows, *self._inner_shape), form.fixed_bytes, sum(sizes)
-        if form.variable_axes:
+        component, sizes = self._component, self._sizes[start:stop]
+        shape, width, nbytes = (rows, *self._inner_shape), component.fixed_bytes, sum(sizes)
+        if component.variable_axes:
             longest = max(sizes) // width if sizes else filler_length(rows)
             length = longest if self._shaping is None else self._shaping.padded(longest)
             shape, width = (rows, length, *self._inner_shape), width * length
         if nbytes == rows * width:
-            return detached(np.ndarray(shape, form.dtype, self._values.slice(start, stop).packed()))
+            return detached(np.ndarray(shape, component.dtype, self._values.slice(start, stop).packed()))
         if are_large(nbytes, len(sizes)):
-            return np.ndarray(shape, form.dtype, self._in_place(self._values.slice(start, stop).pieces(), rows, width))
-        return np.ndarray(shape, form.dtype, self._as_strings(self._copies(start, sizes, nbytes), rows, width))
+            return np.ndarray(
+                shape, component.dtype, self._in_place(self._values.slice(start, stop).pieces(), rows, width)
+            )
+        return np.ndarray(shape, component.dtype, self._as_strings(self._copies(start, sizes, nbytes), rows, width))
 
     def _copies(self, start: int, sizes: list[int], nbytes: int) -> Iterable[bytes]:
         if self._packed is None:
@@ -64,14 +66,14 @@ class RowPadder:
         return np.fromiter(pieces if self._ends_in_zeros else self._filled_up(pieces, width), f"S{width}", rows)
 
     def _filled_up(self, pieces: Iterable[bytes], width: int) -> Iterable[bytes]:
-        blank = self._form.fill_bytes * (width // self._form.dtype.itemsize)
+        blank = self._component.fill_bytes * (width // self._component.dtype.itemsize)
         if self._is_left:
             return (blank[len(piece) :] + piece for piece in pieces)
         return (piece + blank[len(piece) :] for piece in pieces)
 
     def _in_place(self, pieces: Iterable[Buffer], rows: int, width: int) -> Bytes:
         """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
-        padded, fill = allocate(rows * width).reshape(rows, width), self._form.fill_bytes
+        padded, fill = allocate(rows * width).reshape(rows, width), self._component.fill_bytes
         value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
         for row, piece in zip(padded, chain(pieces, repeat(b"")), strict=False):
             gap = width - len(piece)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchfeed.batching.batch_format import PLAIN, Recipe
+from batchfeed.batching.batch_format import PLAIN, BatchFormat
 from batchfeed.batching.packing import best_fit
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import MAX_RECORDS
@@ -22,8 +22,8 @@ def even_shares(count: int, world_size: int) -> list[int]:
     return [each + (rank < extra) for rank in range(world_size)]
 
 
-def needs_planning(recipe: Recipe, spec: ConsumerSpec) -> bool:
-    return spec.is_length_aware or bool(recipe.limits and spec.too_long != "truncate")
+def needs_planning(batch_format: BatchFormat, spec: ConsumerSpec) -> bool:
+    return spec.is_length_aware or bool(batch_format.limits and spec.too_long != "truncate")
 
 
 @dataclass
@@ -44,19 +44,21 @@ class Window:
     flush: bool = False
 
 
-def plan(recipe: Recipe, spec: ConsumerSpec, window: Window, random: np.random.Generator) -> Plan:
-    delivered = recipe.delivered_lengths(window.lengths)
-    over = recipe.too_long(delivered, window.count) & (spec.too_long != "truncate")
-    lengths = {name: np.minimum(own, recipe.limits.get(name, MAX_RECORDS)) for name, own in delivered.items()}
+def plan(batch_format: BatchFormat, spec: ConsumerSpec, window: Window, random: np.random.Generator) -> Plan:
+    delivered = batch_format.delivered_lengths(window.lengths)
+    over = batch_format.too_long(delivered, window.count) & (spec.too_long != "truncate")
+    lengths = {name: np.minimum(own, batch_format.limits.get(name, MAX_RECORDS)) for name, own in delivered.items()}
     fitting = np.flatnonzero(~over)
     if not len(fitting):
         return Plan([], np.flatnonzero(over))
-    if recipe.packed:
-        full, last = _packed_steps(recipe, spec, fitting, lengths, window)
-    elif recipe.budgets:
-        full, last = _budget_steps(recipe, spec, fitting, lengths, window.flush), []
+    if batch_format.packed:
+        full, last = _packed_steps(batch_format, spec, fitting, lengths, window)
+    elif batch_format.budgets:
+        full, last = _budget_steps(batch_format, spec, fitting, lengths, window.flush), []
     else:
-        full, last = _sized_steps(spec, fitting, lengths[recipe.group_by] if recipe.group_by else None, window.flush)
+        full, last = _sized_steps(
+            spec, fitting, lengths[batch_format.group_by] if batch_format.group_by else None, window.flush
+        )
     if spec.is_length_aware:
         # Batches of a step are in order of cost, so each step starts them at another rank.
         turns = random.integers(spec.world_size, size=len(full)).tolist()
@@ -86,12 +88,15 @@ def _sized_steps(spec: ConsumerSpec, records: Ints, key: Ints | None, flush: boo
 
 
 def _budget_steps(
-    recipe: Recipe, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], flush: bool
+    batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], flush: bool
 ) -> list[Step]:
-    key = recipe.group_by or next(iter(recipe.budgets))
-    widths = {name: np.maximum(recipe.shapings.get(name, PLAIN).padded(lengths[name]), 1) for name in recipe.budgets}
+    key = batch_format.group_by or next(iter(batch_format.budgets))
+    widths = {
+        name: np.maximum(batch_format.shapings.get(name, PLAIN).padded(lengths[name]), 1)
+        for name in batch_format.budgets
+    }
     # The most rows that a batch with this record in it can have.
-    rows = np.minimum.reduce([budget // widths[name] for name, budget in recipe.budgets.items()])
+    rows = np.minimum.reduce([budget // widths[name] for name, budget in batch_format.budgets.items()])
     rows = np.minimum(rows, spec.batch_size or MAX_RECORDS)
     longest_first = records[np.argsort(-lengths[key][records], kind="stable")]
     sizes = _batch_sizes(rows[longest_first])
@@ -142,9 +147,12 @@ def _longest_prefix(rows: Ints, order: Ints, wanted: int, batches: int) -> int:
 
 
 def _packed_steps(
-    recipe: Recipe, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], window: Window
+    batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], window: Window
 ) -> tuple[list[Step], list[Step]]:
-    sizes, widths = np.stack([lengths[name] for name in recipe.packed], axis=1), list(recipe.packed.values())
+    sizes, widths = (
+        np.stack([lengths[name] for name in batch_format.packed], axis=1),
+        list(batch_format.packed.values()),
+    )
     rows_needed = (np.cumsum(sizes[records], axis=0) / widths).max(axis=1)
     row_count = len(records) if window.flush else int(rows_needed[-1]) // spec.step_size * spec.step_size
     if not row_count:

@@ -2,12 +2,12 @@
 
 import math
 
-from batchfeed.batching.batch_format import PACKING_BYTES, Recipe
+from batchfeed.batching.batch_format import PACKING_BYTES, BatchFormat
 from batchfeed.errors import TooLarge
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints, largest
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.limits import GIB, Limits
 from batchfeed.transforms.run import transformed_bytes
 
@@ -22,26 +22,30 @@ def filler_length(rows: int) -> int:
     return int(rows > 0)
 
 
-def shape_when_padded(form: Form, lengths: Ints, rows: int, recipe: Recipe) -> tuple[int, ...]:
+def shape_when_padded(
+    component: ResolvedComponent, lengths: Ints, rows: int, batch_format: BatchFormat
+) -> tuple[int, ...]:
     """Of a batch of `rows`, fillers included, whose records have these lengths."""
     if not lengths.size:
-        longest = [filler_length(rows)] * len(form.variable_axes)
-    elif len(form.variable_axes) == 1:
+        longest = [filler_length(rows)] * len(component.variable_axes)
+    elif len(component.variable_axes) == 1:
         longest = [largest(lengths)]
     else:
         longest = lengths.max(axis=0, initial=0).tolist()
-    if form.name in recipe.shapings:
-        longest[0] = recipe.shapings[form.name].padded(longest[0])
-    return (rows, *form.shape_with(longest))
+    if component.name in batch_format.shapings:
+        longest[0] = batch_format.shapings[component.name].padded(longest[0])
+    return (rows, *component.shape_with(longest))
 
 
-def _padded_shapes(records: Records, recipe: Recipe) -> Shapes:
+def _padded_shapes(records: Records, batch_format: BatchFormat) -> Shapes:
     """The shape of each variable component that is to be padded."""
-    rows = max(len(records), recipe.least_rows)
+    rows = max(len(records), batch_format.least_rows)
     return {
-        column.form.name: shape_when_padded(column.form, column.lengths, rows, recipe)
+        column.component.name: shape_when_padded(column.component, column.lengths, rows, batch_format)
         for column in records.columns
-        if recipe.spec.layout == "padded" and column.form.variable_axes and column.form.name not in recipe.packed
+        if batch_format.spec.layout == "padded"
+        and column.component.variable_axes
+        and column.component.name not in batch_format.packed
     }
 
 
@@ -50,38 +54,42 @@ def _positions(shape: tuple[int, ...]) -> int:
     return math.prod(shape) or math.prod(size or 1 for size in shape)
 
 
-def finished_bytes(records: Records, recipe: Recipe) -> int:
+def finished_bytes(records: Records, batch_format: BatchFormat) -> int:
     """The size of the batch that records in their delivered forms make."""
-    rows, layout = max(len(records), recipe.least_rows), recipe.spec.layout
+    rows, layout = max(len(records), batch_format.least_rows), batch_format.spec.layout
     total = rows * _INDEX_BYTES
     for column in records.columns:
-        form = column.form
-        width = form.dtype.itemsize
-        if not form.variable_axes:
-            total += rows * form.fixed_bytes
-        elif form.name in recipe.packed:
-            positions = (recipe.spec.batch_size or 0) * recipe.packed[form.name]
-            total += positions * (form.fixed_bytes + PACKING_BYTES)
+        component = column.component
+        width = component.dtype.itemsize
+        if not component.variable_axes:
+            total += rows * component.fixed_bytes
+        elif component.name in batch_format.packed:
+            positions = (batch_format.spec.batch_size or 0) * batch_format.packed[component.name]
+            total += positions * (component.fixed_bytes + PACKING_BYTES)
         elif layout == "padded":
-            total += _positions(shape_when_padded(form, column.lengths, rows, recipe)) * width
+            total += _positions(shape_when_padded(component, column.lengths, rows, batch_format)) * width
         else:
-            indices = 1 + len(form.shape or ()) if layout == "sparse" else 0
+            indices = 1 + len(component.shape or ()) if layout == "sparse" else 0
             total += column.element_total * (width + indices * _INDEX_BYTES)
-        total += rows * len(form.variable_axes) * _INDEX_BYTES + (column.values.nbytes if form.is_string else 0)
+        total += rows * len(component.variable_axes) * _INDEX_BYTES + (
+            column.values.nbytes if component.is_string else 0
+        )
     return total
 
 
-def check_finished(records: Records, recipe: Recipe, limits: Limits | None) -> None:
-    if _is_over(size := finished_bytes(records, recipe), records, limits):
-        if not (shapes := _padded_shapes(records, recipe)):
+def check_finished(records: Records, batch_format: BatchFormat, limits: Limits | None) -> None:
+    if _is_over(size := finished_bytes(records, batch_format), records, limits):
+        if not (shapes := _padded_shapes(records, batch_format)):
             raise _refusal(records, f"take {size} bytes", "", limits)
         name = max(shapes, key=lambda name: _positions(shapes[name]))
         what = f"be padded to {list(shapes[name])} in {name!r} and take {size} bytes"
         raise _refusal(records, what, ", or for the ragged layout", limits, component=name)
 
 
-def check_transformed(records: Records, recipe: Recipe, limits: Limits | None) -> None:
-    size = sum(transformed_bytes(column, recipe.training) for column in records.columns if column.form.pipeline)
+def check_transformed(records: Records, batch_format: BatchFormat, limits: Limits | None) -> None:
+    size = sum(
+        transformed_bytes(column, batch_format.training) for column in records.columns if column.component.pipeline
+    )
     if _is_over(size, records, limits):
         raise _refusal(records, f"take {size} bytes after its transforms", "", limits)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.errors import TooLarge
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records
@@ -13,23 +13,25 @@ from batchfeed.schema.dtypes import Array
 NO_IDS: Ints = np.empty(0, np.int64)
 
 
-def fit(records: Records, recipe: Recipe) -> tuple[Records, Ints]:
+def fit(records: Records, batch_format: BatchFormat) -> tuple[Records, Ints]:
     """Records that are within the recipe's limits, and the ids of those skipped."""
     assert records.ids is not None
-    if not recipe.limits:
+    if not batch_format.limits:
         return records, NO_IDS
     lengths = {
-        column.form.name: column.lengths[:, 0] for column in records.columns if column.form.name in recipe.limits
+        column.component.name: column.lengths[:, 0]
+        for column in records.columns
+        if column.component.name in batch_format.limits
     }
-    over = recipe.too_long(lengths, len(records))
-    if not over.any() or recipe.spec.too_long == "truncate":
-        return Records([_truncated(column, recipe) for column in records.columns], records.ids), NO_IDS
-    if recipe.spec.too_long == "skip":
+    over = batch_format.too_long(lengths, len(records))
+    if not over.any() or batch_format.spec.too_long == "truncate":
+        return Records([_truncated(column, batch_format) for column in records.columns], records.ids), NO_IDS
+    if batch_format.spec.too_long == "skip":
         return records.take(np.flatnonzero(~over)), records.ids[over]
     first, ids = int(over.argmax()), records.ids[over].tolist()
-    name = next(name for name, limit in recipe.limits.items() if lengths[name][first] > limit)
+    name = next(name for name, limit in batch_format.limits.items() if lengths[name][first] > limit)
     raise TooLarge(
-        f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {recipe.limits[name]}"
+        f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {batch_format.limits[name]}"
         + (f"; records {brief(ids[1:])} are too long as well" if ids[1:] else "")
         + ". Set too_long to 'truncate' or 'skip' (a named consumer changes by resuming from a state), or catch "
         "this inside the stream's `with` block and go on without them",
@@ -38,21 +40,25 @@ def fit(records: Records, recipe: Recipe) -> tuple[Records, Ints]:
     )
 
 
-def _truncated(column: Column, recipe: Recipe) -> Column:
-    form, limit = column.form, recipe.limits.get(column.form.name)
+def _truncated(column: Column, batch_format: BatchFormat) -> Column:
+    component, limit = column.component, batch_format.limits.get(column.component.name)
     if limit is None or not len(over := np.flatnonzero(column.lengths[:, 0] > limit)):
         return column
 
     def cut(array: Array) -> Array:
-        length = array.shape[form.variable_axes[0]]
-        start = max(0, length - limit) if recipe.shapings[form.name].truncate_side == "left" else 0
-        return array[(slice(None),) * form.variable_axes[0] + (slice(start, start + limit),)]
+        length = array.shape[component.variable_axes[0]]
+        start = max(0, length - limit) if batch_format.shapings[component.name].truncate_side == "left" else 0
+        return array[(slice(None),) * component.variable_axes[0] + (slice(start, start + limit),)]
 
-    if form.is_string:
-        return to_column(form, [cut(array) for array in column.arrays()])
+    if component.is_string:
+        return to_column(component, [cut(array) for array in column.arrays()])
     pieces, lengths = list(column.values.pieces()), column.lengths.copy()
     for row in over.tolist():
-        whole = np.frombuffer(pieces[row], np.uint8).view(form.dtype).reshape(form.shape_with(lengths[row].tolist()))
+        whole = (
+            np.frombuffer(pieces[row], np.uint8)
+            .view(component.dtype)
+            .reshape(component.shape_with(lengths[row].tolist()))
+        )
         pieces[row] = as_bytes(cut(whole))
     lengths[over, 0] = limit
-    return Column(form, lengths, Rows.of(pieces))
+    return Column(component, lengths, Rows.of(pieces))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
-from batchfeed.client.context import Cleanups, Link
+from batchfeed.client.context import Cleanups, QueueContext
 from batchfeed.client.queues import AsyncQueue, Queue
 from batchfeed.client.readers import AsyncReader, Reader
 from batchfeed.client.retry import Retries
@@ -81,18 +81,20 @@ class _Client:
     def url(self) -> str:
         return str(self._server.transport.address)
 
-    async def _create(self, name: str | None, container: str | None, fields: QueueFields) -> Link:
+    async def _create(self, name: str | None, container: str | None, fields: QueueFields) -> QueueContext:
         # A generated name is made here, so that the request is safe to resend.
         place = check_container(container), check_name(name or fresh_id(AUTOMATIC_PREFIX))
         spec = QueueSpec.parse(fields)
-        return self._link(await self._retries.run(lambda: self._server.create_queue(*place, spec)))
+        return self._context(await self._retries.run(lambda: self._server.create_queue(*place, spec)))
 
-    async def _attach(self, name: str, container: str | None) -> Link:
+    async def _attach(self, name: str, container: str | None) -> QueueContext:
         place = check_container(container), check_name(name)
-        return self._link(await self._retries.run(lambda: self._server.queue(*place)))
+        return self._context(await self._retries.run(lambda: self._server.queue(*place)))
 
-    def _link(self, queue: HttpQueue) -> Link:
-        return Link(queue, self._runtime, self._retries, self._cleanups, HttpQueue(self._heartbeats, queue.identity))
+    def _context(self, queue: HttpQueue) -> QueueContext:
+        return QueueContext(
+            queue, self._runtime, self._retries, self._cleanups, HttpQueue(self._heartbeats, queue.identity)
+        )
 
     async def _list(self, container: str | None) -> list[QueueInfo]:
         return await self._retries.run(lambda: self._server.list_queues(check_container(container)))

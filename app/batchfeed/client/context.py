@@ -35,7 +35,7 @@ class Cleanups:
 
 
 @dataclass(frozen=True)
-class Link:
+class QueueContext:
     backend: QueueBackend
     runtime: Runtime
     retries: Retries
@@ -50,7 +50,7 @@ class Link:
     def name(self) -> str:
         return self.backend.identity.name
 
-    def blocking(self) -> "Link":
+    def blocking(self) -> "QueueContext":
         """The same remote queue, for use where no event loop runs."""
         if isinstance(self.runtime, Threads):
             return self

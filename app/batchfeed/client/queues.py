@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
-from batchfeed.batching.batch_format import Recipe, dequeue_recipe, peek_recipe, single_recipe
-from batchfeed.client.consuming.batch_builder import Finisher, fitted
+from batchfeed.batching.batch_format import BatchFormat, dequeue_batch_format, peek_batch_format, single_batch_format
+from batchfeed.client.consuming.batch_builder import BatchBuilder, fitted
 from batchfeed.client.consuming.leased_dequeue import borrow
 from batchfeed.client.consuming.session import Session, StreamOptions
 from batchfeed.client.consuming.streams import AsyncBatchStream, BatchStream
-from batchfeed.client.context import Link
-from batchfeed.client.producing.sender import Lanes, Shipment
-from batchfeed.client.producing.write_buffer import Outbox
+from batchfeed.client.context import QueueContext
+from batchfeed.client.producing.sender import Lanes, Sender
+from batchfeed.client.producing.write_buffer import WriteBuffer
 from batchfeed.client.producing.writers import AsyncWriter, Writer
 from batchfeed.client.retry import Deadline, LongWait
 from batchfeed.client.runtime import run_blocking
@@ -45,24 +45,24 @@ class _Queue(Generic[Stream, AnyWriter]):
     _stream_type: type[Stream]
     _writer_type: type[AnyWriter]
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, context: QueueContext) -> None:
+        self._context = context
 
     @property
     def name(self) -> str:
-        return self._link.name
+        return self._context.name
 
     @property
     def container(self) -> str:
-        return self._link.backend.identity.container
+        return self._context.backend.identity.container
 
     @property
     def incarnation(self) -> str:
-        return self._link.backend.identity.incarnation
+        return self._context.backend.identity.incarnation
 
     @property
     def spec(self) -> QueueSpec:
-        return self._link.backend.identity.spec
+        return self._context.backend.identity.spec
 
     @property
     def components(self) -> tuple[Component, ...]:
@@ -78,7 +78,7 @@ class _Queue(Generic[Stream, AnyWriter]):
 
         A named `producer` can be restarted, and goes on from `writer.offset`.
         """
-        return self._writer_type(Outbox(self._link, producer, flush_after))
+        return self._writer_type(WriteBuffer(self._context, producer, flush_after))
 
     def batches(
         self,
@@ -113,7 +113,7 @@ class _Queue(Generic[Stream, AnyWriter]):
         options = StreamOptions(consumer=consumer, rank=rank, ack=ack, prefetch=prefetch, transform_on=transform_on)
         spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
         spec |= {"window": window, "last": last, "world_size": world_size, "lease": lease}
-        return self._stream_type(Session(self._link, options, spec, timeout))
+        return self._stream_type(Session(self._context, options, spec, timeout))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.container}/{self.name}>"
@@ -124,19 +124,19 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
 
     _stream_type, _writer_type = AsyncBatchStream, AsyncWriter
 
-    def __init__(self, link: Link) -> None:
-        super().__init__(link)
+    def __init__(self, context: QueueContext) -> None:
+        super().__init__(context)
         self._lanes = Lanes()
 
     async def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
         await self.enqueue_many([record], timeout=timeout)
 
     async def enqueue_many(self, records: Mapping[str, Any] | Iterable[Any], *, timeout: float | None = None) -> int:
-        deadline, checked = Deadline(timeout), from_any(self._link.backend.forms, records)
+        deadline, checked = Deadline(timeout), from_any(self._context.backend.components, records)
         check_records(checked)
-        await self._link.cleanups.finish()
+        await self._context.cleanups.finish()
         lane = self._lanes.take()
-        await Shipment(self._link, lane, checked).send(deadline)
+        await Sender(self._context, lane, checked).send(deadline)
         self._lanes.give_back(lane)
         return len(checked)
 
@@ -148,10 +148,10 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         layout: Literal["raw"] | None = None,
         transform_on: TransformOn | None = None,
     ) -> Record:
-        recipe = single_recipe(self._link.backend.forms, layout, training)
-        if (finisher := Finisher(self._link, recipe, transform_on, "server")).is_here:
-            return await self._finish_here(finisher, recipe, finisher.record, timeout)
-        return await self._wait_for(lambda wait: self._link.backend.dequeue_one(wait, recipe), timeout)
+        batch_format = single_batch_format(self._context.backend.components, layout, training)
+        if (builder := BatchBuilder(self._context, batch_format, transform_on, "server")).is_here:
+            return await self._finish_here(builder, batch_format, builder.record, timeout)
+        return await self._wait_for(lambda wait: self._context.backend.dequeue_one(wait, batch_format), timeout)
 
     async def dequeue_many(
         self,
@@ -161,7 +161,9 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         transform_on: TransformOn | None = None,
         **shape: Unpack[ShapeOptions],
     ) -> Batch:
-        return await self._dequeue(dequeue_recipe(self._link.backend.forms, n, False, shape), transform_on, timeout)
+        return await self._dequeue(
+            dequeue_batch_format(self._context.backend.components, n, False, shape), transform_on, timeout
+        )
 
     async def dequeue_up_to(
         self,
@@ -171,37 +173,43 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         transform_on: TransformOn | None = None,
         **shape: Unpack[ShapeOptions],
     ) -> Batch:
-        return await self._dequeue(dequeue_recipe(self._link.backend.forms, n, True, shape), transform_on, timeout)
+        return await self._dequeue(
+            dequeue_batch_format(self._context.backend.components, n, True, shape), transform_on, timeout
+        )
 
-    async def _dequeue(self, recipe: Recipe, side: TransformOn | None, timeout: float | None) -> Batch:
-        if (finisher := Finisher(self._link, recipe, side, "server")).is_here:
-            return await self._finish_here(finisher, recipe, finisher.batch, timeout)
-        return await self._wait_for(lambda wait: self._link.backend.dequeue(recipe, wait), timeout)
+    async def _dequeue(self, batch_format: BatchFormat, side: TransformOn | None, timeout: float | None) -> Batch:
+        if (builder := BatchBuilder(self._context, batch_format, side, "server")).is_here:
+            return await self._finish_here(builder, batch_format, builder.batch, timeout)
+        return await self._wait_for(lambda wait: self._context.backend.dequeue(batch_format, wait), timeout)
 
     async def _finish_here(
-        self, finisher: Finisher, recipe: Recipe, build: Callable[[Records], Result], timeout: float | None
+        self,
+        builder: BatchBuilder,
+        batch_format: BatchFormat,
+        build: Callable[[Records], Result],
+        timeout: float | None,
     ) -> Result:
         deadline = Deadline(timeout)
-        if recipe.spec.batch_size != 0:
-            await self._wait_for(lambda wait: self._retry(lambda: finisher.prepare(wait)), deadline.timeout)
-        return await borrow(self._link, recipe.spec, build, deadline)
+        if batch_format.spec.batch_size != 0:
+            await self._wait_for(lambda wait: self._retry(lambda: builder.prepare(wait)), deadline.timeout)
+        return await borrow(self._context, batch_format.spec, build, deadline)
 
     async def statistics(self) -> Fitted | None:
-        statistics = await self._retry(self._link.backend.statistics)
+        statistics = await self._retry(self._context.backend.statistics)
         return None if statistics is None else _copied(statistics)
 
     async def set_statistics(self, statistics: Mapping[str, Mapping[str, Any]]) -> None:
-        await self._retry(lambda: self._link.backend.set_statistics(statistics))
+        await self._retry(lambda: self._context.backend.set_statistics(statistics))
 
     async def fit(self, *, timeout: float | None = None) -> Fitted:
-        return _copied(await self._wait_for(lambda wait: self._retry(lambda: fitted(self._link, wait)), timeout))
+        return _copied(await self._wait_for(lambda wait: self._retry(lambda: fitted(self._context, wait)), timeout))
 
     async def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
-        recipe = peek_recipe(self._link.backend.forms, n, layout)
-        return await self._retry(lambda: self._link.backend.peek(recipe))
+        batch_format = peek_batch_format(self._context.backend.components, n, layout)
+        return await self._retry(lambda: self._context.backend.peek(batch_format))
 
     async def info(self) -> QueueInfo:
-        return await self._retry(self._link.backend.info)
+        return await self._retry(self._context.backend.info)
 
     async def size(self) -> int:
         return (await self.info()).size
@@ -211,24 +219,24 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
 
     async def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
         message = None if error is None else printable(error)
-        await self._retry(lambda: self._link.backend.close(bool(cancel_pending_enqueues), message))
+        await self._retry(lambda: self._context.backend.close(bool(cancel_pending_enqueues), message))
 
     async def delete(self) -> None:
         with suppress(NotFound):
-            await self._retry(self._link.backend.delete)
+            await self._retry(self._context.backend.delete)
 
     async def delete_consumer(self, consumer: str) -> None:
         check_name(consumer, "consumer")
-        await self._retry(lambda: self._link.backend.delete_consumer(consumer))
+        await self._retry(lambda: self._context.backend.delete_consumer(consumer))
 
     async def _retry(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        await self._link.cleanups.finish()
-        return await self._link.retries.run(call)
+        await self._context.cleanups.finish()
+        return await self._context.retries.run(call)
 
     async def _wait_for(self, call: Callable[[Wait], Awaitable[Result]], timeout: float | None) -> Result:
         """A plain dequeue is never resent after a failure: its records may already have left."""
         deadline = Deadline(timeout)
-        await self._link.cleanups.finish()
+        await self._context.cleanups.finish()
         return await LongWait(self.name).run(call, deadline)
 
 
@@ -240,9 +248,9 @@ class Queue(_Queue[BatchStream, Writer]):
 
     _stream_type, _writer_type = BatchStream, Writer
 
-    def __init__(self, link: Link) -> None:
-        super().__init__(link)
-        self._calls = AsyncQueue(link)
+    def __init__(self, context: QueueContext) -> None:
+        super().__init__(context)
+        self._calls = AsyncQueue(context)
 
     def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
         """Add one record: a mapping by component name, or a list by position."""

@@ -32,27 +32,27 @@ class ReaderBackend(Protocol):
     async def delete(self) -> None: ...
 
 
-class ReaderLink(NamedTuple):
+class ReaderContext(NamedTuple):
     backend: ReaderBackend
     retries: Retries
     created: ReaderInfo
 
 
 class _Reader:
-    def __init__(self, link: ReaderLink) -> None:
-        self._link = link
+    def __init__(self, context: ReaderContext) -> None:
+        self._context = context
 
     @property
     def name(self) -> str:
-        return self._link.created.name
+        return self._context.created.name
 
     @property
     def container(self) -> str:
-        return self._link.created.container
+        return self._context.created.container
 
     @property
     def spec(self) -> SharedReaderSpec:
-        return self._link.created.spec
+        return self._context.created.spec
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.container}/{self.name}>"
@@ -61,7 +61,7 @@ class _Reader:
 def _backend_of(queue: object, kind: type[Queue] | type[AsyncQueue]) -> QueueBackend:
     if not isinstance(queue, kind):
         raise InvalidArgument(f"this reader takes its work from a batchfeed {kind.__name__}; got {brief(queue)}")
-    return queue._link.backend
+    return queue._context.backend
 
 
 class AsyncReader(_Reader):
@@ -75,7 +75,7 @@ class AsyncReader(_Reader):
         return await self._read(_backend_of(queue, AsyncQueue), n, timeout)
 
     async def info(self) -> ReaderInfo:
-        return await self._retry(self._link.backend.info)
+        return await self._retry(self._context.backend.info)
 
     async def num_records_produced(self) -> int:
         return (await self.info()).num_records_produced
@@ -84,28 +84,28 @@ class AsyncReader(_Reader):
         return (await self.info()).num_work_units_completed
 
     async def reset(self) -> None:
-        await self._link.backend.reset()
+        await self._context.backend.reset()
 
     async def save_state(self) -> dict[str, Any]:
-        return (await self._retry(self._link.backend.save_state)).model_dump()
+        return (await self._retry(self._context.backend.save_state)).model_dump()
 
     async def restore_state(self, state: Mapping[str, Any]) -> None:
-        await self._link.backend.restore_state(ReaderState.parse(state))
+        await self._context.backend.restore_state(ReaderState.parse(state))
 
     async def delete(self) -> None:
         with suppress(NotFound):
-            await self._retry(self._link.backend.delete)
+            await self._retry(self._context.backend.delete)
 
     async def _retry(self, call: Callable[[], Awaitable[Result]]) -> Result:
         """Not for calls that move the reader: other workers may have read on since the first try."""
-        return await self._link.retries.run(call)
+        return await self._context.retries.run(call)
 
     async def _read(self, queue: QueueBackend, n: object, timeout: float | None) -> Reading:
         count = plain_number(n)
         if type(count) is not int or not 0 <= count <= MAX_RECORDS:
             raise InvalidArgument(f"n must be an integer from 0 to {MAX_RECORDS}; got {brief(n)}")
         return await LongWait(queue.identity.name).run(
-            lambda wait: self._link.backend.read(queue, count, wait), Deadline(timeout)
+            lambda wait: self._context.backend.read(queue, count, wait), Deadline(timeout)
         )
 
 
@@ -115,9 +115,9 @@ class Reader(_Reader):
     It pickles, survives a fork, and may be shared by threads.
     """
 
-    def __init__(self, link: ReaderLink) -> None:
-        super().__init__(link)
-        self._calls = AsyncReader(link)
+    def __init__(self, context: ReaderContext) -> None:
+        super().__init__(context)
+        self._calls = AsyncReader(context)
 
     def read(self, queue: Queue, *, timeout: float | None = None) -> tuple[bytes, bytes]:
         """The next record's key and value. Raises `OutOfRange` once `queue` is closed and its work is done."""

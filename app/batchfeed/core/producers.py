@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import Any
 
 from batchfeed.errors import InvalidArgument, OffsetGap, ResourceExhausted
-from batchfeed.protocol import AUTOMATIC_PREFIX, Origin
+from batchfeed.protocol import AUTOMATIC_PREFIX, ProducerOffset
 from batchfeed.schema.status import ProducerInfo
 
 MAX_NAMED = 100_000
@@ -34,18 +34,18 @@ class Producers:
         finished, writer = producer in self.finished, self._writers.get(producer)
         return ProducerInfo(id=producer, next_offset=self.offset(producer), finished=finished, writer=writer)
 
-    def already_stored(self, origin: Origin, count: int) -> int:
+    def already_stored(self, position: ProducerOffset, count: int) -> int:
         """How many of `count` records from `origin` the queue has had before."""
-        if origin.writer not in (None, self._writers.get(origin.producer)):
-            raise OffsetGap(f"producer {origin.producer!r} has been taken over by another writer")
-        expected = self.offset(origin.producer)
-        if origin.offset > expected:
+        if position.writer not in (None, self._writers.get(position.producer)):
+            raise OffsetGap(f"producer {position.producer!r} has been taken over by another writer")
+        expected = self.offset(position.producer)
+        if position.offset > expected:
             raise OffsetGap(
-                f"producer {origin.producer!r} sent offset {origin.offset}, but its next is {expected}; "
+                f"producer {position.producer!r} sent offset {position.offset}, but its next is {expected}; "
                 "send the records in between first",
                 next_offset=expected,
             )
-        return min(count, expected - origin.offset)
+        return min(count, expected - position.offset)
 
     def check_named(self, producer: str) -> None:
         if self._offsets(producer) is not self.named:

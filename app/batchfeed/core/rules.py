@@ -6,7 +6,7 @@ from batchfeed.core.consumers import Consumer, Progress
 from batchfeed.core.producers import Producers
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import ConsumerExpired, InvalidArgument, NotFound, OutOfRange, ProducerFailed, QueueClosed
-from batchfeed.protocol import Fetch, Identity, Seat
+from batchfeed.protocol import ConsumerRank, Fetch, Identity
 from batchfeed.schema.batch import SavedState, check_rank
 from batchfeed.schema.queue import QueueSpec, record_limit
 
@@ -100,16 +100,17 @@ def the_end(core: Remains, **details: int) -> OutOfRange | ProducerFailed:
     return OutOfRange(f"the queue is closed, and has {remaining} records left", remaining=remaining, **details)
 
 
-def seated(consumer: AnyConsumer | None, seat: Seat) -> AnyConsumer:
+def seated(consumer: AnyConsumer | None, consumer_rank: ConsumerRank) -> AnyConsumer:
     """The consumer that a seat belongs to, if it still does."""
     if consumer is None:
-        raise ConsumerExpired(f"consumer {seat.consumer!r} is gone: its lease ran out, or it was deleted")
-    if consumer.generation != seat.generation:
+        raise ConsumerExpired(f"consumer {consumer_rank.consumer!r} is gone: its lease ran out, or it was deleted")
+    if consumer.generation != consumer_rank.generation:
         raise ConsumerExpired(
-            f"consumer {seat.consumer!r} is in generation {consumer.generation}, not {seat.generation}: "
+            f"consumer {consumer_rank.consumer!r} is in generation {consumer.generation}, "
+            f"not {consumer_rank.generation}: "
             "it was resumed with another spec, or deleted and made again"
         )
-    check_rank(consumer.spec, seat.rank)
+    check_rank(consumer.spec, consumer_rank.rank)
     return consumer
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Set
 from contextlib import asynccontextmanager, contextmanager
 
-from batchfeed.batching.batch_format import Recipes
+from batchfeed.batching.batch_format import BatchFormats
 from batchfeed.engine import wait_reasons
 from batchfeed.engine.leases import LeaseTimer
 from batchfeed.engine.monitoring.meters import Meters
@@ -13,8 +13,8 @@ from batchfeed.engine.wait_reasons import Demand, Offer
 from batchfeed.engine.waiting import Line, Place, WaitingRoom
 from batchfeed.errors import BatchfeedError, NotFound
 from batchfeed.protocol import Identity
-from batchfeed.schema.component import Form
-from batchfeed.schema.queue import forms_of
+from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.queue import resolve_components
 from batchfeed.schema.status import WaiterInfo
 from batchfeed.stores.base import Listeners, Status, Store, Undone
 
@@ -25,14 +25,14 @@ _CROWD, _CROWD_SECONDS = 100, 5.0
 class QueueCalls:
     def __init__(self, store: Store, on_delete: Callable[[], object], watches: Watches) -> None:
         self.identity: Identity = store.identity
-        self.forms: Sequence[Form] = forms_of(store.identity.spec)
-        self.recipes = Recipes()
+        self.components: Sequence[ResolvedComponent] = resolve_components(store.identity.spec)
+        self.batch_formats = BatchFormats()
         self._store = store
         self._on_delete = on_delete
         self._offers: Line[Offer] = Line()
         self._demands: Line[Demand] = Line()
         self._room = WaitingRoom(self._offers, self._demands, clock=store.clock)
-        self.meters = Meters(self.forms, self._demands.waits, self._offers.waits)
+        self.meters = Meters(self.components, self._demands.waits, self._offers.waits)
         self.leases = LeaseTimer(store, self._waiting_consumers)
         self._stalls = StallWatch(store, self._room, self._offers, self._demands, watches)
         self._fetches: dict[str, list[Place[Demand]]] = {}
@@ -116,6 +116,6 @@ class QueueCalls:
         if self._roster is None or self._roster.status is not status:
             self._roster = wait_reasons.Roster(status)
         reason = wait_reasons.why_demand_waits(spec, self._roster, want, ahead, bool(self._offers))
-        if want.seat is None:
+        if want.consumer_rank is None:
             return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
-        return WaiterInfo(operation="fetch", id=want.seat.consumer, seconds=seconds, reason=reason)
+        return WaiterInfo(operation="fetch", id=want.consumer_rank.consumer, seconds=seconds, reason=reason)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from batchfeed.batching.batch_format import Recipe, single_recipe
-from batchfeed.batching.collate import finish, finish_one
+from batchfeed.batching.batch_format import BatchFormat, single_batch_format
+from batchfeed.batching.collate import collate, collate_one
 from batchfeed.engine.inputs import Inputs
 from batchfeed.engine.offload import is_heavy, off_loop, run
 from batchfeed.engine.wait_reasons import Demand
@@ -26,7 +26,7 @@ Answer = TypeVar("Answer")
 class Order(Generic[Answer]):
     """What a caller wants made of records. `build` may run in another thread."""
 
-    recipe: Recipe
+    batch_format: BatchFormat
     build: Callable[[Records], Answer]
     as_json: bool = False
 
@@ -40,34 +40,36 @@ class Dequeues(Inputs):
             self._holds_lost = error
         super()._dismiss_all(error)
 
-    async def peek(self, recipe: Recipe) -> Batch:
-        return await self.show(Order(recipe, lambda records: finish(records, recipe)))
+    async def peek(self, batch_format: BatchFormat) -> Batch:
+        return await self.show(Order(batch_format, lambda records: collate(records, batch_format)))
 
     async def show(self, order: Order[Answer]) -> Answer:
-        if order.recipe.spec.layout in ("padded", "sparse"):
+        if order.batch_format.spec.layout in ("padded", "sparse"):
             self._check_shapes_declared()
         async with self._call():
-            records = await self._store.peek(order.recipe.spec.batch_size or 0)
-        return await run(partial(order.build, records), is_heavy(records, order.recipe, order.as_json))
+            records = await self._store.peek(order.batch_format.spec.batch_size or 0)
+        return await run(partial(order.build, records), is_heavy(records, order.batch_format, order.as_json))
 
-    async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
+    async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
         """Without a recipe, the record is as stored."""
-        own = recipe or single_recipe(self.forms, "raw", None)
-        return await self.deliver(Order(own, lambda records: finish_one(records, own, self.constants)), wait)
+        own = batch_format or single_batch_format(self.components, "raw", None)
+        return await self.deliver(Order(own, lambda records: collate_one(records, own, self.constants)), wait)
 
-    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
-        return await self.deliver(Order(recipe, lambda records: finish(records, recipe, None, self.constants)), wait)
+    async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch:
+        return await self.deliver(
+            Order(batch_format, lambda records: collate(records, batch_format, None, self.constants)), wait
+        )
 
     async def deliver(self, order: Order[Answer], wait: Wait) -> Answer:
         """Draw a batch, or with no batch size one record. It is acknowledged once its answer is built."""
-        if not order.recipe.transforms:
+        if not order.batch_format.transforms:
             return await self._deliver(order, wait)
-        check_runnable(self.forms, order.recipe.training)
+        check_runnable(self.components, order.batch_format.training)
         await self._fitter.load()
         return await self._with_grace(partial(self._deliver, order), wait)
 
     async def _deliver(self, order: Order[Answer], wait: Wait) -> Answer:
-        spec = order.recipe.spec
+        spec = order.batch_format.spec
         count, or_fewer = (1, False) if spec.batch_size is None else (spec.batch_size, spec.ending != "leave")
         async with self._call(settle=False):
             if spec.batch_size is not None:
@@ -85,7 +87,7 @@ class Dequeues(Inputs):
                     await self._check_not_stalled(demand)
                 else:
                     raise DeadlineExceeded(f"timed out: {await self._reason(place)}")
-                if not is_heavy(hold.records, order.recipe, order.as_json):
+                if not is_heavy(hold.records, order.batch_format, order.as_json):
                     return await self._build_here(order, hold)
             return await self._build_elsewhere(order, hold, wait)
 
@@ -95,7 +97,7 @@ class Dequeues(Inputs):
             answer, delivered = order.build(hold.records), True
         finally:
             await self._store.settle(hold, delivered)
-        self.meters.dequeued(hold.records, order.recipe.spec)
+        self.meters.dequeued(hold.records, order.batch_format.spec)
         return answer
 
     async def _build_elsewhere(self, order: Order[Answer], hold: Hold, wait: Wait) -> Answer:
@@ -118,13 +120,14 @@ class Dequeues(Inputs):
                     future.exception()  # Seen, so that asyncio does not log it.
             if self._holds_lost is lost_before:
                 await self._store.settle(hold, delivered)
-        self.meters.dequeued(hold.records, order.recipe.spec)
+        self.meters.dequeued(hold.records, order.batch_format.spec)
         return answer
 
     def _check_shapes_declared(self) -> None:
-        for form in self.forms:
-            if form.shape is None:
+        for component in self.components:
+            if component.shape is None:
                 raise InvalidArgument(
-                    f"component {form.name!r} has no declared shape, so records can only be dequeued one at a time",
-                    component=form.name,
+                    f"component {component.name!r} has no declared shape, "
+                    "so records can only be dequeued one at a time",
+                    component=component.name,
                 )

@@ -9,7 +9,7 @@ from batchfeed.core import rules
 from batchfeed.engine.offload import off_loop
 from batchfeed.errors import BatchfeedError
 from batchfeed.records.records import Records
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import record_limit
 from batchfeed.stores.base import Status, Store
 from batchfeed.transforms.checks import check_runnable
@@ -21,13 +21,13 @@ _NOTE = "statistics"
 
 
 class Fitter:
-    def __init__(self, store: Store, forms: Sequence[Form], on_change: Callable[[], None]) -> None:
+    def __init__(self, store: Store, components: Sequence[ResolvedComponent], on_change: Callable[[], None]) -> None:
         spec = store.identity.spec
         self.wanted = min(spec.fit_records, record_limit(spec))
-        self.is_fitted = not needs_fitting(forms)
+        self.is_fitted = not needs_fitting(components)
         self.constants = Constants(store.identity.draw_key)
         self._store = store
-        self._forms = forms
+        self._components = components
         self._on_change = on_change
         self._fitting: asyncio.Task[Exception | None] | None = None
 
@@ -61,7 +61,7 @@ class Fitter:
             return True
         if last is not None and not last.cancelled() and (error := last.result()) is not None:
             raise error
-        check_runnable(self._forms, training=True, fitting_only=True)
+        check_runnable(self._components, training=True, fitting_only=True)
         if (sample := await self.sample(enqueues_waiting)) is not None:
             self._fitting = asyncio.create_task(self._fit(sample))
         return False

@@ -27,11 +27,11 @@ Result = TypeVar("Result")
 class Inputs(QueueCalls):
     @cached_property
     def _fitter(self) -> Fitter:
-        return Fitter(self._store, self.forms, lambda: self._room.changed(self._demands))
+        return Fitter(self._store, self.components, lambda: self._room.changed(self._demands))
 
     @cached_property
     def _has_pipelines(self) -> bool:
-        return any(form.pipeline for form in self.forms)
+        return any(component.pipeline for component in self.components)
 
     @property
     def constants(self) -> Constants:
@@ -41,7 +41,7 @@ class Inputs(QueueCalls):
     def largest_statistics(self) -> int:
         """The most bytes that they can take as safetensors. A given mean may have a value for each of a record's."""
         numbers = 0
-        for pipeline in (form.pipeline for form in self.forms if form.pipeline):
+        for pipeline in (component.pipeline for component in self.components if component.pipeline):
             for stage in pipeline.fitted:
                 size = abs(math.prod(pipeline.outcome(True, before=stage).tensor.shape))
                 numbers += max(size, math.prod(pipeline.fitted_shape(stage)))
@@ -56,7 +56,7 @@ class Inputs(QueueCalls):
             return self.constants.statistics if await self._fitter.load() else None
 
     async def set_statistics(self, given: Any) -> None:
-        statistics = await off_loop(lambda: checked(self.forms, given))
+        statistics = await off_loop(lambda: checked(self.components, given))
         async with self._call():
             await self._fitter.give(statistics)
         if not await off_loop(lambda: are_equal(statistics, self.constants.statistics)):

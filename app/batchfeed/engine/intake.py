@@ -15,7 +15,7 @@ from batchfeed.errors import (
     ResourceExhausted,
     Unavailable,
 )
-from batchfeed.protocol import Origin, Wait, waiter_key
+from batchfeed.protocol import ProducerOffset, Wait, waiter_key
 from batchfeed.records.records import Records
 from batchfeed.schema.status import Enqueued, ProducerInfo
 from batchfeed.stores.base import Undone
@@ -45,25 +45,25 @@ class Intake(QueueCalls):
             if in_time:
                 await self._store.depart(waiter, KEEP_PLACE_SECONDS if self._offers.has(waiter) else 0)
 
-    async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
-        offer = Offer(len(records), origin.producer if origin else None)
+    async def enqueue(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Enqueued:
+        offer = Offer(len(records), position.producer if position else None)
         waiter = wait.waiter or waiter_key()
         try:
             async with self._call(settle=False), self._present(waiter) as in_time:
                 check_records(records)
                 await self._store.check_sizes(records)
                 try:
-                    if in_time and await self._needs_a_turn(offer, origin):
-                        await self._append_in_turn(offer, records, origin, wait, waiter)
+                    if in_time and await self._needs_a_turn(offer, position):
+                        await self._append_in_turn(offer, records, position, wait, waiter)
                     else:
-                        await self._append(offer, records, origin, None)
+                        await self._append(offer, records, position, None)
                 except BatchfeedError as error:
                     offer.next_offset = None
-                    if origin is not None and self._refusal is None and not isinstance(error, Unavailable):
-                        offer.next_offset = (await self._store.producer(origin.producer)).next_offset
+                    if position is not None and self._refusal is None and not isinstance(error, Unavailable):
+                        offer.next_offset = (await self._store.producer(position.producer)).next_offset
                     raise
         except Undone as error:
-            offsets = {"next_offset": origin.offset + sum(offer.safe)} if origin else {}
+            offsets = {"next_offset": position.offset + sum(offer.safe)} if position else {}
             raise ResourceExhausted(str(error), accepted=offer.safe[0], **offsets) from None
         except BatchfeedError as error:
             error.details.setdefault("accepted", offer.accepted)  # A store that is in doubt has said so.
@@ -71,21 +71,21 @@ class Intake(QueueCalls):
                 error.details |= {"skipped": offer.skipped, "next_offset": offer.next_offset}
             raise
         return Enqueued(
-            accepted=offer.accepted, skipped=offer.skipped if origin else None, next_offset=offer.next_offset
+            accepted=offer.accepted, skipped=offer.skipped if position else None, next_offset=offer.next_offset
         )
 
-    async def _needs_a_turn(self, offer: Offer, origin: Origin | None) -> bool:
+    async def _needs_a_turn(self, offer: Offer, position: ProducerOffset | None) -> bool:
         """An enqueue that adds nothing does not stand in line for it."""
-        if origin is not None and self._offers.places:
-            return origin.offset + offer.count > (await self._store.producer(origin.producer)).next_offset
+        if position is not None and self._offers.places:
+            return position.offset + offer.count > (await self._store.producer(position.producer)).next_offset
         return offer.count > 0
 
     async def _append_in_turn(
-        self, offer: Offer, records: Records, origin: Origin | None, wait: Wait, waiter: str
+        self, offer: Offer, records: Records, position: ProducerOffset | None, wait: Wait, waiter: str
     ) -> None:
         with self._room.join(self._offers, offer, wait) as place:
             while await self._next_turn(place, wait):
-                await self._append_in_pieces(offer, records, origin, waiter)
+                await self._append_in_pieces(offer, records, position, waiter)
                 if offer.done == offer.count:
                     place.will_return = wait.more
                     return
@@ -97,11 +97,13 @@ class Intake(QueueCalls):
             raise PartlyAccepted(f"timed out after {offer.accepted} of {offer.count} records went in: {reason}")
         raise DeadlineExceeded(f"timed out: {reason}")
 
-    async def _append_in_pieces(self, offer: Offer, records: Records, origin: Origin | None, waiter: str) -> None:
+    async def _append_in_pieces(
+        self, offer: Offer, records: Records, position: ProducerOffset | None, waiter: str
+    ) -> None:
         """Storing a large enqueue takes long, so other queues are served in between. This one's turn is kept."""
         for piece in records.slice(offer.done, offer.count).split(_PIECE_BYTES, _PIECE_RECORDS):
             end = offer.done + len(piece)
-            await self._append(offer, piece, origin, waiter)
+            await self._append(offer, piece, position, waiter)
             if offer.done < end or end == offer.count:
                 return
             await self._store.sync()
@@ -119,9 +121,11 @@ class Intake(QueueCalls):
             place.will_return = wait.keep_place and (place in place.line.expired or await self._store.is_closed())
             raise
 
-    async def _append(self, offer: Offer, records: Records, origin: Origin | None, waiter: str | None) -> None:
+    async def _append(
+        self, offer: Offer, records: Records, position: ProducerOffset | None, waiter: str | None
+    ) -> None:
         """`records` go on from where the offer has got to."""
-        rest = origin._replace(offset=origin.offset + offer.done) if origin else None
+        rest = position._replace(offset=position.offset + offer.done) if position else None
         appended = await self._store.append(records, rest, waiter)
         self.meters.enqueued(records, appended.skipped, appended.accepted, offer.producer)
         offer.next_offset = appended.next_offset

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.sizes import finished_bytes
 from batchfeed.records.records import Records
 
@@ -29,16 +29,16 @@ def off_loop(work: Callable[[], Result]) -> asyncio.Future[Result]:
     return asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), work)
 
 
-def is_heavy(records: Records, recipe: Recipe, as_json: bool = False, batches: int = 1) -> bool:
+def is_heavy(records: Records, batch_format: BatchFormat, as_json: bool = False, batches: int = 1) -> bool:
     """Whether finishing the records, as that many batches, is too much for the event loop."""
-    if recipe.transforms:
+    if batch_format.transforms:
         return True
     objects = sum(
-        column.element_total if column.form.is_string else len(records) if column.form.variable_axes else 0
+        column.element_total if column.component.is_string else len(records) if column.component.variable_axes else 0
         for column in records.columns
     )
-    slow = as_json or recipe.spec.layout == "sparse"
-    size = finished_bytes(records, recipe) * (batches if recipe.packed else 1)
+    slow = as_json or batch_format.spec.layout == "sparse"
+    size = finished_bytes(records, batch_format) * (batches if batch_format.packed else 1)
     return size * (_JSON_COST if slow else 1) + objects * _OBJECT_COST > _LOOP_COST
 
 

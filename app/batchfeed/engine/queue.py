@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.engine.calls import MAX_ERROR_LENGTH
 from batchfeed.engine.dequeues import Dequeues
 from batchfeed.engine.intake import Intake
@@ -12,10 +12,10 @@ from batchfeed.engine.steps import transform_steps
 from batchfeed.engine.wait_reasons import Demand, process_of
 from batchfeed.engine.waiting import CallerLeft
 from batchfeed.errors import DeadlineExceeded, QueueClosed
-from batchfeed.protocol import Fetch, Seat, Steps, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, Steps, Wait
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, QueueInfo
-from batchfeed.stores.base import Circumstances
+from batchfeed.stores.base import DealConditions
 from batchfeed.transforms.checks import check_runnable
 
 # How long a fetch lets a window fill before it makes do with what is there.
@@ -79,65 +79,76 @@ class QueueService(Intake, Dequeues, Observed):
         async with self._call():
             return await self._store.consumer_count()
 
-    async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
-        return (await self.fetch_with_spec(seat, fetch, wait, to_finish=False))[0]
+    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
+        return (await self.fetch_with_spec(consumer_rank, fetch, wait, to_collate=False))[0]
 
-    async def fetch_transformed(self, seat: Seat, fetch: Fetch, wait: Wait, recipe: Recipe) -> Steps:
-        steps, _ = await self.fetch_with_spec(seat, fetch, wait, to_finish=True)
-        return await off_loop(partial(transform_steps, steps, recipe, self.constants, None))
+    async def fetch_transformed(
+        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
+    ) -> Steps:
+        steps, _ = await self.fetch_with_spec(consumer_rank, fetch, wait, to_collate=True)
+        return await off_loop(partial(transform_steps, steps, batch_format, self.constants, None))
 
     async def fetch_with_spec(
-        self, seat: Seat, fetch: Fetch, wait: Wait, to_finish: bool
+        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, to_collate: bool
     ) -> tuple[Steps, ConsumerSpec]:
         """If the records are `to_finish` in this process, nothing is dealt unless that can be done."""
         if not self._has_pipelines:
-            return await self._fetch(seat, fetch, to_finish, wait)
-        return await self._with_grace(partial(self._fetch, seat, fetch, to_finish), wait)
+            return await self._fetch(consumer_rank, fetch, to_collate, wait)
+        return await self._with_grace(partial(self._fetch, consumer_rank, fetch, to_collate), wait)
 
-    async def _fetch(self, seat: Seat, fetch: Fetch, to_finish: bool, wait: Wait) -> tuple[Steps, ConsumerSpec]:
+    async def _fetch(
+        self, consumer_rank: ConsumerRank, fetch: Fetch, to_collate: bool, wait: Wait
+    ) -> tuple[Steps, ConsumerSpec]:
         if self._has_pipelines:
             await self._fitter.load()  # Before the call, which must not suspend after its acknowledgement.
         async with self._call(settle=False):
-            spec = await self._store.begin_fetch(seat, fetch)
-            self._stalls.ranks.asked(seat, fetch.step, process_of(wait.waiter))
+            spec = await self._store.begin_fetch(consumer_rank, fetch)
+            self._stalls.ranks.asked(consumer_rank, fetch.step, process_of(wait.waiter))
             fit = self._fit_needed(spec)
-            if to_finish and self._has_pipelines and spec.layout != "raw":
-                check_runnable(self.forms, bool(spec.training))
-            while (steps := await self._store.read(seat, fetch)) is None:
+            if to_collate and self._has_pipelines and spec.layout != "raw":
+                check_runnable(self.components, bool(spec.training))
+            while (steps := await self._store.read(consumer_rank, fetch)) is None:
                 try:
-                    await self._deal_in_turn(spec, Demand(spec.step_size, seat, fetch.prefetch, fit), fetch, wait)
+                    await self._deal_in_turn(
+                        spec, Demand(spec.step_size, consumer_rank, fetch.prefetch, fit), fetch, wait
+                    )
                 except CallerLeft:
-                    await self._store.ack(seat, None)  # It was alive until now, and may only have been cut off.
+                    await self._store.ack(
+                        consumer_rank, None
+                    )  # It was alive until now, and may only have been cut off.
                     raise
             if fit is not None:
                 await self._fitter.load()  # Another server may have fitted, and dealt this step, meanwhile.
-            self._stalls.ranks.moved(seat)
-            self.meters.fetched(seat, spec, fetch, steps)
+            self._stalls.ranks.moved(consumer_rank)
+            self.meters.fetched(consumer_rank, spec, fetch, steps)
             return steps, spec
 
     async def _deal_in_turn(self, spec: ConsumerSpec, demand: Demand, fetch: Fetch, wait: Wait) -> None:
-        seat = demand.seat
-        assert seat is not None
+        consumer_rank = demand.consumer_rank
+        assert consumer_rank is not None
         linger = LINGER_SECONDS if spec.is_length_aware else 0
-        with self._room.join(self._demands, demand, wait, linger) as place, self._as_fetch(seat.consumer, place):
+        with (
+            self._room.join(self._demands, demand, wait, linger) as place,
+            self._as_fetch(consumer_rank.consumer, place),
+        ):
             self._room.changed(self._demands)  # With this trainer waiting too, the head may be stalled.
             while await place.turn():
-                now = Circumstances(bool(self._offers), len(self._waiting_consumers()) - 1, not place.lingering)
-                if await self._may_draw(demand) and await self._store.deal(seat, fetch, now):
-                    self._send_back_fetches(seat.consumer)
+                now = DealConditions(bool(self._offers), len(self._waiting_consumers()) - 1, not place.lingering)
+                if await self._may_draw(demand) and await self._store.deal(consumer_rank, fetch, now):
+                    self._send_back_fetches(consumer_rank.consumer)
                     return
                 if not self._demands.due:
                     await self._check_not_stalled(demand)
             if place.timed_out:
-                await self._store.ack(seat, None)
+                await self._store.ack(consumer_rank, None)
                 raise DeadlineExceeded(f"timed out: {await self._reason(place)}")
 
-    async def ack(self, seat: Seat, before: int | None) -> None:
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
         async with self._call(settle=False):
-            await self._store.ack(seat, before)
+            await self._store.ack(consumer_rank, before)
             if before is not None:
-                self._stalls.ranks.moved(seat)
-            self.meters.acked(seat, before)
+                self._stalls.ranks.moved(consumer_rank)
+            self.meters.acked(consumer_rank, before)
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         async with self._call():
@@ -156,5 +167,5 @@ class QueueService(Intake, Dequeues, Observed):
     async def _check_consumer_can_work(self, spec: ConsumerSpec) -> None:
         if (spec.layout, spec.batch_size) != ("raw", 1):
             self._check_shapes_declared()
-        Recipe(spec, self.forms)
+        BatchFormat(spec, self.components)
         await self._store.check_can_fill(spec.least_draw, bool(self._offers))

@@ -8,7 +8,7 @@ from batchfeed.engine.stall_watch import Watches
 from batchfeed.errors import NotFound, SpecMismatch, Unavailable
 from batchfeed.protocol import Identity, fresh_id
 from batchfeed.schema.limits import Limits
-from batchfeed.schema.queue import QueueSpec, forms_of, with_seeds
+from batchfeed.schema.queue import QueueSpec, resolve_components, with_seeds
 from batchfeed.schema.status import QueueInfo
 from batchfeed.stores.base import Store, Stores
 from batchfeed.transforms.checks import check_libraries
@@ -76,7 +76,7 @@ class Service:
         for component in spec.components:
             self.limits.check_size("rank", len(component.shape or ()), f"the rank of component {component.name!r}")
         self.limits.check_room("queues", len(await self._stores.places()))
-        check_libraries(forms_of(spec))
+        check_libraries(resolve_components(spec))
 
     async def queue(self, container: str, name: str, incarnation: str | None = None) -> QueueService:
         queue = self._queues.get((container, name))

@@ -80,8 +80,8 @@ class StallWatch:
             if others is None or stalls.others_may_make_room(own, others, processes):
                 return
             elsewhere = await self._describe_others()
-        if demand.seat is not None and not demand.prefetch:
-            self.ranks.moved(demand.seat, was_stalled=True)
+        if demand.consumer_rank is not None and not demand.prefetch:
+            self.ranks.moved(demand.consumer_rank, was_stalled=True)
         raise stalls.stalled(own, full.setting, elsewhere)
 
     def stop(self) -> None:
@@ -158,9 +158,9 @@ class StallWatch:
             self.ranks,
             head,
             waiting_ranks={
-                (each.seat.consumer, each.seat.rank)
+                (each.consumer_rank.consumer, each.consumer_rank.rank)
                 for each in waiting
-                if each.seat is not None and (each is asker or not each.prefetch)
+                if each.consumer_rank is not None and (each is asker or not each.prefetch)
             },
             is_busy=head is not None and (head is not self._unmet or bool(head.fit and head.fit.is_fitting)),
         )

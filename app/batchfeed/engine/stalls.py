@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from batchfeed.engine.wait_reasons import Demand
 from batchfeed.errors import Stalled
-from batchfeed.protocol import Identity, Seat
+from batchfeed.protocol import ConsumerRank, Identity
 from batchfeed.schema.status import ConsumerInfo
 from batchfeed.stores.base import Status
 from batchfeed.stores.budget import Share
@@ -41,17 +41,17 @@ class Ranks:
         self._clock = clock
         self._seen: dict[tuple[str, int], _Rank] = {}
 
-    def asked(self, seat: Seat, step: int, process: str | None) -> None:
+    def asked(self, consumer_rank: ConsumerRank, step: int, process: str | None) -> None:
         """A prefetch that is repeated is no progress."""
-        seen = self._seen.pop((seat.consumer, seat.rank), None)
+        seen = self._seen.pop((consumer_rank.consumer, consumer_rank.rank), None)
         if seen is None or (seen.step, seen.process) != (step, process):
             seen = _Rank(step, process, self._clock())
-        self._seen[seat.consumer, seat.rank] = seen
+        self._seen[consumer_rank.consumer, consumer_rank.rank] = seen
         if len(self._seen) > _RANKS_KEPT:
             del self._seen[next(iter(self._seen))]
 
-    def moved(self, seat: Seat, *, was_stalled: bool = False) -> None:
-        if seen := self._seen.get((seat.consumer, seat.rank)):
+    def moved(self, consumer_rank: ConsumerRank, *, was_stalled: bool = False) -> None:
+        if seen := self._seen.get((consumer_rank.consumer, consumer_rank.rank)):
             seen.since, seen.was_stalled = self._clock(), was_stalled
 
     def has_stopped(self, status: Status, consumer: str, rank: int, waiting_processes: Processes) -> bool:
@@ -127,8 +127,10 @@ def _missing_bytes(queue: QueueView) -> int:
     """About how much must come in before the head of its line can be served."""
     assert queue.head is not None
     assert queue.share is not None
-    seat = queue.head.seat
-    gathered = sum(each.gathered for each in queue.status.consumers if seat and each.id == seat.consumer)
+    consumer_rank = queue.head.consumer_rank
+    gathered = sum(
+        each.gathered for each in queue.status.consumers if consumer_rank and each.id == consumer_rank.consumer
+    )
     missing = queue.head.count + queue.identity.spec.min_after_dequeue - queue.status.ready - gathered
     return max(1, missing) * queue.share.record_bytes
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.collate import transformed
 from batchfeed.batching.sizes import finished_bytes
 from batchfeed.errors import TooLarge
@@ -19,28 +19,32 @@ _ANSWER_BYTES = 16 * 2**20
 Result = TypeVar("Result")
 
 
-def finish_steps(
-    steps: Steps, recipe: Recipe, constants: Constants, limits: Limits | None, build: Callable[[Records, int], Result]
+def collate_steps(
+    steps: Steps,
+    batch_format: BatchFormat,
+    constants: Constants,
+    limits: Limits | None,
+    build: Callable[[Records, int], Result],
 ) -> Iterator[Result]:
     """What `build` makes of each step's transformed records, for the first step and as many more as is sensible."""
     nbytes = 0
     for step, stored in steps:
         try:
-            records = transformed(stored, recipe, constants, limits)
+            records = transformed(stored, batch_format, constants, limits)
             result = build(records, step)
         except TooLarge:
             if step == steps.first:
                 raise
             return
         yield result
-        if (nbytes := nbytes + finished_bytes(records, recipe)) >= _ANSWER_BYTES:
+        if (nbytes := nbytes + finished_bytes(records, batch_format)) >= _ANSWER_BYTES:
             return
 
 
-def transform_steps(steps: Steps, recipe: Recipe, constants: Constants, limits: Limits | None) -> Steps:
+def transform_steps(steps: Steps, batch_format: BatchFormat, constants: Constants, limits: Limits | None) -> Steps:
     """If the first step is too large the steps come back as they were, for the caller's client to meet the error."""
     try:
-        parts = list(finish_steps(steps, recipe, constants, limits, lambda records, step: records))
+        parts = list(collate_steps(steps, batch_format, constants, limits, lambda records, step: records))
     except TooLarge:
         return steps
     return replace(steps, counts=steps.counts[: len(parts)], records=joined(parts))

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from batchfeed.engine.fitter import Fitter
-from batchfeed.protocol import AUTOMATIC_PREFIX, Seat
+from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec, record_limit
 from batchfeed.schema.status import ConsumerInfo
@@ -36,7 +36,7 @@ class Demand:
     """A waiting dequeue or, with a seat, a waiting fetch."""
 
     count: int
-    seat: Seat | None = None
+    consumer_rank: ConsumerRank | None = None
     prefetch: bool = False
     fit: Fitter | None = None  # If it came before the queue had its statistics.
 
@@ -72,7 +72,7 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
 def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int, enqueues_waiting: bool) -> str:
     status, largest = roster.status, roster.largest
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
-    own = roster.by_id.get(demand.seat.consumer) if demand.seat else None
+    own = roster.by_id.get(demand.consumer_rank.consumer) if demand.consumer_rank else None
     wanted = (own and _step_in_tokens(own.spec)) or demand.count
     what = f"wanted {wanted}{floor}"
     if (fit := demand.fit) is not None and not fit.is_fitted:

@@ -20,7 +20,7 @@ from batchfeed.formats.tables import Tables
 from batchfeed.formats.tfrecord.frames import looks_like_tfrecord
 from batchfeed.records.records import Records
 from batchfeed.schema.feature import component_name
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.schema.reader import ReaderSpec
 from batchfeed.schema.source import FileOptions, Format
 
@@ -131,7 +131,7 @@ def tables_in(file: DataFile, format: Format | None) -> Tables:
 def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | Fault | None, None, None]:
     """Damage that nothing can be read beyond is raised. None comes between runs, even where they have no record."""
     format = format_of(file)
-    rules = rules_for(forms_of(queue), file.options)
+    rules = rules_for(resolve_components(queue), file.options)
     if holds_examples(file, format):
         yield from _examples(file, queue)
         return

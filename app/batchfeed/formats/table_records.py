@@ -15,7 +15,7 @@ from batchfeed.formats.tables import Misfits, Rule, Table
 from batchfeed.records.records import Column, Records
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.source import FileOptions
 from batchfeed.transforms.checks import refusals
 
@@ -85,34 +85,36 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(brief, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
 
 
-def rules_for(forms: Sequence[Form], options: FileOptions) -> list[Rule]:
-    check_settings(options, [form.name for form in forms])
+def rules_for(components: Sequence[ResolvedComponent], options: FileOptions) -> list[Rule]:
+    check_settings(options, [component.name for component in components])
     rules = []
-    for form in forms:
-        dtype, fill = setting_for(form.name, options.dtypes), setting_for(form.name, options.fill)
-        if dtype not in (None, form.dtype_name):
+    for component in components:
+        dtype, fill = setting_for(component.name, options.dtypes), setting_for(component.name, options.fill)
+        if dtype not in (None, component.dtype_name):
             raise InvalidArgument(
-                f"--dtype {form.name}={dtype}, but the queue exists and that component is {form.dtype_name}; "
+                f"--dtype {component.name}={dtype}, but the queue exists and that component is {component.dtype_name}; "
                 "delete the queue, or load into another"
             )
-        rules.append(Rule(form, None if fill is None else _read_fill(form, fill), dtype is not None))
+        rules.append(Rule(component, None if fill is None else _read_fill(component, fill), dtype is not None))
     return rules
 
 
-def _read_fill(form: Form, fill: Any) -> Any:
+def _read_fill(component: ResolvedComponent, fill: Any) -> Any:
     """A command line can only give text, so anything else is spelled as JSON."""
-    if isinstance(fill, str) and (not form.is_string or (form.shape and fill.startswith("["))):
+    if isinstance(fill, str) and (not component.is_string or (component.shape and fill.startswith("["))):
         with suppress(ValueError, RecursionError):
             fill = json.loads(fill)
     try:
-        to_tensor(form, fill if isinstance(fill, list | dict) else np.full(_smallest(form), fill, object).tolist())
+        to_tensor(
+            component, fill if isinstance(fill, list | dict) else np.full(_smallest(component), fill, object).tolist()
+        )
     except InvalidArgument as error:
-        raise InvalidArgument(f"--fill {form.name}: {error}") from None
+        raise InvalidArgument(f"--fill {component.name}: {error}") from None
     return fill
 
 
-def _smallest(form: Form) -> tuple[int, ...]:
-    return tuple(abs(size) for size in form.shape or ())
+def _smallest(component: ResolvedComponent) -> tuple[int, ...]:
+    return tuple(abs(size) for size in component.shape or ())
 
 
 def records_of(file: DataFile, table: Table, rules: Sequence[Rule]) -> Iterator[Records | Fault]:
@@ -125,7 +127,7 @@ def records_of(file: DataFile, table: Table, rules: Sequence[Rule]) -> Iterator[
     converted: list[Column] = []
     kept = []
     for rule in rules:
-        name = sources[rule.form.name]
+        name = sources[rule.component.name]
         cells, rows = table.cells(name), np.arange(table.rows)
         while True:
             try:

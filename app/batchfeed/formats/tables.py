@@ -9,7 +9,7 @@ import numpy as np
 from batchfeed.formats.data_file import Fault, Place
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_array, cast_exactly
 
 # What a survey finds besides dtypes.
@@ -33,34 +33,34 @@ class Finding(NamedTuple):
 class Rule:
     """How a column becomes a component. `declared` says that the user named its type, and accepts what that does."""
 
-    form: Form
+    component: ResolvedComponent
     fill: Any = None
     declared: bool = False
 
     def empty(self, shown: str, whole: bool = True) -> str:
-        example = "[]" if whole and self.form.shape else "nan" if self.form.dtype.kind == "f" else "VALUE"
+        example = "[]" if whole and self.component.shape else "nan" if self.component.dtype.kind == "f" else "VALUE"
         return (
-            f"{shown}; pass --fill {self.form.name}={example} to give such cells a value, "
+            f"{shown}; pass --fill {self.component.name}={example} to give such cells a value, "
             "or --on-error skip to leave their rows out"
         )
 
     def inexact(self, cause: object) -> str:
-        name = self.form.name
-        if self.form.dtype_name != "float64":
+        name = self.component.name
+        if self.component.dtype_name != "float64":
             return self.unfit(cause)
         return f"{cause}; pass --dtype {name}=text to keep it, or --dtype {name}=float64 to allow that"
 
     def unfit(self, cause: object, fits_another_dtype: bool = True) -> str:
-        retype = f"--dtype {self.form.name}=TYPE for a new queue, or " if fits_another_dtype else ""
+        retype = f"--dtype {self.component.name}=TYPE for a new queue, or " if fits_another_dtype else ""
         return f"{cause}; pass {retype}--on-error skip to leave such rows out"
 
     @property
     def rounds_integers(self) -> bool:
         """No type is wider than float64, so naming it is the way to load large integers that stand among floats."""
-        return self.form.dtype_name == "float64" and self.declared
+        return self.component.dtype_name == "float64" and self.declared
 
     def cast(self, array: Array) -> Array:
-        return (cast_array if self.rounds_integers else cast_exactly)(array, self.form.dtype)
+        return (cast_array if self.rounds_integers else cast_exactly)(array, self.component.dtype)
 
 
 class Misfits(Exception):

@@ -14,7 +14,7 @@ from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints, Rows
 from batchfeed.records.tensors import to_tensor
-from batchfeed.schema.component import MAX_RANK, VARIABLE, Component, Form
+from batchfeed.schema.component import MAX_RANK, VARIABLE, Component, ResolvedComponent
 from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS, DType, RoundedInteger
 
 _NON_FINITE = frozenset(NON_FINITE_SPELLINGS)
@@ -44,19 +44,19 @@ class ValueCells:
 
     def convert(self, rule: Rule) -> Column:
         with suppress(InvalidArgument, UnicodeError):
-            if rule.form.is_string and rule.form.shape == () and set(map(type, self._values)) == {str}:
+            if rule.component.is_string and rule.component.shape == () and set(map(type, self._values)) == {str}:
                 strings = Rows.of(list(map(str.encode, self._values)))
                 return Column.of_strings(
-                    rule.form, np.empty((len(strings), 0), np.int64), strings.sizes, strings.packed()
+                    rule.component, np.empty((len(strings), 0), np.int64), strings.sizes, strings.packed()
                 )
-            return to_column(rule.form, list(self._values))
+            return to_column(rule.component, list(self._values))
         values = [_adjusted(value, rule) for value in self._values]
         objections = {row: found for row, value in enumerate(values) if (found := _objection(value, rule))}
         if objections:
             row, first = next(iter(objections.items()))
             cause = first if isinstance(first, str) else rule.unfit(first, _fits_some_dtype(values[row], rule))
             raise Misfits(list(objections), cause)
-        return to_column(rule.form, values)
+        return to_column(rule.component, values)
 
 
 def _leaves(value: Any) -> tuple[list[Any], int]:
@@ -97,13 +97,13 @@ def _each_leaf(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
 def _adjusted(value: Any, rule: Rule) -> Any:
     """The value with nulls filled, and in the spelling of the type that the user declared."""
     if value is None:
-        return rule.fill if isinstance(rule.fill, list | dict) or not rule.form.shape else None
+        return rule.fill if isinstance(rule.fill, list | dict) or not rule.component.shape else None
     if rule.fill is not None and not isinstance(rule.fill, list):
         value = _each_leaf(value, lambda leaf: rule.fill if leaf is None else leaf)
     if not rule.declared:
         return value
-    if rule.form.is_string:
-        return _as_text(value) if rule.form.shape == () else _each_leaf(value, _as_text)
+    if rule.component.is_string:
+        return _as_text(value) if rule.component.shape == () else _each_leaf(value, _as_text)
     value = _each_leaf(value, _as_number)
     return _each_leaf(value, _as_float) if rule.rounds_integers else value
 
@@ -131,7 +131,7 @@ def _as_float(value: Any) -> Any:
 
 def _fits_some_dtype(value: Any, rule: Rule) -> bool:
     for dtype in get_args(DType):
-        retyped = Rule(Form(Component(rule.form.name, dtype, rule.form.shape)), declared=True)
+        retyped = Rule(ResolvedComponent(Component(rule.component.name, dtype, rule.component.shape)), declared=True)
         if _objection(_adjusted(value, retyped), retyped) is None:
             return True
     return False
@@ -143,7 +143,7 @@ def _objection(value: Any, rule: Rule) -> str | InvalidArgument | None:
     if any(leaf is None for leaf in leaves):
         return rule.empty("it is null or absent" if value is None else "it holds a null", whole=value is None)
     try:
-        to_tensor(rule.form, value)
+        to_tensor(rule.component, value)
     except RoundedInteger as error:
         return rule.inexact(error)
     except InvalidArgument as error:

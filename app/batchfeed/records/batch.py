@@ -10,7 +10,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import split_elements
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import Layout
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_numbers, encode_string
 
 FILLER_ID = -1
@@ -92,7 +92,7 @@ class Batch(_Arrays):
 
     def __init__(
         self,
-        forms: Mapping[str, Form],
+        components: Mapping[str, ResolvedComponent],
         arrays: dict[str, Array | SparseTensor] = _REQUIRED,
         lengths: dict[str, Ints] = _REQUIRED,
         ids: Ints = _REQUIRED,
@@ -108,7 +108,7 @@ class Batch(_Arrays):
                 "batchfeed.torch.QueueDataset, or TensorBatch(batch)"
             )
         super().__init__(arrays)
-        self._forms = forms
+        self._components = components
         self._padded_left = padded_left
         self.lengths = lengths
         self.ids = ids
@@ -133,27 +133,27 @@ class Batch(_Arrays):
 
     def mask(self, name: str) -> NDArray[np.bool_]:
         """True where the padded component has real values: [rows], then one axis for each variable axis."""
-        form, shape = self._forms[name], self._padded_shape(name)
-        if form.shape is None:
+        component, shape = self._components[name], self._padded_shape(name)
+        if component.shape is None:
             raise InvalidArgument(f"component {name!r} has no declared shape, so it has no mask")
         if name in self.segment_ids:
             return self.segment_ids[name] > 0
         mask = self.valid
-        for axis, lengths in zip(form.variable_axes, self._length_table(name).T, strict=True):
-            left = name in self._padded_left and axis == form.variable_axes[0]
+        for axis, lengths in zip(component.variable_axes, self._length_table(name).T, strict=True):
+            left = name in self._padded_left and axis == component.variable_axes[0]
             inside = np.arange(shape[1 + axis])[:: -1 if left else 1] < lengths[:, None]
             mask = mask[..., None] & np.expand_dims(inside, tuple(range(1, mask.ndim)))
         return mask
 
     def rows(self, name: str) -> list[Array]:
         """Each record's value without padding, in any layout."""
-        form, values, table = self._forms[name], self[name], self._length_table(name)
+        component, values, table = self._components[name], self[name], self._length_table(name)
         if name in self.segment_ids:
-            return split_elements(form, table, values[self.mask(name)].ravel())
-        if self.layout == "padded" or not form.variable_axes:
-            left, shapes = name in self._padded_left, map(form.shape_with, table.tolist())
-            return [values[row, ...][form.place_of(own, values.shape[1:], left)] for row, own in enumerate(shapes)]
-        return split_elements(form, table, values.values if isinstance(values, SparseTensor) else values)
+            return split_elements(component, table, values[self.mask(name)].ravel())
+        if self.layout == "padded" or not component.variable_axes:
+            left, shapes = name in self._padded_left, map(component.shape_with, table.tolist())
+            return [values[row, ...][component.place_of(own, values.shape[1:], left)] for row, own in enumerate(shapes)]
+        return split_elements(component, table, values.values if isinstance(values, SparseTensor) else values)
 
     def _length_table(self, name: str) -> Ints:
         lengths = self.lengths.get(name, np.empty((self.count, 0), np.int64))
@@ -162,23 +162,24 @@ class Batch(_Arrays):
     def _padded_shape(self, name: str) -> tuple[int, ...]:
         if self.layout == "padded":
             return tuple(self[name].shape)
-        return padded_shape(self._forms[name], self._length_table(name))
+        return padded_shape(self._components[name], self._length_table(name))
 
     def __repr__(self) -> str:
         shapes = ", ".join(
-            f"{name!r}: {form.dtype_name}{list(self._padded_shape(name))}" for name, form in self._forms.items()
+            f"{name!r}: {component.dtype_name}{list(self._padded_shape(name))}"
+            for name, component in self._components.items()
         )
         return f"Batch({{{shapes}}}, layout={self.layout!r}, step={self.step})"
 
 
-def padded_shape(form: Form, lengths: Ints) -> tuple[int, ...]:
+def padded_shape(component: ResolvedComponent, lengths: Ints) -> tuple[int, ...]:
     """The shape of the smallest array that holds all the records."""
-    longest = lengths.max(axis=0, initial=-1 if form.shape is None else 0)
-    return (len(lengths), *form.shape_with(longest.tolist()))
+    longest = lengths.max(axis=0, initial=-1 if component.shape is None else 0)
+    return (len(lengths), *component.shape_with(longest.tolist()))
 
 
-def published_lengths(form: Form, lengths: Ints) -> Ints:
+def published_lengths(component: ResolvedComponent, lengths: Ints) -> Ints:
     """A length table as callers see it: flat for one variable axis, and without axes that no record has."""
-    if form.shape is None:
-        return lengths[:, : len(padded_shape(form, lengths)) - 1]
-    return lengths[:, 0] if len(form.variable_axes) == 1 else lengths
+    if component.shape is None:
+        return lengths[:, : len(padded_shape(component, lengths)) - 1]
+    return lengths[:, 0] if len(component.variable_axes) == 1 else lengths

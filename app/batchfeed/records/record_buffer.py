@@ -11,7 +11,7 @@ from batchfeed.records.convert import join_tensors, split_record
 from batchfeed.records.records import Column, Records, refusal, too_large
 from batchfeed.records.rows import Rows
 from batchfeed.records.tensors import to_tensor
-from batchfeed.schema.component import VARIABLE, Form
+from batchfeed.schema.component import VARIABLE, ResolvedComponent
 
 # A value's lengths, its size, and a copy: bytes for numbers, and an array of bytes for strings.
 Kept = tuple[Sequence[int], int, Any]
@@ -20,67 +20,69 @@ Kept = tuple[Sequence[int], int, Any]
 class _Keeper:
     """Copies one component's values. Those that plainly fit skip the conversion, which costs ten times the copy."""
 
-    def __init__(self, form: Form) -> None:
-        self.form = form
-        is_plain = not form.is_string and form.pipeline is None
-        self._is_sequence = is_plain and form.variable_axes == [0]
+    def __init__(self, component: ResolvedComponent) -> None:
+        self.component = component
+        is_plain = not component.is_string and component.pipeline is None
+        self._is_sequence = is_plain and component.variable_axes == [0]
         # The shape of an array that fits, after its first axis if that varies.
-        self._fixed = tuple(size for size in form.shape or () if size != VARIABLE)
-        self._takes_arrays = self._is_sequence or (is_plain and not form.variable_axes)
-        is_scalar = is_plain and form.shape == ()
-        self._scalar_type = form.dtype.type if is_scalar else None
-        self._pack_int = struct.Struct(form.dtype.char).pack if is_scalar and form.dtype.kind in "iu" else None
+        self._fixed = tuple(size for size in component.shape or () if size != VARIABLE)
+        self._takes_arrays = self._is_sequence or (is_plain and not component.variable_axes)
+        is_scalar = is_plain and component.shape == ()
+        self._scalar_type = component.dtype.type if is_scalar else None
+        self._pack_int = (
+            struct.Struct(component.dtype.char).pack if is_scalar and component.dtype.kind in "iu" else None
+        )
 
     def keep(self, value: Any) -> Kept:
         kind = type(value)
-        if kind is np.ndarray and self._takes_arrays and value.dtype == self.form.dtype and value.size:
+        if kind is np.ndarray and self._takes_arrays and value.dtype == self.component.dtype and value.size:
             shape = value.shape
             if not self._is_sequence and shape == self._fixed:
                 return (), value.nbytes, value.tobytes()
             if self._is_sequence and shape and shape[1:] == self._fixed:
                 return shape[:1], value.nbytes, value.tobytes()
         elif kind is self._scalar_type:
-            return (), self.form.fixed_bytes, value.tobytes()
+            return (), self.component.fixed_bytes, value.tobytes()
         elif kind is int and self._pack_int is not None:
             try:
-                return (), self.form.fixed_bytes, self._pack_int(value)
+                return (), self.component.fixed_bytes, self._pack_int(value)
             except struct.error:
                 pass  # The conversion says why.
         return self._convert(value)
 
     def _convert(self, value: Any) -> Kept:
-        form = self.form
-        lengths, elements = to_tensor(form, value)
-        if form.pipeline is not None:
-            form.pipeline.check_shape(form.shape_with(lengths))
-            form.pipeline.check_values(elements)
-        if form.is_string:
+        component = self.component
+        lengths, elements = to_tensor(component, value)
+        if component.pipeline is not None:
+            component.pipeline.check_shape(component.shape_with(lengths))
+            component.pipeline.check_values(elements)
+        if component.is_string:
             return lengths, elements.nbytes + sum(map(len, elements)), elements.copy()
         return lengths, elements.nbytes, elements.tobytes()
 
     def column(self, values: Sequence[Kept]) -> Column:
-        form, (lengths, sizes, copies) = self.form, zip(*values, strict=True)
-        if form.is_string:
-            return join_tensors(form, list(zip(lengths, copies, strict=True)))
-        table = np.array(lengths, np.int64).reshape(len(values), len(form.variable_axes))
-        return Column(form, table, Rows(np.array(sizes, np.int64), list(copies)))
+        component, (lengths, sizes, copies) = self.component, zip(*values, strict=True)
+        if component.is_string:
+            return join_tensors(component, list(zip(lengths, copies, strict=True)))
+        table = np.array(lengths, np.int64).reshape(len(values), len(component.variable_axes))
+        return Column(component, table, Rows(np.array(sizes, np.int64), list(copies)))
 
 
 class RecordBuffer:
-    def __init__(self, forms: Sequence[Form], max_bytes: int | None) -> None:
-        self._forms = forms
-        self._keepers = [_Keeper(form) for form in forms]
+    def __init__(self, components: Sequence[ResolvedComponent], max_bytes: int | None) -> None:
+        self._components = components
+        self._keepers = [_Keeper(component) for component in components]
         self._max_bytes = max_bytes
         self._records: list[list[Kept]] = []
         self.count = self.nbytes = 0
 
     def add(self, record: Any, index: int) -> None:
         values, nbytes = [], 0
-        for keeper, value in zip(self._keepers, split_record(self._forms, record, index), strict=True):
+        for keeper, value in zip(self._keepers, split_record(self._components, record, index), strict=True):
             try:
                 values.append(kept := keeper.keep(value))
             except InvalidArgument as error:
-                raise refusal(error, keeper.form, index) from None
+                raise refusal(error, keeper.component, index) from None
             nbytes += kept[1]
         if self._max_bytes is not None and nbytes > self._max_bytes:
             raise too_large(index, nbytes, f"max_bytes={self._max_bytes}")

@@ -10,15 +10,15 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.records.rows import Ints, Rows, as_bytes, largest, offsets_of, repeated
-from batchfeed.schema.component import MAX_ELEMENTS, Form
+from batchfeed.schema.component import MAX_ELEMENTS, ResolvedComponent
 from batchfeed.schema.dtypes import Array
 
 SIZE_BYTES = 8
 
 
-def refusal(cause: object, form: Form | None = None, record: int | None = None) -> InvalidArgument:
+def refusal(cause: object, component: ResolvedComponent | None = None, record: int | None = None) -> InvalidArgument:
     """An error that says which record and component are at fault."""
-    where = {"record": record, "component": form and form.name}
+    where = {"record": record, "component": component and component.name}
     details = {key: value for key, value in where.items() if value is not None}
     return InvalidArgument(", ".join(f"{key} {value!r}" for key, value in details.items()) + f": {cause}", **details)
 
@@ -35,70 +35,70 @@ def check_each_within(records: "Records", most_bytes: int, setting: str) -> None
 
 
 @contextmanager
-def blaming(form: Form, record: int | None = None) -> Iterator[None]:
+def blaming(component: ResolvedComponent, record: int | None = None) -> Iterator[None]:
     try:
         yield
     except InvalidArgument as error:
         if error.details:
             raise
-        raise refusal(error, form, record) from None
+        raise refusal(error, component, record) from None
 
 
-def element_counts(form: Form, lengths: Ints) -> Ints:
+def element_counts(component: ResolvedComponent, lengths: Ints) -> Ints:
     """How many elements each record has."""
-    return _variable_elements(form, lengths) * form.fixed_elements
+    return _variable_elements(component, lengths) * component.fixed_elements
 
 
-def record_bytes(form: Form, lengths: Ints) -> Ints:
+def record_bytes(component: ResolvedComponent, lengths: Ints) -> Ints:
     """How many bytes each record of a numeric component has."""
-    if not form.variable_axes:
-        return repeated(form.fixed_bytes, len(lengths))
-    return _variable_elements(form, lengths) * form.fixed_bytes
+    if not component.variable_axes:
+        return repeated(component.fixed_bytes, len(lengths))
+    return _variable_elements(component, lengths) * component.fixed_bytes
 
 
-def _variable_elements(form: Form, lengths: Ints) -> Ints:
-    counts: Ints = lengths[:, 0] if len(form.variable_axes) == 1 else np.abs(lengths).prod(axis=1)
+def _variable_elements(component: ResolvedComponent, lengths: Ints) -> Ints:
+    counts: Ints = lengths[:, 0] if len(component.variable_axes) == 1 else np.abs(lengths).prod(axis=1)
     return counts
 
 
-def check_lengths(form: Form, lengths: Ints) -> None:
+def check_lengths(component: ResolvedComponent, lengths: Ints) -> None:
     """Refuse lengths that no record can have. Empty axes count as 1, since padding would fill them."""
     if not lengths.size or (
         lengths.item(lengths.argmin()) >= 0
-        and max(1, largest(lengths)) ** lengths.shape[1] * form.fixed_elements <= MAX_ELEMENTS
+        and max(1, largest(lengths)) ** lengths.shape[1] * component.fixed_elements <= MAX_ELEMENTS
     ):
         return
     absent = lengths < 0
-    if form.shape is None:
+    if component.shape is None:
         wrong = (lengths < -1).any(axis=1) | (absent[:, :-1] & ~absent[:, 1:]).any(axis=1)
     else:
         wrong = absent.any(axis=1)
     with np.errstate(over="ignore"):
-        wrong |= np.maximum(lengths, 1).prod(axis=1, dtype=np.float64) * form.fixed_elements > MAX_ELEMENTS
+        wrong |= np.maximum(lengths, 1).prod(axis=1, dtype=np.float64) * component.fixed_elements > MAX_ELEMENTS
     if wrong.any():
         record = int(wrong.argmax())
-        shown = form.shape_with(lengths[record].tolist()) if form.shape is None else lengths[record].tolist()
-        raise refusal(f"lengths {list(shown)} are negative or give over {MAX_ELEMENTS} elements", form, record)
+        shown = component.shape_with(lengths[record].tolist()) if component.shape is None else lengths[record].tolist()
+        raise refusal(f"lengths {list(shown)} are negative or give over {MAX_ELEMENTS} elements", component, record)
 
 
 @dataclass(slots=True)
 class Column:
     """One component of a run of records."""
 
-    form: Form
+    component: ResolvedComponent
     lengths: Ints  # [records, variable axes]
     values: Rows
     sizes: Rows | None = None  # Strings only: the size in bytes of each element, as int64.
 
     @classmethod
-    def of_numbers(cls, form: Form, lengths: Ints, elements: Array) -> Self:
-        return cls(form, lengths, Rows(record_bytes(form, lengths), as_bytes(elements)))
+    def of_numbers(cls, component: ResolvedComponent, lengths: Ints, elements: Array) -> Self:
+        return cls(component, lengths, Rows(record_bytes(component, lengths), as_bytes(elements)))
 
     @classmethod
-    def of_strings(cls, form: Form, lengths: Ints, sizes: Ints, data: Array) -> Self:
-        counts = element_counts(form, lengths)
+    def of_strings(cls, component: ResolvedComponent, lengths: Ints, sizes: Ints, data: Array) -> Self:
+        counts = element_counts(component, lengths)
         record_sizes = np.diff(offsets_of(sizes)[offsets_of(counts)])
-        return cls(form, lengths, Rows(record_sizes, data), Rows(counts * SIZE_BYTES, as_bytes(sizes)))
+        return cls(component, lengths, Rows(record_sizes, data), Rows(counts * SIZE_BYTES, as_bytes(sizes)))
 
     @property
     def parts(self) -> tuple[Rows, ...]:
@@ -107,33 +107,33 @@ class Column:
     @property
     def element_total(self) -> int:
         if self.sizes is None:
-            return self.values.nbytes // self.form.dtype.itemsize
+            return self.values.nbytes // self.component.dtype.itemsize
         return self.sizes.nbytes // SIZE_BYTES
 
     def slice(self, start: int, stop: int) -> "Column":
         sizes = None if self.sizes is None else self.sizes.slice(start, stop)
-        return Column(self.form, self.lengths[start:stop], self.values.slice(start, stop), sizes)
+        return Column(self.component, self.lengths[start:stop], self.values.slice(start, stop), sizes)
 
     def elements(self) -> Array:
         """Every record's elements, end to end."""
         if self.sizes is None:
-            return self.values.packed().view(self.form.dtype)
-        return string_array(self.form, self.sizes.packed().view(np.int64), self.values.packed())
+            return self.values.packed().view(self.component.dtype)
+        return string_array(self.component, self.sizes.packed().view(np.int64), self.values.packed())
 
     def arrays(self) -> list[Array]:
         """Each record's value, in its own shape."""
-        return split_elements(self.form, self.lengths, self.elements())
+        return split_elements(self.component, self.lengths, self.elements())
 
 
-def split_elements(form: Form, lengths: Ints, elements: Array) -> list[Array]:
-    spans = pairwise(offsets_of(element_counts(form, lengths)).tolist())
-    shapes = map(form.shape_with, lengths.tolist())
+def split_elements(component: ResolvedComponent, lengths: Ints, elements: Array) -> list[Array]:
+    spans = pairwise(offsets_of(element_counts(component, lengths)).tolist())
+    shapes = map(component.shape_with, lengths.tolist())
     return [elements[start:stop].reshape(shape) for (start, stop), shape in zip(spans, shapes, strict=True)]
 
 
-def string_array(form: Form, sizes: Ints, data: Array) -> Array:
+def string_array(component: ResolvedComponent, sizes: Ints, data: Array) -> Array:
     strings = Rows(sizes, data).copies()
-    return np.fromiter(map(bytes.decode, strings) if form.dtype_name == "text" else strings, object, len(strings))
+    return np.fromiter(map(bytes.decode, strings) if component.dtype_name == "text" else strings, object, len(strings))
 
 
 @dataclass(slots=True)
@@ -178,7 +178,7 @@ class Records:
 
     def take(self, indices: Ints) -> "Records":
         columns = [
-            Column(column.form, column.lengths[indices], *(part.take(indices) for part in column.parts))
+            Column(column.component, column.lengths[indices], *(part.take(indices) for part in column.parts))
             for column in self.columns
         ]
         return Records(columns, None if self.ids is None else self.ids[indices])
@@ -191,6 +191,6 @@ def joined(runs: Sequence[Records]) -> Records:
     columns = []
     for alike in zip(*(run.columns for run in runs), strict=True):
         parts = map(Rows.joined, zip(*(column.parts for column in alike), strict=True))
-        columns.append(Column(alike[0].form, np.concatenate([column.lengths for column in alike]), *parts))
+        columns.append(Column(alike[0].component, np.concatenate([column.lengths for column in alike]), *parts))
     ids = [run.ids for run in runs if run.ids is not None]
     return Records(columns, np.concatenate(ids) if ids else None)

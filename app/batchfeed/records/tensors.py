@@ -10,7 +10,7 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, Form
+from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_exactly, cast_numbers, encode_string, numpy_dtype
 
 _NESTING = (list, tuple, range)
@@ -60,33 +60,35 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     return np.fromiter((snapshot(item, depth + 1) for item in array.flat), object, array.size).reshape(array.shape)
 
 
-def cast_elements(form: Form, elements: Sequence[Any] | Array) -> Array:
+def cast_elements(component: ResolvedComponent, elements: Sequence[Any] | Array) -> Array:
     """Flat elements in the component's dtype; strings as an object array of `bytes`."""
-    if form.is_string:
-        return np.fromiter((encode_string(element, form.dtype_name) for element in elements), object, len(elements))
+    if component.is_string:
+        return np.fromiter(
+            (encode_string(element, component.dtype_name) for element in elements), object, len(elements)
+        )
     if isinstance(elements, np.ndarray):
-        return cast_exactly(elements, form.dtype)
-    return cast_numbers(elements, form.dtype)
+        return cast_exactly(elements, component.dtype)
+    return cast_numbers(elements, component.dtype)
 
 
-def to_tensor(form: Form, value: Any) -> tuple[list[int], Array]:
+def to_tensor(component: ResolvedComponent, value: Any) -> tuple[list[int], Array]:
     """The lengths of the value's variable axes, and its flat elements."""
     elements: Sequence[Any] | Array
     if is_array(value):
         array = as_array(value)
         shape, elements = array.shape, array.ravel()
     elif isinstance(value, dict) and "shape" in value:
-        shape, elements = _read_explicit(form, value)
+        shape, elements = _read_explicit(component, value)
     else:
-        shape, elements = _flatten(form, value)
+        shape, elements = _flatten(component, value)
     if not len(elements) and math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise InvalidArgument(f"shape {list(shape)} would pad to over {MAX_ELEMENTS} elements")
     if value is None:
-        raise InvalidArgument(f"null is not a {form.dtype_name} value")
-    return form.lengths_of(shape), cast_elements(form, elements)
+        raise InvalidArgument(f"null is not a {component.dtype_name} value")
+    return component.lengths_of(shape), cast_elements(component, elements)
 
 
-def _flatten(form: Form, value: Any) -> tuple[tuple[int, ...], Sequence[Any]]:
+def _flatten(component: ResolvedComponent, value: Any) -> tuple[tuple[int, ...], Sequence[Any]]:
     shape: list[int] = []
     level = [value]
     while level and (isinstance(level[0], _NESTING) or is_array(level[0])):
@@ -100,12 +102,12 @@ def _flatten(form: Form, value: Any) -> tuple[tuple[int, ...], Sequence[Any]]:
             raise InvalidArgument(f"its lists differ in length or depth at axis {len(shape)}")
         shape.append(len(level[0]))
         level = list(chain.from_iterable(level))
-    if not level and form.shape:
-        shape += [max(size, 0) for size in form.shape[len(shape) :]]  # An empty list hides the axes inside it.
+    if not level and component.shape:
+        shape += [max(size, 0) for size in component.shape[len(shape) :]]  # An empty list hides the axes inside it.
     return tuple(shape), level
 
 
-def _read_explicit(form: Form, tensor: dict[str, Any]) -> tuple[tuple[int, ...], Sequence[Any]]:
+def _read_explicit(component: ResolvedComponent, tensor: dict[str, Any]) -> tuple[tuple[int, ...], Sequence[Any]]:
     """Read {"shape", "values", "dtype"?}, which can spell shapes such as [0, 3] that nested lists cannot."""
     shape, values = tensor["shape"], tensor.get("values")
     if not (
@@ -116,8 +118,8 @@ def _read_explicit(form: Form, tensor: dict[str, Any]) -> tuple[tuple[int, ...],
         and all(type(size) is int and size >= 0 for size in shape)
     ):
         raise InvalidArgument('a tensor object needs "shape", a list of sizes, and "values", a flat list')
-    if tensor.get("dtype", form.dtype_name) != form.dtype_name:
-        raise InvalidArgument(f"dtype is {brief(tensor['dtype'])}, not {form.dtype_name}")
+    if tensor.get("dtype", component.dtype_name) != component.dtype_name:
+        raise InvalidArgument(f"dtype is {brief(tensor['dtype'])}, not {component.dtype_name}")
     if len(values) != math.prod(shape):
         raise InvalidArgument(f"{len(values)} values do not fill shape {shape}")
     return tuple(shape), values

@@ -26,7 +26,7 @@ from batchfeed.schema.pipeline import MAX_STEPS, AugmentationStep, Pipeline, Pre
 from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Shape
 from batchfeed.schema.steps import Tensor
 
-__all__ = ["DEFAULT_INPUT_NAME", "MAX_ELEMENTS", "MAX_RANK", "VARIABLE", "Component", "Form", "Shape"]
+__all__ = ["DEFAULT_INPUT_NAME", "MAX_ELEMENTS", "MAX_RANK", "VARIABLE", "Component", "ResolvedComponent", "Shape"]
 
 DEFAULT_INPUT_NAME = "InputData"
 
@@ -138,7 +138,7 @@ def _pipeline_of(component: Component) -> Pipeline | None:
     return Pipeline(Tensor(component.dtype, component.shape), component.data_augmentation, component.data_preprocessing)
 
 
-class Form:
+class ResolvedComponent:
     """What the data path needs to know of a component, worked out once."""
 
     def __init__(self, component: Component) -> None:
@@ -155,9 +155,11 @@ class Form:
         self.fill = self._fill(component)
         self.fill_bytes = b"" if self.is_string else self.fill.tobytes()
         self.pipeline = _pipeline_of(component)
-        self._delivered = [Form(component.delivered(training)) for training in (False, True)] if self.pipeline else []
+        self._delivered = (
+            [ResolvedComponent(component.delivered(training)) for training in (False, True)] if self.pipeline else []
+        )
 
-    def delivered(self, training: bool) -> "Form":
+    def delivered(self, training: bool) -> "ResolvedComponent":
         """The form that comes out of the pipeline, and has none itself."""
         return self._delivered[training] if self._delivered else self
 

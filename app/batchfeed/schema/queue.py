@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec
-from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, Form, Shape
+from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, ResolvedComponent, Shape
 from batchfeed.schema.counts import counted_as
 from batchfeed.schema.dtypes import DType, dtype_name
 from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
@@ -132,19 +132,21 @@ class QueueSpec(Spec):
         if self.features or self.sequence_features:
             check_fit(self.components, FeatureSpec(features=self.features, sequence_features=self.sequence_features))
         if any(component.data_preprocessing or component.data_augmentation for component in self.components):
-            _check_pipelines(forms_of(self))
+            _check_pipelines(resolve_components(self))
         return self
 
 
-def _check_pipelines(forms: tuple[Form, ...]) -> None:
-    pipelines = [form.pipeline for form in forms if form.pipeline]
+def _check_pipelines(components: tuple[ResolvedComponent, ...]) -> None:
+    pipelines = [component.pipeline for component in components if component.pipeline]
     numbers = sum(math.prod(pipeline.fitted_shape(stage)) for pipeline in pipelines for stage in pipeline.fitted)
     if numbers > MAX_FITTED_NUMBERS:
         raise InvalidArgument(
             f"the fitted statistics would be {numbers} numbers, over the limit of {MAX_FITTED_NUMBERS}"
         )
     # Custom steps run on records that a consumer holds, and a consumer needs shapes.
-    if any(pipeline.custom(True) for pipeline in pipelines) and any(form.shape is None for form in forms):
+    if any(pipeline.custom(True) for pipeline in pipelines) and any(
+        component.shape is None for component in components
+    ):
         raise InvalidArgument("a queue with a custom step needs a declared shape for every component")
 
 
@@ -152,8 +154,8 @@ def record_limit(spec: QueueSpec) -> int:
     return MAX_RECORDS if spec.capacity in (None, UNBOUNDED) else spec.capacity
 
 
-def forms_of(spec: QueueSpec) -> tuple[Form, ...]:
-    return tuple(map(Form, spec.components))
+def resolve_components(spec: QueueSpec) -> tuple[ResolvedComponent, ...]:
+    return tuple(map(ResolvedComponent, spec.components))
 
 
 def with_seeds(spec: QueueSpec, like: QueueSpec | None = None) -> QueueSpec:

@@ -7,11 +7,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.batching.collate import finish
+from batchfeed.batching.collate import collate
 from batchfeed.engine import offload
-from batchfeed.engine.steps import finish_steps, transform_steps
+from batchfeed.engine.steps import collate_steps, transform_steps
 from batchfeed.errors import InvalidArgument, NotFound
-from batchfeed.protocol import Fetch, Seat
+from batchfeed.protocol import ConsumerRank, Fetch
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo
@@ -31,8 +31,8 @@ _log = logging.getLogger("batchfeed")
 routes = Routes("delivery")
 
 
-def _seat(request: Request, query: SeatQuery) -> Seat:
-    return Seat(request.path_params["id"], query.generation, query.rank)
+def _seat(request: Request, query: SeatQuery) -> ConsumerRank:
+    return ConsumerRank(request.path_params["id"], query.generation, query.rank)
 
 
 @routes.add("POST", CONSUMER + "/fetch", {200: [documents.FetchAnswer]}, binary=True, role="consume")
@@ -44,26 +44,26 @@ async def fetch(request: Request, query: FetchQuery) -> Response:
     queue, binary, layout = await queue_of(request, query), exchange.wants_binary(request), query.layout
     wanted = Fetch(query.step, 1 if binary and not layout else query.max_steps, query.ack_before, query.prefetch)
     wait, limits = exchange.wait_for(request, query), exchange.limits_of(request)
-    steps, spec = await queue.fetch_with_spec(_seat(request, query), wanted, wait, to_finish=layout != "raw")
+    steps, spec = await queue.fetch_with_spec(_seat(request, query), wanted, wait, to_collate=layout != "raw")
     if binary and layout == "raw":
         return exchange.BinaryResponse(await offload.run(steps.write, len(steps.records) > _MANY_RECORDS))
-    recipe = queue.recipes.of(_spec_for(spec, layout), queue.forms)
+    batch_format = queue.batch_formats.of(_spec_for(spec, layout), queue.components)
 
     def answer() -> Response:
         if binary and layout:
-            ready = transform_steps(steps, recipe, queue.constants, limits)
+            ready = transform_steps(steps, batch_format, queue.constants, limits)
             return exchange.BinaryResponse(ready.write("raw" if ready is steps else "transformed"))
-        batches = finish_steps(steps, recipe, queue.constants, limits, build)
+        batches = collate_steps(steps, batch_format, queue.constants, limits, build)
         if binary:
             response: Response = next(batches)
             return response
         return json_response({"steps": list(batches), "pressure": steps.pressure, "skipped": steps.skipped})
 
     def build(records: Records, step: int) -> Any:
-        batch = finish(records, recipe, step, queue.constants, limits)
+        batch = collate(records, batch_format, step, queue.constants, limits)
         return exchange.batch_response(request, batch) if binary else json.batch_document(batch)
 
-    return await offload.run(answer, offload.is_heavy(steps.records, recipe, not binary, len(steps.counts)))
+    return await offload.run(answer, offload.is_heavy(steps.records, batch_format, not binary, len(steps.counts)))
 
 
 def _spec_for(spec: ConsumerSpec, layout: str | None) -> BatchSpec:

@@ -62,7 +62,7 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
         records = await _receive(request, queue, media_type, Body(request, limits, size, limit))
         check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
         enqueued = await (
-            queue.enqueue(records, query.origin, wait) if query.origin else _enqueue_once(queue, records, wait)
+            queue.enqueue(records, query.position, wait) if query.origin else _enqueue_once(queue, records, wait)
         )
     return json_response(enqueued.model_dump(exclude_none=True))
 
@@ -86,21 +86,21 @@ async def _enqueue_once(queue: QueueService, records: Records, wait: Wait) -> En
 
 
 async def _receive(request: Request, queue: QueueService, media_type: str, incoming: Body) -> Records:
-    forms, limits = queue.forms, exchange.limits_of(request)
-    landing = Landing(forms) if media_type == safetensors.MEDIA_TYPE else None
+    components, limits = queue.components, exchange.limits_of(request)
+    landing = Landing(components) if media_type == safetensors.MEDIA_TYPE else None
     body = await incoming.read(landing)
     if landing and landing.has_body:
         return await _read_binary(landing.records, landing.other_bytes <= _SMALL_BINARY_BYTES)
     if landing:
         is_small = len(body) <= _SMALL_BINARY_BYTES and safetensors.header_size(body) <= safetensors.SMALL_HEADER_BYTES
-        return await _read_binary(lambda: binary_records.from_tensors(forms, safetensors.read(body)[0]), is_small)
+        return await _read_binary(lambda: binary_records.from_tensors(components, safetensors.read(body)[0]), is_small)
     if media_type == exchange.TFRECORD_MEDIA_TYPE:
         return await asyncio.to_thread(_read_tfrecord, queue.identity.spec, body, limits)
     read = json.read_records if media_type == json.MEDIA_TYPE else json.read_lines
     if len(body) <= _SMALL_JSON_BYTES:
-        return read(forms, body, limits)
+        return read(components, body, limits)
     workers: Workers = request.app.state.workers
-    return await workers.run(read, forms, body, limits)
+    return await workers.run(read, components, body, limits)
 
 
 async def _read_binary(read: Callable[[], Records], is_small: bool) -> Records:

@@ -3,8 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from batchfeed.batching.batch_format import Recipe
-from batchfeed.batching.collate import finish
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.batching.collate import collate
 from batchfeed.engine.offload import off_loop
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.batch import BatchSpec
@@ -91,9 +91,9 @@ async def sample_for_statistics(request: Request, query: WaitingQuery) -> Respon
     records = await queue.fit_sample(exchange.wait_for(request, query))
     if exchange.wants_binary(request):
         return BinaryResponse(await off_loop(lambda: safetensors.write(binary_records.to_tensors(records))))
-    recipe = Recipe(BatchSpec(layout="raw"), queue.forms)
+    batch_format = BatchFormat(BatchSpec(layout="raw"), queue.components)
     limits = exchange.limits_of(request)
-    return await off_loop(lambda: exchange.batch_response(request, finish(records, recipe, limits=limits)))
+    return await off_loop(lambda: exchange.batch_response(request, collate(records, batch_format, limits=limits)))
 
 
 async def _answer(request: Request, statistics: Statistics) -> Response:

@@ -38,21 +38,21 @@ def preview(records: Records) -> Preview:
 
 
 def _value(column: Column, room: int) -> ValuePreview:
-    form, data = column.form, memoryview(column.values.pieces()[0])
-    shape, image = form.shape_with(column.lengths[0].tolist()), None
+    component, data = column.component, memoryview(column.values.pieces()[0])
+    shape, image = component.shape_with(column.lengths[0].tolist()), None
     if column.sizes is None:
-        elements = np.frombuffer(data, np.uint8).view(form.dtype)
+        elements = np.frombuffer(data, np.uint8).view(component.dtype)
         text = _listed([_number(element) for element in elements[:_ELEMENTS]], shape)
         if room > 0 and elements.size and (picture := _picture(elements.reshape(shape))) is not None:
             image = _data_url("png", _png(_pixels(picture)))
     elif shape:
         text = _listed(_strings(np.frombuffer(column.sizes.pieces()[0], np.int64), data), shape)
-    elif kind := form.dtype_name == "string" and _image_kind(data):
+    elif kind := component.dtype_name == "string" and _image_kind(data):
         text = f"{kind.upper()} image, {len(data):,} bytes"
         image = _data_url(kind, data) if len(data) <= room else None
     else:
         text = _text(data, _TEXT_BYTES)
-    return ValuePreview(component=form.name, shape=list(shape), text=text, image=image)
+    return ValuePreview(component=component.name, shape=list(shape), text=text, image=image)
 
 
 def _number(element: np.generic) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import unquote_plus
 from pydantic import AfterValidator, Field, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.protocol import MAX_TIMEOUT, Origin
+from batchfeed.protocol import MAX_TIMEOUT, ProducerOffset
 from batchfeed.schema.base import DEFAULT_CONTAINER, MAX_INT64, MAX_RECORDS, Name, Spec, brief, check_container
 from batchfeed.schema.batch import Layout, TooLong
 
@@ -70,8 +70,12 @@ class EnqueueQuery(WaitingQuery):
         return self
 
     @property
-    def origin(self) -> Origin | None:
-        return None if self.producer is None or self.offset is None else Origin(self.producer, self.offset, self.writer)
+    def position(self) -> ProducerOffset | None:
+        return (
+            None
+            if self.producer is None or self.offset is None
+            else ProducerOffset(self.producer, self.offset, self.writer)
+        )
 
 
 class ClaimQuery(QueueQuery):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from batchfeed.errors import Unavailable
-from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
+from batchfeed.protocol import ConsumerRank, Fetch, Identity, ProducerOffset, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
@@ -27,7 +27,7 @@ class Appended(NamedTuple):
     next_offset: int | None  # The producer's, afterwards.
 
 
-class Circumstances(NamedTuple):
+class DealConditions(NamedTuple):
     """What the service knows when it asks for a deal."""
 
     enqueues_waiting: bool
@@ -115,7 +115,7 @@ class Store(Protocol):
 
     async def depart(self, waiter: str, keep_seconds: float) -> None: ...
 
-    async def append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended:
+    async def append(self, records: Records, position: ProducerOffset | None, waiter: str | None) -> Appended:
         """Skip the records that `origin` has sent before, and add as many of the rest as there is room for.
 
         `waiter` is given if it arrived in time.
@@ -158,15 +158,15 @@ class Store(Protocol):
     async def open(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> bool:
         """Create a consumer (True) or attach to it. A rank that attaches starts at the first unacknowledged step."""
 
-    async def ack(self, seat: Seat, before: int | None) -> None: ...
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None: ...
 
-    async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
+    async def begin_fetch(self, consumer_rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
         """Check a fetch, and only then apply the acknowledgement that rides on it."""
 
-    async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
+    async def deal(self, consumer_rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
         """Deal the fetch's step or the end, if it can be, and later steps up to a fair share."""
 
-    async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
+    async def read(self, consumer_rank: ConsumerRank, fetch: Fetch) -> Steps | None:
         """The steps of a fetch that have been dealt. Raises the end if that is what was dealt."""
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None: ...

@@ -6,14 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.plan import Window, plan
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Progress
 from batchfeed.protocol import Fetch
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import MAX_WINDOW, ConsumerSpec
-from batchfeed.stores.base import Circumstances
+from batchfeed.stores.base import DealConditions
 
 # A fetch gets later steps only up to about these sizes. Each record keeps the other callers waiting a little.
 MAX_FETCH_BYTES = 20 * 2**20
@@ -48,7 +48,7 @@ def steps_to_deal(spec: ConsumerSpec, fetch: Fetch, count: int, nbytes: int) -> 
     return max(1, min(fetch.max_steps, records_to_send(count, nbytes) // (spec.batch_size or 1)))
 
 
-async def deal_planned(dealer: Dealer, recipe: Recipe, steps: int, now: Circumstances) -> None:
+async def deal_planned(dealer: Dealer, batch_format: BatchFormat, steps: int, now: DealConditions) -> None:
     """`steps` is how many the caller would like."""
     spec = dealer.consumer.spec
     size = max(spec.window, spec.step_size) if spec.is_length_aware else spec.step_size * steps
@@ -62,7 +62,7 @@ async def deal_planned(dealer: Dealer, recipe: Recipe, steps: int, now: Circumst
     if gathered and is_due:
         flush = spec.ending != "leave" if is_last else gathered >= max(size, MAX_WINDOW)
         is_stuck = now.out_of_bytes and count == ready and not is_last
-        if await _deal_window(dealer, recipe, flush, is_stuck):
+        if await _deal_window(dealer, batch_format, flush, is_stuck):
             return  # If it only skipped records, the change brings another turn.
     more = min(rules.above_floor(dealer.queue, now.enqueues_waiting), max(size, gathered // 4))
     if gathered >= size and more:
@@ -71,21 +71,21 @@ async def deal_planned(dealer: Dealer, recipe: Recipe, steps: int, now: Circumst
         await dealer.end_if_drained()
 
 
-async def _deal_window(dealer: Dealer, recipe: Recipe, flush: bool, is_stuck: bool) -> bool:
+async def _deal_window(dealer: Dealer, batch_format: BatchFormat, flush: bool, is_stuck: bool) -> bool:
     lengths, consumer = await dealer.pool_lengths(), dealer.consumer
-    command = _plan(dealer, recipe, lengths, flush)
+    command = _plan(dealer, batch_format, lengths, flush)
     # A token budget is only an upper bound, so a short step is better than a wait that no commit could end.
-    if command is None and recipe.budgets and is_stuck and consumer.first_step == consumer.next_step:
-        command = _plan(dealer, recipe, lengths, flush=consumer.gathered >= consumer.spec.world_size)
+    if command is None and batch_format.budgets and is_stuck and consumer.first_step == consumer.next_step:
+        command = _plan(dealer, batch_format, lengths, flush=consumer.gathered >= consumer.spec.world_size)
     if command is not None:
         await dealer.deal(command)
     return command is not None
 
 
-def _plan(dealer: Dealer, recipe: Recipe, lengths: Mapping[str, Ints], flush: bool) -> commands.Plan | None:
+def _plan(dealer: Dealer, batch_format: BatchFormat, lengths: Mapping[str, Ints], flush: bool) -> commands.Plan | None:
     consumer, spec = dealer.consumer, dealer.queue.spec
     random = np.random.default_rng([spec.seed % 2**64, spec.seed2 % 2**64, consumer.next_step])
-    planned = plan(recipe, consumer.spec, Window(consumer.gathered, lengths, consumer.carried, flush), random)
+    planned = plan(batch_format, consumer.spec, Window(consumer.gathered, lengths, consumer.carried, flush), random)
     if not planned.steps and not len(planned.too_long):
         return None
     records = np.concatenate([planned.too_long, *chain.from_iterable(planned.steps)])

@@ -18,7 +18,7 @@ from batchfeed.errors import DataLoss, InvalidArgument
 from batchfeed.protocol import Identity
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.stores import files
 from batchfeed.stores.headers import FORMAT_VERSION, PAGE_BYTES, check_queue_file, check_version
 from batchfeed.stores.state import QueueState
@@ -80,7 +80,7 @@ class Journal:
             raise
         # Kept open, because closing any descriptor of a file drops SQLite's lock on it.
         self._file = path.open("r+b", buffering=0)
-        self._forms = forms_of(self.identity.spec) if self.identity else ()
+        self._components = resolve_components(self.identity.spec) if self.identity else ()
 
     def _open(self, new: Identity | None) -> Identity | None:
         # Exclusive locking does without the memory-mapped index, which a full disk would turn into a crash.
@@ -230,7 +230,7 @@ class Journal:
         row = self._db.execute("SELECT crc, records FROM chunks WHERE first_id = ?", (first_id,)).fetchone()
         if row is None or row[0] != zlib.crc32(row[1]):
             raise ValueError(f"chunk {first_id} is missing or fails its checksum")
-        return binary_records.from_tensors(self._forms, safetensors.read(np.frombuffer(row[1], np.uint8))[0])
+        return binary_records.from_tensors(self._components, safetensors.read(np.frombuffer(row[1], np.uint8))[0])
 
     def _insert_chunk(self, records: Records) -> None:
         assert records.ids is not None

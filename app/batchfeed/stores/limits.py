@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchfeed.records.records import Records, check_each_within
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.stores.base import Full
 from batchfeed.stores.budget import MemoryBudget, Share
 from batchfeed.stores.clock import Clock
@@ -29,7 +29,7 @@ class ByteLimits:
         self.share = Share(budget, clock, clock())
         self._data = self._mean_size = self._held = 0
         self._refused_size: int | None = None
-        self._bookkeeping = bookkeeping_bytes(forms_of(spec))
+        self._bookkeeping = bookkeeping_bytes(resolve_components(spec))
         self._limits: list[_Limit] = []
         if spec.max_bytes is not None:
             self._limits.append(_Limit(f"max_bytes={spec.max_bytes}", spec.max_bytes, 0, lambda: self._data, False))

@@ -9,19 +9,19 @@ from itertools import count as counting
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipes
+from batchfeed.batching.batch_format import BatchFormats
 from batchfeed.batching.plan import needs_planning
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.leases import Leases
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import InvalidArgument
-from batchfeed.protocol import Fetch, Identity, Origin, Seat, Steps
+from batchfeed.protocol import ConsumerRank, Fetch, Identity, ProducerOffset, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.status import ConsumerInfo, Counters, ProducerInfo
 from batchfeed.stores import dealing
-from batchfeed.stores.base import Appended, Circumstances, Hold, LastEnqueue, Listeners, Status, Store
+from batchfeed.stores.base import Appended, DealConditions, Hold, LastEnqueue, Listeners, Status, Store
 from batchfeed.stores.budget import MemoryBudget, Share
 from batchfeed.stores.catalog import MemoryCatalog
 from batchfeed.stores.clock import Clock, listening_time
@@ -44,7 +44,7 @@ class MemoryStore:
         self._limits = ByteLimits(identity.spec, budget, clock, lambda: self.listeners.changed())
         self.share: Share | None = self._limits.share
         self._hold_ids = counting()
-        self._recipes = Recipes()
+        self._batch_formats = BatchFormats()
         self._adopt(QueueState(identity.spec))
 
     def _adopt(self, state: QueueState) -> None:
@@ -113,9 +113,9 @@ class MemoryStore:
     async def depart(self, waiter: str, keep_seconds: float) -> None:
         pass
 
-    async def append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended:
-        core, producer = self._core, origin.producer if origin else None
-        skipped = core.producers.already_stored(origin, len(records)) if origin else 0
+    async def append(self, records: Records, position: ProducerOffset | None, waiter: str | None) -> Appended:
+        core, producer = self._core, position.producer if position else None
+        skipped = core.producers.already_stored(position, len(records)) if position else 0
         if skipped == len(records):
             return Appended(0, skipped, core.producers.offset(producer) if producer else None)
         rules.check_takes_records(core, core.producers, producer, came_before_close=waiter is not None)
@@ -199,33 +199,33 @@ class MemoryStore:
         self._renew(self._core.consumers[consumer])
         return existing is None
 
-    async def ack(self, seat: Seat, before: int | None) -> None:
-        consumer = self._seated(seat)
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+        consumer = self._seated(consumer_rank)
         self._renew(consumer)
-        if before is not None and before > consumer.acked[seat.rank]:
+        if before is not None and before > consumer.acked[consumer_rank.rank]:
             consumer.check_dealt_before(before)
-            self._apply(commands.Ack(seat.consumer, seat.rank, before))
+            self._apply(commands.Ack(consumer_rank.consumer, consumer_rank.rank, before))
 
-    async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
-        consumer = self._seated(seat)
+    async def begin_fetch(self, consumer_rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
+        consumer = self._seated(consumer_rank)
         consumer.check_fetchable(fetch.step)
         rules.check_acknowledges_only_seen(fetch)
-        await self.ack(seat, fetch.ack_before)
-        self._asked.setdefault(seat.consumer, {})[seat.rank] = fetch.step
+        await self.ack(consumer_rank, fetch.ack_before)
+        self._asked.setdefault(consumer_rank.consumer, {})[consumer_rank.rank] = fetch.step
         return consumer.spec
 
-    async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
-        consumer = self._seated(seat)
+    async def deal(self, consumer_rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
+        consumer = self._seated(consumer_rank)
         if not consumer.ended and fetch.step == consumer.next_step:
-            self._reclaim_pools(now.enqueues_waiting, seat.consumer)
-            slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, seat.consumer, now)
+            self._reclaim_pools(now.enqueues_waiting, consumer_rank.consumer)
+            slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, consumer_rank.consumer, now)
             steps = dealing.steps_to_deal(consumer.spec, fetch, len(slab), slab.nbytes)
-            if needs_planning(recipe := self._recipes.of(consumer.spec, slab.forms), consumer.spec):
+            if needs_planning(batch_format := self._batch_formats.of(consumer.spec, slab.components), consumer.spec):
                 now = now._replace(out_of_bytes=self._limits.reached(now.enqueues_waiting) is not None)
-                await dealing.deal_planned(dealer, recipe, steps, now)
+                await dealing.deal_planned(dealer, batch_format, steps, now)
             else:
                 dealer.deal_as_drawn(steps)
-            consumer = self._seated(seat)
+            consumer = self._seated(consumer_rank)
         return consumer.ended or fetch.step < consumer.next_step
 
     def _reclaim_pools(self, enqueues_waiting: bool, asker: str | None) -> None:
@@ -233,15 +233,15 @@ class MemoryStore:
             for consumer in rules.idle_pools(self._core, asker):
                 self._apply(commands.Unpool(consumer))
 
-    async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
-        consumer = self._seated(seat)
+    async def read(self, consumer_rank: ConsumerRank, fetch: Fetch) -> Steps | None:
+        consumer = self._seated(consumer_rank)
         consumer.check_fetchable(fetch.step)
         self._renew(consumer)
         if fetch.step == consumer.next_step:
             if consumer.ended:
                 raise rules.the_end(self._core, skipped=consumer.skipped)
             return None
-        shares = [step.share_of(seat.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
+        shares = [step.share_of(consumer_rank.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
         counts, slab = list(map(len, shares)), self._state.slab
         count = max(1, bisect(list(accumulate(counts)), dealing.records_to_send(len(slab), slab.nbytes)))
         records = slab.get(np.concatenate(shares[:count]))
@@ -278,8 +278,8 @@ class MemoryStore:
     def _renew(self, consumer: Consumer) -> None:
         self._leases.renew(consumer.name, consumer.spec.lease, self.clock())
 
-    def _seated(self, seat: Seat) -> Consumer:
-        return rules.seated(self._core.consumers.get(seat.consumer), seat)
+    def _seated(self, consumer_rank: ConsumerRank) -> Consumer:
+        return rules.seated(self._core.consumers.get(consumer_rank.consumer), consumer_rank)
 
     def _find(self, consumer: str) -> Consumer:
         return rules.found(self._core.consumers.get(consumer), consumer, self.identity)

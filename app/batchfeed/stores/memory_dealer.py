@@ -7,13 +7,13 @@ from batchfeed.core.consumers import Consumer
 from batchfeed.core.queue import QueueCore
 from batchfeed.errors import OutOfRange, ProducerFailed
 from batchfeed.records.rows import Ints
-from batchfeed.stores.base import Circumstances
+from batchfeed.stores.base import DealConditions
 from batchfeed.stores.state import QueueState
 
 
 class MemoryDealer:
     def __init__(
-        self, state: QueueState, apply: Callable[[commands.Command], None], consumer: str, now: Circumstances
+        self, state: QueueState, apply: Callable[[commands.Command], None], consumer: str, now: DealConditions
     ) -> None:
         self._state = state
         self._apply = apply

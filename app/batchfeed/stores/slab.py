@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import Ints, Rows, repeated
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.stores.allocator import release_gradually
 
 # Up to this width a value is smaller than the object that would otherwise hold it.
@@ -68,36 +68,36 @@ class _Boxed:
         return self.arrays[0][slots]
 
 
-def _strips_for(form: Form) -> list[_Inline | _Boxed]:
-    if form.is_string:
+def _strips_for(component: ResolvedComponent) -> list[_Inline | _Boxed]:
+    if component.is_string:
         return [_Boxed(), _Boxed()]
-    width = form.fixed_bytes
-    return [_Inline(width) if not form.variable_axes and width <= _INLINE_BYTES else _Boxed()]
+    width = component.fixed_bytes
+    return [_Inline(width) if not component.variable_axes and width <= _INLINE_BYTES else _Boxed()]
 
 
-def _kept_axes(form: Form) -> int:
+def _kept_axes(component: ResolvedComponent) -> int:
     """How many lengths are kept for a record. Where its size tells its one length, none is."""
-    return 0 if len(form.variable_axes) == 1 and not form.is_string else len(form.variable_axes)
+    return 0 if len(component.variable_axes) == 1 and not component.is_string else len(component.variable_axes)
 
 
-def _length_table(form: Form, kept: Ints, slots: Ints, sizes: Ints) -> Ints:
+def _length_table(component: ResolvedComponent, kept: Ints, slots: Ints, sizes: Ints) -> Ints:
     if kept.shape[1]:
         return kept.take(slots, axis=0)
-    return (sizes // form.fixed_bytes)[:, None] if form.variable_axes else np.empty((len(slots), 0), np.int64)
+    return (sizes // component.fixed_bytes)[:, None] if component.variable_axes else np.empty((len(slots), 0), np.int64)
 
 
-def bookkeeping_bytes(forms: Sequence[Form]) -> int:
+def bookkeeping_bytes(components: Sequence[ResolvedComponent]) -> int:
     """About how much memory a record takes beyond its data: id, order, lengths, and a header for each box."""
-    boxes = sum(isinstance(strip, _Boxed) for form in forms for strip in _strips_for(form))
-    return 24 + 8 * sum(map(_kept_axes, forms)) + 60 * boxes
+    boxes = sum(isinstance(strip, _Boxed) for component in components for strip in _strips_for(component))
+    return 24 + 8 * sum(map(_kept_axes, components)) + 60 * boxes
 
 
 class Slab:
-    def __init__(self, forms: Sequence[Form]) -> None:
-        self.forms = forms
+    def __init__(self, components: Sequence[ResolvedComponent]) -> None:
+        self.components = components
         self.ids: Ints = np.zeros(0, np.int64)
-        self._lengths = [np.zeros((0, _kept_axes(form)), np.int64) for form in forms]
-        self._columns = [_strips_for(form) for form in forms]
+        self._lengths = [np.zeros((0, _kept_axes(component)), np.int64) for component in components]
+        self._columns = [_strips_for(component) for component in components]
         self._strips = [strip for strips in self._columns for strip in strips]
         self._boxed = [strip for strip in self._strips if isinstance(strip, _Boxed)]
         self._inline_bytes = sum(strip.width for strip in self._strips if isinstance(strip, _Inline))
@@ -126,9 +126,9 @@ class Slab:
 
     def get(self, slots: Ints) -> Records:
         columns = []
-        for form, kept, strips in zip(self.forms, self._lengths, self._columns, strict=True):
+        for component, kept, strips in zip(self.components, self._lengths, self._columns, strict=True):
             parts = [strip.get(slots) for strip in strips]
-            columns.append(Column(form, _length_table(form, kept, slots, parts[0].sizes), *parts))
+            columns.append(Column(component, _length_table(component, kept, slots, parts[0].sizes), *parts))
         return Records(columns, self.ids[slots])
 
     def free(self, slots: Ints) -> None:
@@ -164,9 +164,9 @@ class Slab:
     def lengths(self, slots: Ints) -> dict[str, Ints]:
         """The length of each variable component."""
         return {
-            form.name: _length_table(form, kept, slots, strips[0].sizes(slots))[:, 0]
-            for form, kept, strips in zip(self.forms, self._lengths, self._columns, strict=True)
-            if form.variable_axes
+            component.name: _length_table(component, kept, slots, strips[0].sizes(slots))[:, 0]
+            for component, kept, strips in zip(self.components, self._lengths, self._columns, strict=True)
+            if component.variable_axes
         }
 
     def priorities(self, slots: Ints) -> Ints:

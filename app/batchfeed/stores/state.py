@@ -9,7 +9,7 @@ from batchfeed.core.consumers import NO_SLOTS
 from batchfeed.core.queue import QueueCore
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.stores.allocator import arrays_growing
 from batchfeed.stores.slab import Slab
 
@@ -18,7 +18,7 @@ _DEEP = 2**15  # With fewer slots, the arrays are small enough to be moved anywh
 
 class QueueState:
     def __init__(self, spec: QueueSpec) -> None:
-        self.slab = Slab(forms_of(spec))
+        self.slab = Slab(resolve_components(spec))
         self.core = QueueCore(spec, self.slab)
 
     def apply(self, command: Command, records: Records | None = None) -> None:

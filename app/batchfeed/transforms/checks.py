@@ -6,7 +6,7 @@ from typing import Any
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records, refusal
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.steps import Custom, Step
 from batchfeed.transforms import custom, images
 from batchfeed.transforms.run import shapes_of
@@ -16,16 +16,16 @@ def check_records(records: Records) -> None:
     """Refuse records among which is one that its component's steps cannot take."""
     for column in records.columns:
         if causes := refusals(column):
-            raise refusal(causes[first := min(causes)], column.form, first)
+            raise refusal(causes[first := min(causes)], column.component, first)
 
 
 def refusals(column: Column) -> dict[int, str]:
     """The records that the component's steps cannot take, in order, each with the cause."""
-    form, pipeline = column.form, column.form.pipeline
+    component, pipeline = column.component, column.component.pipeline
     if pipeline is None:
         return {}
     causes: dict[int, str] = {}
-    if form.variable_axes:
+    if component.variable_axes:
         shapes, which = shapes_of(column)
         by_shape = [_cause(pipeline.check_shape, shape) for shape in shapes]
         if any(by_shape):
@@ -44,20 +44,20 @@ def _cause(check: Callable[[Any], None], value: Any) -> str:
     return ""
 
 
-def check_runnable(forms: Sequence[Form], training: bool, fitting_only: bool = False) -> None:
+def check_runnable(components: Sequence[ResolvedComponent], training: bool, fitting_only: bool = False) -> None:
     """Refuse pipelines that this process lacks a function or a library for. Nothing is loaded."""
-    for form in forms:
-        if (pipeline := form.pipeline) is None:
+    for component in components:
+        if (pipeline := component.pipeline) is None:
             continue
         for step, *_ in pipeline.before_fitted if fitting_only else pipeline.stages(training):
             if isinstance(step, Custom) and step.function is None:
-                raise custom.absent(step, form.name)
+                raise custom.absent(step, component.name)
             _check_library(step)
 
 
-def check_libraries(forms: Sequence[Form]) -> None:
-    for form in forms:
-        for stage in form.pipeline.stages(training=True) if form.pipeline else ():
+def check_libraries(components: Sequence[ResolvedComponent]) -> None:
+    for component in components:
+        for stage in component.pipeline.stages(training=True) if component.pipeline else ():
             _check_library(stage.step)
 
 
@@ -66,5 +66,5 @@ def _check_library(step: Step) -> None:
         images.library(step.library)
 
 
-def has_custom(forms: Sequence[Form], training: bool) -> bool:
-    return any(form.pipeline.custom(training) for form in forms if form.pipeline)
+def has_custom(components: Sequence[ResolvedComponent], training: bool) -> bool:
+    return any(component.pipeline.custom(training) for component in components if component.pipeline)

@@ -10,7 +10,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import to_column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Component, Form
+from batchfeed.schema.component import Component, ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.steps import Custom, Tensor
 
@@ -54,7 +54,7 @@ def call(step: Custom, component: str, batch: Array, declared: Tensor, seeds: Ar
     except Exception as error:
         raise failure(f"raised {type(error).__name__}: {error}") from error
     try:
-        values = to_column(Form(Component(component, *declared)), result).arrays()
+        values = to_column(ResolvedComponent(Component(component, *declared)), result).arrays()
         if step.shape is None and any(value.shape != declared.shape for value in values):  # A size of 0 reads as any.
             raise InvalidArgument("a record changed its shape")
     except InvalidArgument as error:

@@ -11,7 +11,7 @@ from batchfeed.records.convert import to_column
 from batchfeed.records.records import Records
 from batchfeed.records.tensors import as_array, is_array, snapshot
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import VARIABLE, Component, Form
+from batchfeed.schema.component import VARIABLE, Component, ResolvedComponent
 from batchfeed.schema.dtypes import Array, dtype_name
 from batchfeed.schema.steps import SequencePadding, Step
 from batchfeed.transforms.checks import check_records
@@ -36,8 +36,8 @@ def apply_steps(
     seed: int | None = None,
 ) -> Array:
     records = _records(given, preprocessing, augmentation)
-    form = records.columns[0].form
-    wanted = [stage.statistic for stage in form.pipeline.fitted] if form.pipeline else []
+    component = records.columns[0].component
+    wanted = [stage.statistic for stage in component.pipeline.fitted] if component.pipeline else []
     statistics = {} if statistics is None else statistics
     if not isinstance(statistics, Mapping) or set(statistics) != set(wanted):
         raise InvalidArgument(
@@ -45,16 +45,16 @@ def apply_steps(
             "queue.statistics()[component]"
         )
     key = str(secrets.randbits(64) if seed is None else seed)
-    constants = Constants(key, checked([form], {_NAME: statistics} if wanted else {}))
+    constants = Constants(key, checked([component], {_NAME: statistics} if wanted else {}))
     [column] = transform(records, True, constants).columns
-    if not column.form.variable_axes:
-        return column.elements().reshape(len(records), *column.form.shape_with(())).copy()
-    padding = (form.pipeline and form.pipeline.padding) or SequencePadding()
+    if not column.component.variable_axes:
+        return column.elements().reshape(len(records), *column.component.shape_with(())).copy()
+    padding = (component.pipeline and component.pipeline.padding) or SequencePadding()
     longest = column.lengths.max(axis=0, initial=0).tolist()
-    shape = column.form.shape_with(longest if padding.maxlen is None else [padding.maxlen, *longest[1:]])
-    batch = np.full((len(records), *shape), column.form.fill, column.form.dtype)
+    shape = column.component.shape_with(longest if padding.maxlen is None else [padding.maxlen, *longest[1:]])
+    batch = np.full((len(records), *shape), column.component.fill, column.component.dtype)
     for row, value in enumerate(column.arrays()):
-        batch[row, ...][column.form.place_of(value.shape, shape, padding.padding == "pre")] = value
+        batch[row, ...][column.component.place_of(value.shape, shape, padding.padding == "pre")] = value
     return batch
 
 
@@ -78,7 +78,9 @@ def _records(given: Any, preprocessing: Sequence[Step], augmentation: Sequence[S
     if shape and any(isinstance(step, SequencePadding) for step in preprocessing):
         shape[0] = VARIABLE
     name: Any = dtype_name(dtype)
-    form = Form(Component(_NAME, name, shape, data_preprocessing=preprocessing, data_augmentation=augmentation))
-    records = Records([to_column(form, values)], np.arange(len(values)))
+    component = ResolvedComponent(
+        Component(_NAME, name, shape, data_preprocessing=preprocessing, data_augmentation=augmentation)
+    )
+    records = Records([to_column(component, values)], np.arange(len(values)))
     check_records(records)
     return records

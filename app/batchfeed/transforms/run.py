@@ -12,7 +12,7 @@ from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import Ints, Rows, as_bytes
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import Stage
 from batchfeed.schema.steps import Custom, Step, Tensor
@@ -44,33 +44,33 @@ def transform(records: Records, training: bool, constants: Constants) -> Records
     assert records.ids is not None
     columns = []
     for column in records.columns:
-        if column.form.pipeline is not None:
+        if column.component.pipeline is not None:
             groups = flow(column, records.ids, training, constants)
-            column = _column_of(column.form.delivered(training), list(groups), len(records))
+            column = _column_of(column.component.delivered(training), list(groups), len(records))
         columns.append(column)
     return Records(columns, records.ids)
 
 
 def shapes_of(column: Column) -> tuple[list[tuple[int, ...]], Ints]:
     """The distinct shapes of a column's records, and which of them each record has."""
-    form, lengths = column.form, column.lengths
-    if not form.variable_axes:
-        return [form.shape_with(())], np.zeros(len(lengths), np.int64)
-    if len(form.variable_axes) == 1:
+    component, lengths = column.component, column.lengths
+    if not component.variable_axes:
+        return [component.shape_with(())], np.zeros(len(lengths), np.int64)
+    if len(component.variable_axes) == 1:
         sizes, places = np.unique(lengths[:, 0], return_inverse=True)
-        return [form.shape_with([size]) for size in sizes.tolist()], places
+        return [component.shape_with([size]) for size in sizes.tolist()], places
     numbers: dict[tuple[int, ...], int] = {}
     which = [numbers.setdefault(own, len(numbers)) for own in map(tuple, lengths.tolist())]
-    return list(map(form.shape_with, numbers)), np.array(which, np.int64)
+    return list(map(component.shape_with, numbers)), np.array(which, np.int64)
 
 
 def transformed_bytes(column: Column, training: bool) -> int:
     """The size of a column after its pipeline, worked out from its shapes."""
-    assert column.form.pipeline is not None
-    if not (delivered := column.form.delivered(training)).variable_axes:
+    assert column.component.pipeline is not None
+    if not (delivered := column.component.delivered(training)).variable_axes:
         return len(column.lengths) * delivered.fixed_bytes
     shapes, which = shapes_of(column)
-    sizes = [abs(math.prod(column.form.pipeline.outcome(training, shape).tensor.shape)) for shape in shapes]
+    sizes = [abs(math.prod(column.component.pipeline.outcome(training, shape).tensor.shape)) for shape in shapes]
     return int(np.array(sizes, np.int64)[which].sum()) * delivered.dtype.itemsize
 
 
@@ -78,34 +78,36 @@ def flow(
     column: Column, ids: Ints, training: bool, constants: Constants, until: Stage | None = None
 ) -> Iterator[Group]:
     """The records as they leave the pipeline, or as they reach one of its stages."""
-    form, pipeline = column.form, column.form.pipeline
+    component, pipeline = column.component, column.component.pipeline
     assert pipeline is not None
     stages = [stage for stage in pipeline.stages(training) if until is None or stage.number < until.number]
-    choices = [choose(stage.step, f"{constants.key}:{form.name}:{stage.number}", ids) for stage in stages]
+    choices = [choose(stage.step, f"{constants.key}:{component.name}:{stage.number}", ids) for stage in stages]
     unchecked = not pipeline.lengths_are_known(training)
     for groups in _runs(column, training):
         for stage, chosen in zip(stages, choices, strict=True):
             if unchecked:
-                _check_shapes(stage, form, pipeline.outcome(training, before=stage).tensor, groups, ids)
+                _check_shapes(stage, component, pipeline.outcome(training, before=stage).tensor, groups, ids)
             if isinstance(stage.step, Custom):
                 assert chosen is not None
                 tensor = pipeline.outcome(training, before=stage).tensor
-                groups = _merged(_call(stage.step, form, tensor, groups, chosen, ids))
+                groups = _merged(_call(stage.step, component, tensor, groups, chosen, ids))
             else:
-                statistic = constants.statistics[form.name][stage.statistic] if stage.statistic else stage.given
+                statistic = constants.statistics[component.name][stage.statistic] if stage.statistic else stage.given
                 groups = _merged(_operate(stage.step, groups, chosen, statistic))
         yield from groups
 
 
-def _check_shapes(stage: Stage, form: Form, tensor: Tensor, groups: Sequence[Group], ids: Ints) -> None:
+def _check_shapes(
+    stage: Stage, component: ResolvedComponent, tensor: Tensor, groups: Sequence[Group], ids: Ints
+) -> None:
     """The shapes that a custom step gives could not be checked when the records were enqueued."""
     for rows, values in groups:
         try:
             stage.step.output(tensor._replace(shape=values.shape[1:]))
         except InvalidArgument as error:
             own = ids[rows].tolist()
-            where = f"component {form.name!r} of records {brief(own)}, {stage.step.method}"
-            raise InvalidArgument(f"{where}: {error}", component=form.name, ids=own) from None
+            where = f"component {component.name!r} of records {brief(own)}, {stage.step.method}"
+            raise InvalidArgument(f"{where}: {error}", component=component.name, ids=own) from None
 
 
 def _operate(step: Step, groups: Sequence[Group], chosen: Array | None, statistic: Array | None) -> list[Group]:
@@ -117,11 +119,11 @@ def _operate(step: Step, groups: Sequence[Group], chosen: Array | None, statisti
 
 
 def _call(
-    step: Custom, form: Form, tensor: Tensor, groups: Sequence[Group], seeds: Array, ids: Ints
+    step: Custom, component: ResolvedComponent, tensor: Tensor, groups: Sequence[Group], seeds: Array, ids: Ints
 ) -> Iterator[Group]:
     for rows, batch in groups:
         declared = step.output(tensor._replace(shape=batch.shape[1:]))
-        yield from _singly(rows, custom.call(step, form.name, batch, declared, seeds[rows], ids[rows]))
+        yield from _singly(rows, custom.call(step, component.name, batch, declared, seeds[rows], ids[rows]))
 
 
 def _singly(rows: Ints, values: Iterable[Array]) -> Iterator[Group]:
@@ -130,7 +132,7 @@ def _singly(rows: Ints, values: Iterable[Array]) -> Iterator[Group]:
 
 def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
     """Copies of the records, in consecutive runs, each grouped by shape. A custom step gets the whole batch."""
-    form, pipeline, count = column.form, column.form.pipeline, len(column.lengths)
+    component, pipeline, count = column.component, column.component.pipeline, len(column.lengths)
     assert pipeline is not None
     if not count:
         return
@@ -139,7 +141,7 @@ def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
     size = count if pipeline.custom(training) else max(1, _RUN_SIZE // max(1, largest))
     for start in range(0, count, size):
         rows = np.arange(start, min(start + size, count))
-        run = Column(form, column.lengths[rows], *(part.slice(start, start + len(rows)) for part in column.parts))
+        run = Column(component, column.lengths[rows], *(part.slice(start, start + len(rows)) for part in column.parts))
         if len(shapes) == 1:
             yield [Group(rows, _own_elements(run).reshape(len(rows), *shapes[0]))]
         else:
@@ -167,14 +169,16 @@ def _joined(groups: Sequence[Group]) -> Group:
     return Group(rows[order], values[order])
 
 
-def _column_of(form: Form, groups: Sequence[Group], count: int) -> Column:
-    if groups and not form.variable_axes:
+def _column_of(component: ResolvedComponent, groups: Sequence[Group], count: int) -> Column:
+    if groups and not component.variable_axes:
         values = _merged(groups)[0].values
-        if form.is_string:
-            return to_column(form, values)
-        return Column(form, np.empty((count, 0), np.int64), Rows(np.full(count, values[0].nbytes), as_bytes(values)))
+        if component.is_string:
+            return to_column(component, values)
+        return Column(
+            component, np.empty((count, 0), np.int64), Rows(np.full(count, values[0].nbytes), as_bytes(values))
+        )
     arrays: list[Array | None] = [None] * count
     for group in groups:
         for place, row in enumerate(group.rows.tolist()):
             arrays[row] = group.values[place, ...]
-    return to_column(form, arrays)
+    return to_column(component, arrays)

@@ -10,7 +10,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Records, blaming
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import Pipeline, Stage
 from batchfeed.schema.steps import EPSILON, ZcaWhitening, finite_numbers
@@ -21,8 +21,8 @@ _log = logging.getLogger("batchfeed")
 Fitted = dict[str, dict[str, Array]]
 
 
-def needs_fitting(forms: Sequence[Form]) -> bool:
-    return any(form.pipeline.fitted for form in forms if form.pipeline)
+def needs_fitting(components: Sequence[ResolvedComponent]) -> bool:
+    return any(component.pipeline.fitted for component in components if component.pipeline)
 
 
 def unfitted_error(queue: str) -> InvalidArgument:
@@ -37,7 +37,7 @@ def fit(records: Records, key: str) -> Fitted:
     assert records.ids is not None
     fitted: Fitted = {}
     for column in records.columns:
-        if (pipeline := column.form.pipeline) is None:
+        if (pipeline := column.component.pipeline) is None:
             continue
         for stage in pipeline.fitted:
             batches = (group.values for group in flow(column, records.ids, True, Constants(key, fitted), stage))
@@ -45,21 +45,21 @@ def fit(records: Records, key: str) -> Fitted:
             with np.errstate(all="ignore"):
                 if isinstance(stage.step, ZcaWhitening):
                     value = _whitening(batches, shape[0], stage.step.epsilon)
-                    _warn_if_too_few(column.form, stage.step, len(records), shape[0])
+                    _warn_if_too_few(column.component, stage.step, len(records), shape[0])
                 else:
                     mean, std = _moments(batches, shape)
                     value = mean if stage.step.statistic == "mean" else std
                 value = np.nan_to_num(value.astype(_dtype_of(pipeline, stage)))
-            fitted.setdefault(column.form.name, {})[str(stage.statistic)] = np.asarray(value)
+            fitted.setdefault(column.component.name, {})[str(stage.statistic)] = np.asarray(value)
     return fitted
 
 
-def _warn_if_too_few(form: Form, step: ZcaWhitening, count: int, features: int) -> None:
+def _warn_if_too_few(component: ResolvedComponent, step: ZcaWhitening, count: int, features: int) -> None:
     if count < features and step.epsilon <= EPSILON:
         _log.warning(
             "zca_whitening of component %r was fitted on %d records of %d values, so it multiplies what is new in "
             "other records by %.0f; fit on more records than that (fit_records), or raise epsilon, to 0.1 or so",
-            *(form.name, count, features, step.epsilon**-0.5),
+            *(component.name, count, features, step.epsilon**-0.5),
         )
 
 
@@ -95,9 +95,13 @@ def _whitening(batches: Iterable[Array], features: int, epsilon: float) -> Array
     return np.asarray((axes / np.sqrt(np.maximum(variances, 0) + epsilon)) @ axes.T)
 
 
-def checked(forms: Sequence[Form], given: Any) -> Fitted:
+def checked(components: Sequence[ResolvedComponent], given: Any) -> Fitted:
     """A caller's statistics, which must be exactly those that the components would otherwise fit."""
-    pipelines = {form.name: (form, form.pipeline) for form in forms if form.pipeline and form.pipeline.fitted}
+    pipelines = {
+        component.name: (component, component.pipeline)
+        for component in components
+        if component.pipeline and component.pipeline.fitted
+    }
     wanted = {name: {stage.statistic for stage in pipeline.fitted} for name, (_, pipeline) in pipelines.items()}
     is_nested = isinstance(given, Mapping) and all(isinstance(own, Mapping) for own in given.values())
     if not is_nested or {name: set(own) for name, own in given.items()} != wanted:
@@ -105,9 +109,9 @@ def checked(forms: Sequence[Form], given: Any) -> Fitted:
         got = {name: list(own) for name, own in given.items()} if is_nested else given
         raise InvalidArgument(f"expected statistics by component and name, namely {names}; got {brief(got)}")
     statistics: Fitted = {name: {} for name in pipelines}
-    for name, (form, pipeline) in pipelines.items():
+    for name, (component, pipeline) in pipelines.items():
         for stage in pipeline.fitted:
-            with blaming(form), np.errstate(over="ignore"):
+            with blaming(component), np.errstate(over="ignore"):
                 value = finite_numbers(given[name][stage.statistic]).astype(_dtype_of(pipeline, stage))
                 for training in (True, False):
                     stage.step.check_statistic(finite_numbers(value), pipeline.outcome(training, before=stage).tensor)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipe
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.records import string_array
 from batchfeed.records.rows import Bytes, Rows, detached
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import IDS, LENGTHS, SIZES
@@ -33,18 +33,22 @@ def write_batch(batch: Batch) -> list[memoryview]:
     return safetensors.write(tensors, metadata)
 
 
-def read_batch(recipe: Recipe, file: Bytes) -> Batch:
+def read_batch(batch_format: BatchFormat, file: Bytes) -> Batch:
     """The answer to a plain dequeue or a peek."""
-    forms, (tensors, _) = recipe.forms.values(), safetensors.read(file)
+    components, (tensors, _) = batch_format.components.values(), safetensors.read(file)
     arrays: dict[str, Array | SparseTensor] = {}
-    for form in forms:
-        values = arrays[form.name] = _array_of(form, tensors)
-        if form.name + INDICES in tensors:
-            arrays[form.name] = SparseTensor(tensors[form.name + INDICES], values, tensors[form.name + DENSE_SHAPE])
-    lengths = {form.name: tensors[form.name + LENGTHS].copy() for form in forms if form.variable_axes}
+    for component in components:
+        values = arrays[component.name] = _array_of(component, tensors)
+        if component.name + INDICES in tensors:
+            arrays[component.name] = SparseTensor(
+                tensors[component.name + INDICES], values, tensors[component.name + DENSE_SHAPE]
+            )
+    lengths = {
+        component.name: tensors[component.name + LENGTHS].copy() for component in components if component.variable_axes
+    }
     skipped = tensors.get(SKIPPED, tensors[IDS][:0]).copy()
-    ids, layout = tensors[IDS].copy(), recipe.spec.layout
-    return Batch(recipe.forms, arrays, lengths, ids, layout, None, skipped, {}, recipe.padded_left)
+    ids, layout = tensors[IDS].copy(), batch_format.spec.layout
+    return Batch(batch_format.components, arrays, lengths, ids, layout, None, skipped, {}, batch_format.padded_left)
 
 
 def write_record(record: Record) -> list[memoryview]:
@@ -54,9 +58,9 @@ def write_record(record: Record) -> list[memoryview]:
     return safetensors.write(tensors)
 
 
-def read_record(forms: Sequence[Form], file: Bytes) -> Record:
+def read_record(components: Sequence[ResolvedComponent], file: Bytes) -> Record:
     tensors, _ = safetensors.read(file)
-    return Record({form.name: _array_of(form, tensors) for form in forms}, int(tensors[IDS][0]))
+    return Record({component.name: _array_of(component, tensors) for component in components}, int(tensors[IDS][0]))
 
 
 def _tensors_of(name: str, array: Array) -> dict[str, Array]:
@@ -66,8 +70,8 @@ def _tensors_of(name: str, array: Array) -> dict[str, Array]:
     return {name: strings.packed(), name + SIZES: strings.sizes.reshape(array.shape)}
 
 
-def _array_of(form: Form, tensors: Mapping[str, Array]) -> Array:
-    if not form.is_string:
-        return detached(tensors[form.name])
-    sizes = tensors[form.name + SIZES]
-    return string_array(form, sizes.ravel(), tensors[form.name]).reshape(sizes.shape)
+def _array_of(component: ResolvedComponent, tensors: Mapping[str, Array]) -> Array:
+    if not component.is_string:
+        return detached(tensors[component.name])
+    sizes = tensors[component.name + SIZES]
+    return string_array(component, sizes.ravel(), tensors[component.name]).reshape(sizes.shape)

@@ -11,7 +11,7 @@ from batchfeed.records.convert import matched
 from batchfeed.records.records import Column, Records, blaming, check_lengths, element_counts, record_bytes, refusal
 from batchfeed.records.rows import Ints, as_bytes, offsets_of
 from batchfeed.schema.base import MAX_RECORDS, brief
-from batchfeed.schema.component import MAX_RANK, Form
+from batchfeed.schema.component import MAX_RANK, ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_array
 from batchfeed.wire.safetensors import Entry, Scattered
 
@@ -28,19 +28,21 @@ _MAX_EMPTY_RECORDS = 2**20
 def to_tensors(records: Records) -> dict[str, Array | Scattered]:
     tensors: dict[str, Array | Scattered] = {} if records.ids is None else {IDS: records.ids}
     for column in records.columns:
-        form = column.form
-        if form.variable_axes:
-            tensors[form.name + LENGTHS] = published_lengths(form, column.lengths)
-        shape = (column.element_total,) if form.variable_axes else (len(records), *form.shape_with(()))
+        component = column.component
+        if component.variable_axes:
+            tensors[component.name + LENGTHS] = published_lengths(component, column.lengths)
+        shape = (column.element_total,) if component.variable_axes else (len(records), *component.shape_with(()))
         if column.sizes is None:
-            tensors[form.name] = Scattered(form.dtype, shape, column.values.buffers())
+            tensors[component.name] = Scattered(component.dtype, shape, column.values.buffers())
         else:
-            tensors[form.name] = Scattered(_UINT8, (column.values.nbytes,), column.values.buffers())
-            tensors[form.name + SIZES] = Scattered(_INT64, shape, column.sizes.buffers())
+            tensors[component.name] = Scattered(_UINT8, (column.values.nbytes,), column.values.buffers())
+            tensors[component.name + SIZES] = Scattered(_INT64, shape, column.sizes.buffers())
     return tensors
 
 
-def from_tensors(forms: Sequence[Form], tensors: Mapping[str, Array], ready: Mapping[str, Column] = {}) -> Records:
+def from_tensors(
+    components: Sequence[ResolvedComponent], tensors: Mapping[str, Array], ready: Mapping[str, Column] = {}
+) -> Records:
     """Check tensors against a queue's components. They may be ragged, dense, or padded with lengths.
 
     The values of the columns that are `ready` are not among them.
@@ -48,51 +50,51 @@ def from_tensors(forms: Sequence[Form], tensors: Mapping[str, Array], ready: Map
     unread = dict(tensors)
     ids = unread.pop(IDS, None)
     columns = []
-    for form in forms:
-        if form.name in ready:
-            columns.append(ready[form.name])
-            if form.variable_axes:
-                unread.pop(form.name + LENGTHS, None)
+    for component in components:
+        if component.name in ready:
+            columns.append(ready[component.name])
+            if component.variable_axes:
+                unread.pop(component.name + LENGTHS, None)
             continue
-        with blaming(form):
-            columns.append(_read_column(form, unread))
+        with blaming(component):
+            columns.append(_read_column(component, unread))
     if unread:
-        names = [form.name for form in forms]
+        names = [component.name for component in components]
         raise InvalidArgument(f"tensor {brief(next(iter(unread)))} is unknown; the queue has the components {names}")
     records = matched(columns)
     records.ids = ids
     return records
 
 
-def unpadded_sizes(form: Form, values: Entry, table: Array | None) -> tuple[Ints, Ints] | None:
+def unpadded_sizes(component: ResolvedComponent, values: Entry, table: Array | None) -> tuple[Ints, Ints] | None:
     """The lengths and sizes of the records in a tensor, if it can be checked unseen and has them end to end."""
-    if form.is_string or form.dtype == bool or values.dtype != form.dtype:
+    if component.is_string or component.dtype == bool or values.dtype != component.dtype:
         return None
     if table is None:
-        lengths = _dense_lengths(form, values.shape)
-    elif _is_padded(form, values.shape):
+        lengths = _dense_lengths(component, values.shape)
+    elif _is_padded(component, values.shape):
         return None
     else:
-        _check_ragged(form, values.shape, lengths := _read_lengths(form, table))
-    return lengths, record_bytes(form, lengths)
+        _check_ragged(component, values.shape, lengths := _read_lengths(component, table))
+    return lengths, record_bytes(component, lengths)
 
 
-def _read_column(form: Form, unread: dict[str, Array]) -> Column:
-    data = _take(unread, form.name, _UINT8 if form.is_string else form.dtype)
+def _read_column(component: ResolvedComponent, unread: dict[str, Array]) -> Column:
+    data = _take(unread, component.name, _UINT8 if component.is_string else component.dtype)
     # A string's sizes stand where numbers would, and have the shape that they would have.
-    cells = _integers(_take(unread, form.name + SIZES)) if form.is_string else data
+    cells = _integers(_take(unread, component.name + SIZES)) if component.is_string else data
     real = None
-    if form.variable_axes and form.name + LENGTHS in unread:
-        lengths = _read_lengths(form, unread.pop(form.name + LENGTHS))
-        if _is_padded(form, cells.shape):
-            real = _real_cells(form, cells, lengths)
+    if component.variable_axes and component.name + LENGTHS in unread:
+        lengths = _read_lengths(component, unread.pop(component.name + LENGTHS))
+        if _is_padded(component, cells.shape):
+            real = _real_cells(component, cells, lengths)
         else:
-            _check_ragged(form, cells.shape, lengths)
+            _check_ragged(component, cells.shape, lengths)
     else:
-        lengths = _dense_lengths(form, cells.shape)
-    if not form.is_string:
-        column = Column.of_numbers(form, lengths, cells if real is None else cells[real])
-        if form.dtype == bool:
+        lengths = _dense_lengths(component, cells.shape)
+    if not component.is_string:
+        column = Column.of_numbers(component, lengths, cells if real is None else cells[real])
+        if component.dtype == bool:
             _refuse_first(column, as_bytes(column.elements()) > 1, "a bool must be the byte 0 or 1")
         return column
     sizes, data = cells.ravel(), data.ravel()
@@ -100,8 +102,8 @@ def _read_column(form: Form, unread: dict[str, Array]) -> Column:
         raise InvalidArgument(f"its sizes do not add up to its {len(data)} bytes")
     if real is not None:
         sizes, data = sizes[real.ravel()], data[np.repeat(real.ravel(), sizes)]
-    column = Column.of_strings(form, lengths, sizes, data)
-    if form.dtype_name == "text":
+    column = Column.of_strings(component, lengths, sizes, data)
+    if component.dtype_name == "text":
         _check_utf8(column, sizes)
     return column
 
@@ -126,55 +128,55 @@ def _check_count(shape: tuple[int, ...]) -> None:
         raise InvalidArgument(f"one request may hold at most {_MAX_EMPTY_RECORDS} empty records")
 
 
-def _read_lengths(form: Form, tensor: Array) -> Ints:
+def _read_lengths(component: ResolvedComponent, tensor: Array) -> Ints:
     lengths = _integers(tensor[:, None] if tensor.ndim == 1 else tensor)
-    axes = len(form.variable_axes)
-    if lengths.ndim != 2 or not (lengths.shape[1] <= MAX_RANK if form.shape is None else lengths.shape[1] == axes):
+    axes = len(component.variable_axes)
+    if lengths.ndim != 2 or not (lengths.shape[1] <= MAX_RANK if component.shape is None else lengths.shape[1] == axes):
         raise InvalidArgument(f"its lengths have shape {list(tensor.shape)}, not [records, {axes}]")
     _check_count(lengths.shape)
-    if form.shape is None:
+    if component.shape is None:
         lengths = np.pad(lengths, [(0, 0), (0, MAX_RANK - lengths.shape[1])], constant_values=-1)
-    check_lengths(form, lengths)
+    check_lengths(component, lengths)
     return lengths
 
 
-def _dense_lengths(form: Form, shape: tuple[int, ...]) -> Ints:
+def _dense_lengths(component: ResolvedComponent, shape: tuple[int, ...]) -> Ints:
     if not shape:
         raise InvalidArgument("the tensor needs a first axis that counts the records")
-    if shape[1:] == form.shape and not form.variable_axes:
+    if shape[1:] == component.shape and not component.variable_axes:
         return np.empty((shape[0], 0), np.int64)
     try:
-        lengths = np.array([form.lengths_of(shape[1:])], np.int64)
+        lengths = np.array([component.lengths_of(shape[1:])], np.int64)
     except InvalidArgument as error:
-        hint = f", or flat with {form.name + LENGTHS!r}" if form.variable_axes else ""
+        hint = f", or flat with {component.name + LENGTHS!r}" if component.variable_axes else ""
         raise InvalidArgument(f"{error}; send the records along a first axis{hint}") from None
     _check_count(shape)
-    check_lengths(form, lengths)
+    check_lengths(component, lengths)
     return np.repeat(lengths, shape[0], axis=0)
 
 
-def _is_padded(form: Form, shape: tuple[int, ...]) -> bool:
+def _is_padded(component: ResolvedComponent, shape: tuple[int, ...]) -> bool:
     """Of a tensor that comes with lengths."""
-    return form.shape is not None and len(shape) == len(form.shape) + 1
+    return component.shape is not None and len(shape) == len(component.shape) + 1
 
 
-def _check_ragged(form: Form, shape: tuple[int, ...], lengths: Ints) -> None:
-    total = int(np.add.reduce(element_counts(form, lengths)))
-    is_stacked = form.shape is not None and form.variable_axes == [0] and shape[1:] == form.shape[1:]
+def _check_ragged(component: ResolvedComponent, shape: tuple[int, ...], lengths: Ints) -> None:
+    total = int(np.add.reduce(element_counts(component, lengths)))
+    is_stacked = component.shape is not None and component.variable_axes == [0] and shape[1:] == component.shape[1:]
     if math.prod(shape) != total or not (len(shape) == 1 or is_stacked):
         raise InvalidArgument(f"its lengths call for {total} flat elements, but its shape is {list(shape)}")
 
 
-def _real_cells(form: Form, cells: Array, lengths: Ints) -> Array:
+def _real_cells(component: ResolvedComponent, cells: Array, lengths: Ints) -> Array:
     """Which cells of a padded tensor are not padding."""
     if len(cells) != len(lengths):
         raise InvalidArgument(f"it has {len(cells)} rows, but {len(lengths)} lengths")
-    too_long = (lengths > form.lengths_of(cells.shape[1:])).any(axis=1)
+    too_long = (lengths > component.lengths_of(cells.shape[1:])).any(axis=1)
     if too_long.any():
         record = int(too_long.argmax())
-        raise refusal(f"lengths {lengths[record].tolist()} exceed the shape {list(cells.shape[1:])}", form, record)
+        raise refusal(f"lengths {lengths[record].tolist()} exceed the shape {list(cells.shape[1:])}", component, record)
     real = np.ones(cells.shape, bool)
-    for axis, length in zip(form.variable_axes, lengths.T, strict=True):
+    for axis, length in zip(component.variable_axes, lengths.T, strict=True):
         if real.size:
             inside = np.arange(cells.shape[axis + 1]) < length[:, None]
             real &= np.expand_dims(inside, [other for other in range(1, cells.ndim) if other != axis + 1])
@@ -197,4 +199,4 @@ def _check_utf8(column: Column, sizes: Ints) -> None:
 def _refuse_first(column: Column, wrong_bytes: Array, cause: str) -> None:
     if wrong_bytes.any():
         record = np.searchsorted(column.values.offsets, wrong_bytes.argmax(), side="right") - 1
-        raise refusal(cause, column.form, int(record))
+        raise refusal(cause, column.component, int(record))

@@ -14,7 +14,7 @@ from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Buffer
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import is_float
 from batchfeed.schema.limits import Limits
 from batchfeed.wire.json_arrays import nested
@@ -42,30 +42,30 @@ def may_hold_long_integer(text: bytes) -> bool:
     return _LONG_INTEGER in b" " + text.translate(_DIGITS_AS_ZEROS)
 
 
-def _may_be_rounded(forms: Sequence[Form], text: bytes) -> bool:
+def _may_be_rounded(components: Sequence[ResolvedComponent], text: bytes) -> bool:
     """Other types refuse such a float anyway."""
-    return any(is_float(form.dtype) for form in forms) and may_hold_long_integer(text)
+    return any(is_float(component.dtype) for component in components) and may_hold_long_integer(text)
 
 
-def read_records(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
+def read_records(components: Sequence[ResolvedComponent], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
     document = parse(text := _as_utf8(body), limits)
-    match json.loads(text) if _may_be_rounded(forms, text) else document:
+    match json.loads(text) if _may_be_rounded(components, text) else document:
         case {"records": list(records), **rest} if not rest:
-            return from_records(forms, records)
+            return from_records(components, records)
         case other:
             raise InvalidArgument(
                 f'expected {{"records": [...]}}, or one record a line as {LINES_MEDIA_TYPE}; got {brief(other)}'
             )
 
 
-def read_lines(forms: Sequence[Form], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
+def read_lines(components: Sequence[ResolvedComponent], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
     text = _as_utf8(body)
     lines = {number: _parse(line, limits, number) for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     _check_depth(text, limits)
-    if _may_be_rounded(forms, text):
+    if _may_be_rounded(components, text):
         lines = dict(zip(lines, map(json.loads, filter(bytes.strip, text.splitlines())), strict=True))
     try:
-        return from_records(forms, list(lines.values()))
+        return from_records(components, list(lines.values()))
     except InvalidArgument as error:
         if "record" not in error.details:
             raise

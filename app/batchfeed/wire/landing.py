@@ -8,14 +8,14 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import Bytes, Rows, are_large
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import LENGTHS, from_tensors, unpadded_sizes
 
 
 class Landing:
-    def __init__(self, forms: Sequence[Form]) -> None:
-        self._forms = forms
+    def __init__(self, components: Sequence[ResolvedComponent]) -> None:
+        self._components = components
         self._columns: dict[str, Column] = {}
         self._others: dict[str, tuple[safetensors.Entry, Bytes]] = {}
         self.has_body = False
@@ -30,10 +30,10 @@ class Landing:
         except InvalidArgument:
             return None
         places: dict[str, Sequence[Bytes]] = {}
-        for form in self._forms:
+        for component in self._components:
             with suppress(InvalidArgument):  # `records` meets it again.
-                if form.name in entries and (column := _large_column(form, entries, start)):
-                    self._columns[form.name], places[form.name] = column, column.values.pieces()
+                if component.name in entries and (column := _large_column(component, entries, start)):
+                    self._columns[component.name], places[component.name] = column, column.values.pieces()
         buffers = [np.empty(8 + header_size, np.uint8)]
         for name, entry in sorted(entries.items(), key=lambda item: item[1].start):
             if name not in places:
@@ -47,16 +47,16 @@ class Landing:
     def records(self) -> Records:
         """Once the buffers are full."""
         tensors = {name: entry.array(data) for name, (entry, data) in self._others.items()}
-        return from_tensors(self._forms, tensors, self._columns)
+        return from_tensors(self._components, tensors, self._columns)
 
 
-def _large_column(form: Form, entries: dict[str, safetensors.Entry], start: Bytes) -> Column | None:
-    values, table = entries[form.name], entries.get(form.name + LENGTHS) if form.variable_axes else None
+def _large_column(component: ResolvedComponent, entries: dict[str, safetensors.Entry], start: Bytes) -> Column | None:
+    values, table = entries[component.name], entries.get(component.name + LENGTHS) if component.variable_axes else None
     nbytes, count = values.end - values.start, (table or values).shape[:1]
     if not count or not are_large(nbytes, max(1, count[0])) or (table and table.end > len(start)):
         return None
-    found = unpadded_sizes(form, values, table.array(start[table.start : table.end].copy()) if table else None)
+    found = unpadded_sizes(component, values, table.array(start[table.start : table.end].copy()) if table else None)
     if found is None:
         return None
     lengths, sizes = found
-    return Column(form, lengths, Rows(sizes, [np.empty(size, np.uint8) for size in sizes.tolist()], are_own=True))
+    return Column(component, lengths, Rows(sizes, [np.empty(size, np.uint8) for size in sizes.tolist()], are_own=True))

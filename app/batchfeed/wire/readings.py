@@ -6,11 +6,11 @@ import numpy as np
 
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import Bytes, Rows, as_bytes
-from batchfeed.schema.component import Component, Form
+from batchfeed.schema.component import Component, ResolvedComponent
 from batchfeed.schema.dtypes import json_value
 from batchfeed.wire import binary_records, safetensors
 
-_FORMS = [Form(Component(name, "string")) for name in ("keys", "values")]
+_FORMS = [ResolvedComponent(Component(name, "string")) for name in ("keys", "values")]
 
 
 class Reading(NamedTuple):
@@ -23,8 +23,8 @@ class Reading(NamedTuple):
     def write(self) -> list[memoryview]:
         lengths, size_bytes = np.empty((len(self.keys), 0), np.int64), np.full(len(self.keys), 8)
         columns = [
-            Column(form, lengths, rows, Rows(size_bytes, as_bytes(rows.sizes)))
-            for form, rows in zip(_FORMS, map(Rows.of, self), strict=True)
+            Column(component, lengths, rows, Rows(size_bytes, as_bytes(rows.sizes)))
+            for component, rows in zip(_FORMS, map(Rows.of, self), strict=True)
         ]
         return safetensors.write(binary_records.to_tensors(Records(columns)))
 

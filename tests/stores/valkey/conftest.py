@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack, ExitStack
 import pytest
 
 import batchfeed as bf
-from batchfeed.client.context import Cleanups, Link
+from batchfeed.client.context import Cleanups, QueueContext
 from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks
 from batchfeed.engine.registry import Service
@@ -21,7 +21,7 @@ class Server:
 
     async def queue(self, name="q", components=NUMBER, **spec):
         backend = await self.service.create_queue("c", name, bf.QueueSpec(components=components, **spec))
-        return bf.AsyncQueue(Link(backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
+        return bf.AsyncQueue(QueueContext(backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
 
 
 @pytest.fixture

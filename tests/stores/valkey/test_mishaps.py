@@ -233,7 +233,7 @@ async def test_a_seat_from_before_a_failover_is_no_seat_in_a_consumer_made_after
     before = await trainer(queue)
     queue = await (await serve(replica.url)).queue()
     await (await trainer(queue)).fetch(0)
-    before.backend = queue._link.backend
+    before.backend = queue._context.backend
     with pytest.raises(ConsumerExpired):
         await before.ack(1)
 

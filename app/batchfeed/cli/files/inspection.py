@@ -31,7 +31,7 @@ class _Survey:
     def add(self, run: Records) -> None:
         self.nbytes += run.nbytes + len(run)
         first = run.slice(0, min(self.wanted - len(self.records), len(run)))
-        names = [column.form.name for column in run.columns]
+        names = [column.component.name for column in run.columns]
         rows = zip(*(column.arrays() for column in first.columns), strict=True)
         self.records += [dict(zip(names, row, strict=True)) for row in rows]
         for name, column in zip(names, run.columns, strict=True):

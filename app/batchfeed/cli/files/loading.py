@@ -48,9 +48,9 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
             local.read_only_once_more()
         with closing(FingerprintedReading(files, options, queue.spec)) as stream:
             if to.producer is None:
-                producer = resume_unnamed(queue._link, stream, to.from_start)
+                producer = resume_unnamed(queue._context, stream, to.from_start)
             else:
-                producer = resume_named(queue._link, stream, to.producer)
+                producer = resume_named(queue._context, stream, to.producer)
             if producer.start:
                 print_notes([f"going on after the {counted(producer.start, 'record')} that {_earlier(to)} had loaded"])
             try:

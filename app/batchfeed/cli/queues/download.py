@@ -13,12 +13,12 @@ from typing import TypeVar
 from batchfeed.cli.queues.output import GRACE_SECONDS, Outlet
 from batchfeed.cli.queues.record_lines import lines_of
 from batchfeed.client.consuming.session import LEASE_SECONDS, LEAVE_SECONDS
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.client.queues import Queue
 from batchfeed.client.retry import POLL_SECONDS, Deadline
 from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, OutOfRange, ProducerFailed, Stalled
-from batchfeed.protocol import AUTOMATIC_PREFIX, Fetch, Seat, Steps, Wait, fresh_id
+from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank, Fetch, Steps, Wait, fresh_id
 from batchfeed.schema.batch import ConsumerSpec
 
 _FETCH_RECORDS = 1024
@@ -27,12 +27,12 @@ Result = TypeVar("Result")
 
 
 def download(queue: Queue, outlet: Outlet, count: int | None, timeout: float | None) -> None:
-    taker = _Taker(queue._link, outlet, timeout)
+    taker = _Taker(queue._context, outlet, timeout)
     try:
         try:
             while wanted := min(_FETCH_RECORDS, math.inf if count is None else count - outlet.written):
                 records = taker.fetch(int(wanted)).records
-                outlet.write(lines_of({column.form.name: column.arrays() for column in records.columns}))
+                outlet.write(lines_of({column.component.name: column.arrays() for column in records.columns}))
         except (OutOfRange, DeadlineExceeded, ProducerFailed, Stalled) as end:
             outlet.settle()
             if count is not None or isinstance(end, ProducerFailed | Stalled):
@@ -47,12 +47,12 @@ def download(queue: Queue, outlet: Outlet, count: int | None, timeout: float | N
 
 
 class _Taker:
-    def __init__(self, link: Link, outlet: Outlet, timeout: float | None) -> None:
-        self._link, self._outlet, self._timeout = link, outlet, timeout
-        self._backend = link.backend
+    def __init__(self, context: QueueContext, outlet: Outlet, timeout: float | None) -> None:
+        self._context, self._outlet, self._timeout = context, outlet, timeout
+        self._backend = context.backend
         spec = ConsumerSpec(batch_size=1, layout="raw", lease=LEASE_SECONDS)
         info = self._call(partial(self._backend.open_consumer, fresh_id(AUTOMATIC_PREFIX), spec, None))
-        self._seat = Seat(info.id, info.generation)
+        self._seat = ConsumerRank(info.id, info.generation)
         self._left = threading.Event()
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
@@ -87,4 +87,4 @@ class _Taker:
                 run_blocking(self._backend.ack(self._seat, None))
 
     def _call(self, call: Callable[[], Awaitable[Result]], deadline: Deadline | None = None) -> Result:
-        return run_blocking(self._link.retries.run(call, deadline))
+        return run_blocking(self._context.retries.run(call, deadline))

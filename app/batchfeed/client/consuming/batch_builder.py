@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from batchfeed.batching.batch_format import Recipe
-from batchfeed.batching.collate import Batcher, finish, finish_one, transformed
-from batchfeed.client.context import Link
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.batching.collate import Collator, collate, collate_one, transformed
+from batchfeed.client.context import QueueContext
 from batchfeed.errors import InvalidArgument, SpecMismatch, TooLarge
-from batchfeed.protocol import Fetch, Seat, Steps, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.schema.base import brief
@@ -22,15 +22,15 @@ from batchfeed.transforms.statistics import fit, needs_fitting, unfitted_error
 _AHEAD_BYTES = 64 * 2**20
 
 
-async def fitted(link: Link, wait: Wait) -> Statistics:
+async def fitted(context: QueueContext, wait: Wait) -> Statistics:
     """The queue's statistics, fitted first if need be. A step after a custom one can only be fitted here."""
-    backend = link.backend
-    if not any(form.pipeline and form.pipeline.fits_after_custom for form in backend.forms):
+    backend = context.backend
+    if not any(component.pipeline and component.pipeline.fits_after_custom for component in backend.components):
         return await backend.fit(wait)
     if (statistics := await backend.statistics()) is None:
-        check_runnable(backend.forms, training=True, fitting_only=True)
+        check_runnable(backend.components, training=True, fitting_only=True)
         if len(sample := await backend.fit_sample(wait)):
-            own = await link.runtime.compute(partial(fit, sample, backend.identity.draw_key))
+            own = await context.runtime.compute(partial(fit, sample, backend.identity.draw_key))
             with suppress(SpecMismatch):  # Another trainer was first.
                 await backend.set_statistics(own)
         statistics = await backend.statistics()
@@ -52,44 +52,46 @@ class _ReadySteps(Steps):
         return sum(part.nbytes for part in self.parts)
 
 
-class Finisher:
+class BatchBuilder:
     """Makes one caller's batches. `default` is the side that transforms if the caller has not chosen."""
 
-    def __init__(self, link: Link, recipe: Recipe, side: TransformOn | None, default: TransformOn) -> None:
+    def __init__(
+        self, context: QueueContext, batch_format: BatchFormat, side: TransformOn | None, default: TransformOn
+    ) -> None:
         if side not in (None, "client", "server"):
             raise InvalidArgument(f"transform_on is 'client' or 'server', not {brief(side)}")
-        self._link = link
-        self._recipe = recipe
-        self._latest: tuple[Steps | None, Batcher | None] = None, None
-        self._custom = recipe.transforms and has_custom(link.backend.forms, recipe.training)
+        self._context = context
+        self._batch_format = batch_format
+        self._latest: tuple[Steps | None, Collator | None] = None, None
+        self._custom = batch_format.transforms and has_custom(context.backend.components, batch_format.training)
         if self._custom and side == "server":
             raise InvalidArgument("a custom step runs only in the client, so transform_on cannot be 'server'")
-        self.is_here = recipe.transforms and (self._custom or (side or default) == "client")
+        self.is_here = batch_format.transforms and (self._custom or (side or default) == "client")
         if self.is_here:
-            check_runnable(link.backend.forms, recipe.training)
+            check_runnable(context.backend.components, batch_format.training)
 
     async def prepare(self, wait: Wait) -> None:
         """Get the statistics, unless the link has them."""
-        link = self._link
-        if link.statistics or not needs_fitting(link.backend.forms):
+        context = self._context
+        if context.statistics or not needs_fitting(context.backend.components):
             return
-        if self._recipe.spec.training is not False:
-            link.statistics.update(await fitted(link, wait))
-        elif (statistics := await link.backend.statistics()) is not None:
-            link.statistics.update(statistics)
+        if self._batch_format.spec.training is not False:
+            context.statistics.update(await fitted(context, wait))
+        elif (statistics := await context.backend.statistics()) is not None:
+            context.statistics.update(statistics)
         else:
-            raise unfitted_error(link.name)
+            raise unfitted_error(context.name)
 
-    async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
-        if self._recipe.transforms and not self.is_here:
-            return await self._link.backend.fetch_transformed(seat, fetch, wait, self._recipe)
-        return await self._link.backend.fetch(seat, fetch, wait)
+    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
+        if self._batch_format.transforms and not self.is_here:
+            return await self._context.backend.fetch_transformed(consumer_rank, fetch, wait, self._batch_format)
+        return await self._context.backend.fetch(consumer_rank, fetch, wait)
 
     async def get_ahead(self, steps: Steps, wait: Wait) -> Steps:
         """Transform fetched steps while the trainer is busy. A user's function is left for the trainer's own thread."""
         if self.is_here and not self._custom:
-            return await self._link.runtime.compute(partial(self._transform_ahead, steps))
-        if self._recipe.transforms and any(column.form.pipeline for column in steps.records.columns):
+            return await self._context.runtime.compute(partial(self._transform_ahead, steps))
+        if self._batch_format.transforms and any(column.component.pipeline for column in steps.records.columns):
             await self.prepare(wait)  # The server may have left it to this side, as too large.
         return steps
 
@@ -97,36 +99,38 @@ class Finisher:
         parts, nbytes = [], 0
         for _, records in steps:
             with suppress(TooLarge):  # It is raised again when the trainer comes to that step.
-                records = transformed(records, self._recipe, self._constants) if nbytes < _AHEAD_BYTES else records
+                records = (
+                    transformed(records, self._batch_format, self._constants) if nbytes < _AHEAD_BYTES else records
+                )
             parts.append(records)
             nbytes += records.nbytes
         return _ReadySteps(steps.first, steps.counts, steps.records, steps.pressure, steps.skipped, parts)
 
     @property
     def _constants(self) -> Constants:
-        return Constants(self._link.backend.identity.draw_key, self._link.statistics)
+        return Constants(self._context.backend.identity.draw_key, self._context.statistics)
 
     def step(self, steps: Steps, step: int, start: int) -> Batch:
         """One step of a fetch, whose records begin at `start`."""
         if steps is not self._latest[0]:
-            self._latest = steps, self._batcher(steps)
-        batcher, place = self._latest[1], step - steps.first
+            self._latest = steps, self._collator(steps)
+        collator, place = self._latest[1], step - steps.first
         if place == len(steps.counts) - 1:
             self._latest = None, None
-        if batcher is None:
+        if collator is None:
             return self.batch(steps.records_of(step, start), step)
-        return batcher.batch(start, start + steps.counts[place], step)
+        return collator.batch(start, start + steps.counts[place], step)
 
-    def _batcher(self, steps: Steps) -> Batcher | None:
+    def _collator(self, steps: Steps) -> Collator | None:
         """None if each step must be taken alone: to be transformed, or to meet its own error."""
-        if not self._recipe.transforms:
+        if not self._batch_format.transforms:
             with suppress(TooLarge):
-                if not len((batcher := Batcher(steps.records, self._recipe)).skipped):
-                    return batcher
+                if not len((collator := Collator(steps.records, self._batch_format)).skipped):
+                    return collator
         return None
 
     def batch(self, records: Records, step: int | None = None) -> Batch:
-        return finish(records, self._recipe, step, self._constants if self._recipe.transforms else None)
+        return collate(records, self._batch_format, step, self._constants if self._batch_format.transforms else None)
 
     def record(self, records: Records) -> Record:
-        return finish_one(records, self._recipe, self._constants)
+        return collate_one(records, self._batch_format, self._constants)

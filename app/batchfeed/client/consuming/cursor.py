@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
-from batchfeed.protocol import Fetch, Seat, Steps
+from batchfeed.protocol import ConsumerRank, Fetch, Steps
 
 # Left to itself, a cursor holds what the trainer uses in this time, so that a slow trainer hoards nothing.
 PREFETCH_SECONDS = 0.1
@@ -21,8 +21,8 @@ class Fetched(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, seat: Seat, step: int, *, auto_ack: bool, prefetch: int | None) -> None:
-        self.seat = seat
+    def __init__(self, consumer_rank: ConsumerRank, step: int, *, auto_ack: bool, prefetch: int | None) -> None:
+        self.consumer_rank = consumer_rank
         self.step = step  # The next to hand out.
         self.ack_due = self.ack_sent = self.ack_confirmed = step
         self.skipped = 0

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from batchfeed.client.consuming.session import LEAVE_SECONDS
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import Deadline, LongWait
 from batchfeed.errors import BatchfeedError
-from batchfeed.protocol import AUTOMATIC_PREFIX, Fetch, Seat, fresh_id
+from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank, Fetch, fresh_id
 from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
@@ -22,19 +22,21 @@ LEASE_SECONDS = 120.0
 Answer = TypeVar("Answer")
 
 
-async def borrow(link: Link, spec: BatchSpec, build: Callable[[Records], Answer], deadline: Deadline) -> Answer:
-    backend, retry, consumer = link.backend, link.retries.run, fresh_id(AUTOMATIC_PREFIX)
+async def borrow(
+    context: QueueContext, spec: BatchSpec, build: Callable[[Records], Answer], deadline: Deadline
+) -> Answer:
+    backend, retry, consumer = context.backend, context.retries.run, fresh_id(AUTOMATIC_PREFIX)
     if spec.batch_size == 0:
-        return build(Records(from_records(backend.forms, []).columns, np.empty(0, np.int64)))
+        return build(Records(from_records(backend.components, []).columns, np.empty(0, np.int64)))
     raw = ConsumerSpec(batch_size=spec.batch_size or 1, last=spec.ending, layout="raw", lease=LEASE_SECONDS)
     try:
         info = await retry(lambda: backend.open_consumer(consumer, raw, 0), deadline)
-        seat = Seat(consumer, info.generation)
-        steps = await LongWait(link.name).run(
-            lambda wait: retry(lambda: backend.fetch(seat, Fetch(info.step), wait), deadline), deadline
+        consumer_rank = ConsumerRank(consumer, info.generation)
+        steps = await LongWait(context.name).run(
+            lambda wait: retry(lambda: backend.fetch(consumer_rank, Fetch(info.step), wait), deadline), deadline
         )
-        answer = await link.runtime.compute(partial(build, steps.records))
-        await retry(lambda: backend.ack(seat, info.step + 1))
+        answer = await context.runtime.compute(partial(build, steps.records))
+        await retry(lambda: backend.ack(consumer_rank, info.step + 1))
         return answer
     finally:
         with suppress(BatchfeedError):  # Then the lease ends it.

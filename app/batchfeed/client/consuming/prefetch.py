@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from batchfeed.client.consuming.batch_builder import Finisher
+from batchfeed.client.consuming.batch_builder import BatchBuilder
 from batchfeed.client.consuming.cursor import Cursor
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import Deadline, LongWait
 from batchfeed.client.runtime import Threads
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
@@ -25,30 +25,30 @@ ACK_DELAY_SECONDS = 0.03
 WARN_AT_PRESSURE = 0.5
 
 
-class Feed:
+class Prefetcher:
     """`on_loop_end` is awaited if the event loop cancels the jobs before `stop` does."""
 
     def __init__(
         self,
-        link: Link,
+        context: QueueContext,
         spec: ConsumerSpec,
-        finisher: Finisher,
+        builder: BatchBuilder,
         cursor: Cursor,
         timeout: float,
         on_loop_end: Callable[[], Awaitable[None]],
     ) -> None:
         self._spec = spec
-        self._finisher = finisher
-        self._link = link
+        self._builder = builder
+        self._context = context
         self._cursor = cursor
         self._timeout = timeout
         self._on_loop_end = on_loop_end
-        self._lock = link.runtime.lock()
-        self._arrived, self._fetch_wanted, self._ack_owed = (link.runtime.condition(self._lock) for _ in range(3))
+        self._lock = context.runtime.lock()
+        self._arrived, self._fetch_wanted, self._ack_owed = (context.runtime.condition(self._lock) for _ in range(3))
         self._warned = False
         self._stopped = self._is_fetching = False
         cursor.drop_prefetched()
-        self._jobs = [link.runtime.job(self._fetch_all), link.runtime.job(self._ack_all)]
+        self._jobs = [context.runtime.job(self._fetch_all), context.runtime.job(self._ack_all)]
         self._is_started = False
 
     async def next(self) -> Batch | None:
@@ -71,7 +71,7 @@ class Feed:
                 cursor.asked_at = None
         # The step counts as handed out last of all, so that Ctrl-C while it is being padded does not skip it.
         try:
-            batch = self._finisher.step(*upcoming)
+            batch = self._builder.step(*upcoming)
         except BatchfeedError:
             self._hand_out()
             raise
@@ -113,7 +113,7 @@ class Feed:
                 self._arrived.notify()
 
     async def _fetch_next(self) -> None:
-        cursor, long_wait = self._cursor, LongWait(self._link.name, self._spec.lease)
+        cursor, long_wait = self._cursor, LongWait(self._context.name, self._spec.lease)
         while True:
             with self._lock:
                 fetch = cursor.next_fetch()
@@ -122,7 +122,9 @@ class Feed:
             # A length-aware consumer holds a window of records that its trainer has not seen.
             idle = not fetch.prefetch and fetch.ack_before == fetch.step and not self._spec.is_length_aware
             try:
-                steps = await self._link.retries.run(partial(self._fetch, fetch, long_wait, deadline, idle), deadline)
+                steps = await self._context.retries.run(
+                    partial(self._fetch, fetch, long_wait, deadline, idle), deadline
+                )
             except Exception as error:
                 if isinstance(error, DeadlineExceeded) and long_wait.goes_on:
                     if cursor.is_starved:
@@ -135,20 +137,20 @@ class Feed:
             return
 
     async def _fetch(self, fetch: Fetch, long_wait: LongWait, deadline: Deadline, is_idle: bool) -> Steps:
-        cursor, finisher, wait = self._cursor, self._finisher, long_wait.poll(deadline.left, lazy=is_idle)
-        if finisher.is_here:
-            await finisher.prepare(wait)
+        cursor, builder, wait = self._cursor, self._builder, long_wait.poll(deadline.left, lazy=is_idle)
+        if builder.is_here:
+            await builder.prepare(wait)
         # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
-        if long_wait.is_lazy and isinstance(self._link.runtime, Threads):
+        if long_wait.is_lazy and isinstance(self._context.runtime, Threads):
             cursor.parked_until = time.monotonic() + (wait.timeout or 0)
         try:
-            steps = await finisher.fetch(cursor.seat, fetch, wait)
+            steps = await builder.fetch(cursor.consumer_rank, fetch, wait)
         except Unavailable:
             long_wait.may_be_lazy &= not long_wait.is_lazy  # A proxy may not wait that long.
             raise
         finally:
             cursor.parked_until = 0.0
-        return await finisher.get_ahead(steps, wait)
+        return await builder.get_ahead(steps, wait)
 
     def _received(self, fetch: Fetch, steps: Steps) -> None:
         with self._lock:
@@ -158,7 +160,7 @@ class Feed:
             _log.warning(
                 "steps that consumer %r has not committed take %.0f%% of the byte limit of queue %r; "
                 "commit more often, or raise max_bytes or --max-memory",
-                *(self._cursor.seat.consumer, 100 * steps.pressure, self._link.name),
+                *(self._cursor.consumer_rank.consumer, 100 * steps.pressure, self._context.name),
             )
 
     async def _ack_all(self) -> None:
@@ -176,14 +178,14 @@ class Feed:
             while cursor.ack_due <= cursor.ack_sent:
                 await self._ack_owed.wait()
             owed = cursor.ack_due
-        await self._link.runtime.sleep(ACK_DELAY_SECONDS)
+        await self._context.runtime.sleep(ACK_DELAY_SECONDS)
         with self._lock:
             if cursor.ack_sent >= owed:
                 return
             before = cursor.ack_sent = cursor.ack_due
         # Whatever is wrong, the next fetch or the closing meets it too, and carries this acknowledgement.
         with suppress(BatchfeedError):
-            await self._link.retries.run(lambda: self._link.backend.ack(cursor.seat, before))
+            await self._context.retries.run(lambda: self._context.backend.ack(cursor.consumer_rank, before))
             self.confirm(before)
 
 
@@ -193,4 +195,4 @@ async def keep_alive(backend: QueueBackend, cursor: Cursor, lease: float) -> Non
         await Threads().sleep(lease / 4)
         if time.monotonic() >= cursor.parked_until:
             with suppress(BatchfeedError):
-                await backend.ack(cursor.seat, None)
+                await backend.ack(cursor.consumer_rank, None)

@@ -11,16 +11,16 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from batchfeed.batching.batch_format import Recipe
-from batchfeed.client.consuming.batch_builder import Finisher
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.client.consuming.batch_builder import BatchBuilder
 from batchfeed.client.consuming.cursor import Cursor
-from batchfeed.client.consuming.prefetch import Feed, keep_alive
+from batchfeed.client.consuming.prefetch import Prefetcher, keep_alive
 from batchfeed.client.consuming.read_ahead import ReadAheadGuard
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import Deadline, check_seconds
 from batchfeed.client.runtime import Job, Threads
 from batchfeed.errors import BatchfeedError, ConsumerExpired, InvalidArgument, OutOfRange, SpecMismatch
-from batchfeed.protocol import AUTOMATIC_PREFIX, Seat, fresh_id
+from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank, fresh_id
 from batchfeed.records.batch import Batch
 from batchfeed.schema.base import Count, Name, Spec
 from batchfeed.schema.batch import MAX_LEASE, ConsumerSpec, SavedState, TransformOn, check_rank
@@ -50,12 +50,16 @@ class StreamOptions(Spec):
 
 
 class Session:
-    def __init__(self, link: Link, options: StreamOptions, spec: Mapping[str, Any], timeout: float | None) -> None:
-        self.link = link
+    def __init__(
+        self, context: QueueContext, options: StreamOptions, spec: Mapping[str, Any], timeout: float | None
+    ) -> None:
+        self.context = context
         self._options = options
         self._timeout = check_seconds(timeout, "timeout")
         self._spec = self._spec_from(spec)
-        self._finisher = Finisher(link, Recipe(self._spec, link.backend.forms), options.transform_on, "client")
+        self._builder = BatchBuilder(
+            context, BatchFormat(self._spec, context.backend.components), options.transform_on, "client"
+        )
         check_rank(self._spec, options.rank)
         self.guard = ReadAheadGuard(
             is_manual=options.ack == "manual", has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to
@@ -66,7 +70,7 @@ class Session:
         self.is_entered = self.is_closed = False
         self._reading = threading.Lock()
         self._resumed_from: SavedState | None = None
-        self._feed: Feed | None = None
+        self._feed: Prefetcher | None = None
         self._heartbeat: Job | None = None
 
     def _spec_from(self, fields: Mapping[str, Any]) -> ConsumerSpec:
@@ -76,7 +80,7 @@ class Session:
             return ConsumerSpec(**fields)
         lease = LEASE_SECONDS if fields["lease"] is None else fields["lease"]
         spec = ConsumerSpec(**{**fields, "lease": lease})
-        return spec if self.link.heartbeat_backend else spec.model_copy(update={"lease": MAX_LEASE})
+        return spec if self.context.heartbeat_backend else spec.model_copy(update={"lease": MAX_LEASE})
 
     @property
     def skipped(self) -> int:
@@ -103,18 +107,19 @@ class Session:
             return self._cursor
         info = await self._join(self._options.consumer or fresh_id(AUTOMATIC_PREFIX))
         if info.drained and info.next_step == 0:
-            _log.warning("queue %r is already closed and drained, so this loop will get no batch", self.link.name)
+            _log.warning("queue %r is already closed and drained, so this loop will get no batch", self.context.name)
         return self._seat(info, info.step)
 
     async def _join(self, consumer: str) -> ConsumerInfo:
-        return await self.link.retries.run(
-            lambda: self.link.backend.open_consumer(consumer, self._spec, self._options.rank), Deadline(self._timeout)
+        return await self.context.retries.run(
+            lambda: self.context.backend.open_consumer(consumer, self._spec, self._options.rank),
+            Deadline(self._timeout),
         )
 
     def _seat(self, info: ConsumerInfo, step: int) -> Cursor:
-        options, backend, lease = self._options, self.link.heartbeat_backend, self._spec.lease
-        seat = Seat(info.id, info.generation, options.rank)
-        self._cursor = Cursor(seat, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
+        options, backend, lease = self._options, self.context.heartbeat_backend, self._spec.lease
+        consumer_rank = ConsumerRank(info.id, info.generation, options.rank)
+        self._cursor = Cursor(consumer_rank, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
         self._has_left = False
         if backend is not None and lease is not None:
             self._heartbeat = Threads().job(partial(keep_alive, backend, self._cursor, lease))
@@ -141,20 +146,22 @@ class Session:
             if self.is_closed:  # By another thread or task, while this one was joining.
                 await self.pause()
                 break
-            self._feed = self._feed or Feed(self.link, self._spec, self._finisher, cursor, self._timeout, self.pause)
+            self._feed = self._feed or Prefetcher(
+                self.context, self._spec, self._builder, cursor, self._timeout, self.pause
+            )
             try:
                 return await self._feed.next()
             except OutOfRange as end:
                 cursor.skipped = end.details.get("skipped", cursor.skipped)
                 if cursor.skipped:
-                    _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.link.name)
+                    _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.context.name)
                 self.is_closed = self.is_entered  # Outside a block, another loop starts afresh, and is warned.
                 await self.pause(patience=None)
                 break
             except ConsumerExpired as error:
                 if self._options.consumer is not None:
                     raise
-                _log.warning("%s; its batches went back to queue %r, and may come again", error, self.link.name)
+                _log.warning("%s; its batches went back to queue %r, and may come again", error, self.context.name)
                 await self._stop_jobs()
                 self._has_left = True
         self.guard.reached_end()
@@ -162,7 +169,7 @@ class Session:
 
     async def _look_up(self) -> ConsumerInfo | None:
         """The named consumer, if it exists. Joining it would fix its spec, which a state may yet change."""
-        queue = await self.link.retries.run(self.link.backend.info, Deadline(self._timeout))
+        queue = await self.context.retries.run(self.context.backend.info, Deadline(self._timeout))
         return next((info for info in queue.consumers if info.id == self._options.consumer), None)
 
     async def fetch_state(self, step: int | None) -> dict[str, Any]:
@@ -182,17 +189,17 @@ class Session:
 
     def _present_state(self, unjoined: ConsumerInfo | None = None) -> SavedState:
         if cursor := self._cursor:
-            consumer, generation, step = cursor.seat.consumer, cursor.seat.generation, cursor.step
+            consumer, generation, step = cursor.consumer_rank.consumer, cursor.consumer_rank.generation, cursor.step
         elif unjoined:
             consumer, generation, step = unjoined.id, unjoined.generation, unjoined.step
         else:
             consumer, generation, step = self._options.consumer or fresh_id(AUTOMATIC_PREFIX), NO_GENERATION, 0
-        incarnation = self.link.backend.identity.incarnation
+        incarnation = self.context.backend.identity.incarnation
         return SavedState(incarnation=incarnation, consumer=consumer, generation=generation, step=step)
 
     def _is_start(self, state: SavedState) -> bool:
         """Whether the state was taken before this consumer was known."""
-        ours = (self.link.backend.identity.incarnation, self._options.consumer, NO_GENERATION, 0)
+        ours = (self.context.backend.identity.incarnation, self._options.consumer, NO_GENERATION, 0)
         return (state.incarnation, state.consumer, state.generation, state.step) == ours
 
     async def load_state_dict(self, document: Mapping[str, Any]) -> None:
@@ -203,8 +210,8 @@ class Session:
         if self._is_start(state):
             found = await self._look_up() or await self._join(consumer)
             state = state.model_copy(update={"generation": found.generation})
-        info = await self.link.retries.run(
-            lambda: self.link.backend.resume(consumer, state, self._spec, self._options.rank)
+        info = await self.context.retries.run(
+            lambda: self.context.backend.resume(consumer, state, self._spec, self._options.rank)
         )
         self._resumed_from, self._pid = state, os.getpid()
         self._seat(info, state.step)
@@ -224,7 +231,7 @@ class Session:
                 "this stream did not make that state; use load_state_dict() to go on from a saved one"
             )
         if state.step > cursor.ack_confirmed:
-            await self.link.retries.run(lambda: self.link.backend.ack(cursor.seat, state.step))
+            await self.context.retries.run(lambda: self.context.backend.ack(cursor.consumer_rank, state.step))
             (self._feed or cursor).confirm(state.step)
 
     async def close(self) -> None:
@@ -244,17 +251,17 @@ class Session:
 
     async def _leave(self, patience: float | None) -> None:
         await self._stop_jobs()
-        cursor, backend, deadline = self._cursor, self.link.backend, Deadline(patience)
+        cursor, backend, deadline = self._cursor, self.context.backend, Deadline(patience)
         if cursor is None or self._has_left:
             return
         try:
             if cursor.ack_due > cursor.ack_confirmed:
-                await self.link.retries.run(lambda: backend.ack(cursor.seat, cursor.ack_due), deadline)
+                await self.context.retries.run(lambda: backend.ack(cursor.consumer_rank, cursor.ack_due), deadline)
                 cursor.confirm(cursor.ack_due)
             if self._options.consumer is None:
-                await self.link.retries.run(lambda: backend.delete_consumer(cursor.seat.consumer), deadline)
+                await self.context.retries.run(lambda: backend.delete_consumer(cursor.consumer_rank.consumer), deadline)
         except BatchfeedError as error:
-            _log.warning("the last batches from queue %r could not be settled: %s", self.link.name, error)
+            _log.warning("the last batches from queue %r could not be settled: %s", self.context.name, error)
         self._has_left = self._options.consumer is None
 
     async def _stop_jobs(self) -> None:

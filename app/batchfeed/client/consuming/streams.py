@@ -93,7 +93,7 @@ class AsyncBatchStream(_Stream):
         return loop
 
     async def __anext__(self) -> Batch:
-        await self._session.link.cleanups.finish()
+        await self._session.context.cleanups.finish()
         batch = await self._session.next()
         if batch is None:
             raise StopAsyncIteration
@@ -103,7 +103,7 @@ class AsyncBatchStream(_Stream):
         return self._session.state_dict(step)
 
     async def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        await self._session.link.cleanups.finish()
+        await self._session.context.cleanups.finish()
         await self._session.load_state_dict(state)
 
     async def commit(self, state: Mapping[str, Any] | None = None) -> None:
@@ -115,7 +115,7 @@ class AsyncBatchStream(_Stream):
     aclose = close
 
     async def __aenter__(self) -> Self:
-        await self._session.link.cleanups.finish()
+        await self._session.context.cleanups.finish()
         await self._session.enter()
         return self
 
@@ -138,4 +138,4 @@ class _AsyncLoop:
 
 def _close_soon(session: Session) -> None:
     if session.is_running:
-        session.link.cleanups.start(session.pause())
+        session.context.cleanups.start(session.pause())

@@ -6,11 +6,11 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import POLL_SECONDS, Deadline, LongWait
 from batchfeed.client.transport.answers import says_what_happened
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, TooLarge, Unavailable
-from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
+from batchfeed.protocol import AUTOMATIC_PREFIX, ProducerOffset, Wait, fresh_id
 from batchfeed.records.records import Records
 
 REQUEST_BYTES = 16 * 2**20
@@ -48,13 +48,13 @@ class Lanes:
         self._free.append((lane, os.getpid()))
 
 
-class Shipment:
+class Sender:
     """After any failure `send` may be called again, and goes on without a gap or a repeat."""
 
-    def __init__(self, link: Link, lane: Lane, records: Records) -> None:
+    def __init__(self, context: QueueContext, lane: Lane, records: Records) -> None:
         self.count = len(records)
         self.done = 0
-        self.link = link
+        self.context = context
         self._lane = lane
         self._parts = deque(records.split(lane.request_bytes))
         # A request may have taken effect unseen, so the queue may rightly have this many more than were confirmed.
@@ -62,10 +62,12 @@ class Shipment:
         self._done_is_exact = True
 
     async def send(self, deadline: Deadline) -> None:
-        long_wait = LongWait(self.link.name)
+        long_wait = LongWait(self.context.name)
         try:
             while self._parts:
-                await long_wait.run(lambda wait: self.link.retries.run(lambda: self._request(wait), deadline), deadline)
+                await long_wait.run(
+                    lambda wait: self.context.retries.run(lambda: self._request(wait), deadline), deadline
+                )
         except DeadlineExceeded as timeout:
             reason = re.sub("^timed out[^:]*: ", "", str(timeout))
             if not self._done_is_exact:
@@ -98,8 +100,8 @@ class Shipment:
         lane, before = self._lane, (self._in_doubt, self._done_is_exact)
         self._in_doubt, self._done_is_exact = max(self._in_doubt, len(self._parts[0])), False
         try:
-            enqueued = await self.link.backend.enqueue(
-                self._parts[0], Origin(lane.producer, lane.offset, lane.writer), wait
+            enqueued = await self.context.backend.enqueue(
+                self._parts[0], ProducerOffset(lane.producer, lane.offset, lane.writer), wait
             )
         except OffsetGap:
             self._in_doubt, self._done_is_exact = before
@@ -129,8 +131,8 @@ class Shipment:
         part, lane = self._parts[0], self._lane
         if len(part) == 1 and self._in_doubt:
             # Were the record stored after all, the next one would take its offset and be skipped. So ask the queue.
-            origin = Origin(lane.producer, lane.offset, lane.writer)
-            offset = (await self.link.backend.enqueue(part.slice(0, 0), origin, Wait(POLL_SECONDS))).next_offset
+            position = ProducerOffset(lane.producer, lane.offset, lane.writer)
+            offset = (await self.context.backend.enqueue(part.slice(0, 0), position, Wait(POLL_SECONDS))).next_offset
             if self._advance(offset or 0, 0):
                 return
         if len(part) <= 1:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.client.producing import exit_flush
-from batchfeed.client.producing.sender import Lane, Shipment
+from batchfeed.client.producing.sender import Lane, Sender
 from batchfeed.client.retry import POLL_SECONDS, Deadline, check_seconds
 from batchfeed.client.runtime import Job, Threads, run_blocking
 from batchfeed.errors import (
@@ -24,7 +24,7 @@ from batchfeed.errors import (
     QueueClosed,
     TooLarge,
 )
-from batchfeed.protocol import AUTOMATIC_PREFIX, Origin, Wait, fresh_id
+from batchfeed.protocol import AUTOMATIC_PREFIX, ProducerOffset, Wait, fresh_id
 from batchfeed.records.convert import from_records
 from batchfeed.records.record_buffer import RecordBuffer
 from batchfeed.schema.base import check_name, printable
@@ -38,14 +38,14 @@ LAST_TRY_SECONDS = 5.0
 # A process that ends normally waits for its writers until no record has gone in for this long.
 EXIT_SECONDS = 30.0
 
-_all: "weakref.WeakSet[Outbox]" = weakref.WeakSet()
+_all: "weakref.WeakSet[WriteBuffer]" = weakref.WeakSet()
 
 
-class Outbox:
-    def __init__(self, link: Link, producer: str | None, flush_after: float) -> None:
+class WriteBuffer:
+    def __init__(self, context: QueueContext, producer: str | None, flush_after: float) -> None:
         if producer is not None and check_name(producer, "producer").startswith(AUTOMATIC_PREFIX):
             raise InvalidArgument(f"a producer's name cannot start with {AUTOMATIC_PREFIX!r}")
-        self.link = link
+        self.context = context
         self._producer = producer
         self._flush_after = check_seconds(flush_after, "flush_after")
         self._key = fresh_id()
@@ -63,7 +63,7 @@ class Outbox:
         self._after_refusal = False  # The caller has yet to go on from the last refused record.
         self._buffer = self._new_buffer()
         self._send_at = 0.0
-        self._shipment: Shipment | None = None
+        self._sender: Sender | None = None
         self._failure: Exception | None = None
         self._job: Job | None = None
         self._is_exiting = False  # No thread can be started, so callers do the sending.
@@ -72,12 +72,12 @@ class Outbox:
         self._has_lost = False
 
     def _make_locks(self) -> None:
-        self._lock = self.link.runtime.lock()
-        self._has_work = self.link.runtime.condition(self._lock)
-        self._progress = self.link.runtime.condition(self._lock)
+        self._lock = self.context.runtime.lock()
+        self._has_work = self.context.runtime.condition(self._lock)
+        self._progress = self.context.runtime.condition(self._lock)
 
     def _new_buffer(self) -> RecordBuffer:
-        return RecordBuffer(self.link.backend.forms, self.link.backend.identity.spec.max_bytes)
+        return RecordBuffer(self.context.backend.components, self.context.backend.identity.spec.max_bytes)
 
     @property
     def offset(self) -> int:
@@ -88,7 +88,7 @@ class Outbox:
     @property
     def pending(self) -> int:
         with self._lock:
-            return self._buffer.count + (self._shipment.count - self._shipment.done if self._shipment else 0)
+            return self._buffer.count + (self._sender.count - self._sender.done if self._sender else 0)
 
     @property
     def _is_full(self) -> bool:
@@ -102,14 +102,14 @@ class Outbox:
         if self._lane is None and (producer := self._producer) is not None:
             if self._is_parents:
                 raise InvalidArgument(f"writer {producer!r} belongs to the parent process; open another here")
-            info = await self.link.retries.run(lambda: self.link.backend.claim_producer(producer, self._key))
+            info = await self.context.retries.run(lambda: self.context.backend.claim_producer(producer, self._key))
             if self._lane is None:
                 self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
 
     async def put(self, record: Any, timeout: float | None) -> None:
         await self.open()
         if self._buffer.count and time.monotonic() > self._send_at:
-            await self.link.runtime.sleep(0)  # A producer that never waits must still let the sender run.
+            await self.context.runtime.sleep(0)  # A producer that never waits must still let the sender run.
         with self._lock:
             if self._is_full or self._failure:
                 with self._for_caller():
@@ -123,11 +123,11 @@ class Outbox:
             self._caller_gave_up = self._caller_knows = False
             if self._buffer.count == 1:
                 self._send_at = time.monotonic() + self._flush_after
-                if self.link.heartbeat_backend is not None:  # An in-process queue ends with the process.
+                if self.context.heartbeat_backend is not None:  # An in-process queue ends with the process.
                     exit_flush.register(self)
             if self._buffer.count == 1 or self._is_full:
                 self._wake()
-        if exit_flush.has_begun and isinstance(self.link.runtime, Threads):
+        if exit_flush.has_begun and isinstance(self.context.runtime, Threads):
             exit_flush.flush_all()
 
     @contextmanager
@@ -173,18 +173,21 @@ class Outbox:
         await self.open()
         await self.close(timeout)
         await self._check_not_taken_over()
-        await self.link.retries.run(lambda: self.link.backend.finish_producer(producer))
+        await self.context.retries.run(lambda: self.context.backend.finish_producer(producer))
 
     async def fail(self, message: str) -> None:
         self._caller_knows = True
         await self._abandon()
         await self._check_not_taken_over()
-        await self.link.retries.run(lambda: self.link.backend.close(False, printable(message) or "no message"))
+        await self.context.retries.run(lambda: self.context.backend.close(False, printable(message) or "no message"))
 
     async def _check_not_taken_over(self) -> None:
         if self._lane is not None and self._lane.writer is not None:
-            nothing, origin = from_records(self.link.backend.forms, []), Origin(self._lane.producer, 0, self._key)
-            await self.link.retries.run(lambda: self.link.backend.enqueue(nothing, origin, Wait(POLL_SECONDS)))
+            nothing, position = (
+                from_records(self.context.backend.components, []),
+                ProducerOffset(self._lane.producer, 0, self._key),
+            )
+            await self.context.retries.run(lambda: self.context.backend.enqueue(nothing, position, Wait(POLL_SECONDS)))
 
     async def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
@@ -202,7 +205,9 @@ class Outbox:
             self._caller_knows |= self._producer is not None  # Its next start goes on from the queue's offset.
             await self._abandon()
             try:
-                await self.link.backend.report_error(self._lane.producer, printable(f"{type(error).__name__}: {error}"))
+                await self.context.backend.report_error(
+                    self._lane.producer, printable(f"{type(error).__name__}: {error}")
+                )
             except BatchfeedError as unsent:
                 _log.debug("the producer's error could not be reported: %s", unsent)
 
@@ -210,7 +215,7 @@ class Outbox:
         if self._closed and self.pending and not self._gave_up:
             await self.close(None)
         elif not self._closed:
-            counted = self._producer is not None and self.link.backend.identity.spec.producers is not None
+            counted = self._producer is not None and self.context.backend.identity.spec.producers is not None
             await (self.finish(None) if counted and not self._is_parents else self.close(None))
 
     async def drop(self) -> None:
@@ -233,11 +238,11 @@ class Outbox:
     def _stop_background(self) -> None:
         with self._lock:
             self._is_exiting, job, self._job = True, self._job, None
-        if not isinstance(self.link.runtime, Threads):  # Its event loop is gone, and the job with it.
-            self.link = self.link.blocking()
+        if not isinstance(self.context.runtime, Threads):  # Its event loop is gone, and the job with it.
+            self.context = self.context.blocking()
             self._make_locks()
-            if self._shipment is not None:
-                self._shipment.link = self.link
+            if self._sender is not None:
+                self._sender.context = self.context
         elif job is not None:
             job.cancel()
             run_blocking(job.join())
@@ -253,7 +258,7 @@ class Outbox:
             await self._send_rest(is_patient=False)
 
     async def _send_rest(self, is_patient: bool) -> None:
-        deadline, name = Deadline(LAST_TRY_SECONDS), self.link.name
+        deadline, name = Deadline(LAST_TRY_SECONDS), self.context.name
         # A named producer restarts from the queue's offset, which records sent past a refused one would put wrong.
         while not (self._after_refusal and self._producer is not None and self._failure is None):
             pending = self.pending
@@ -294,7 +299,7 @@ class Outbox:
 
     async def _reason(self) -> str:
         with suppress(BatchfeedError):
-            for waiter in (await self.link.backend.info()).waiters:
+            for waiter in (await self.context.backend.info()).waiters:
                 if self._lane is not None and waiter.id == self._lane.producer:
                     return f": {waiter.reason}"
         return ""
@@ -302,7 +307,7 @@ class Outbox:
     def _wake(self) -> None:
         self._after_refusal = False
         if not (self._is_exiting or exit_flush.has_begun):
-            self._job = self._job or self.link.runtime.job(self._send_all)
+            self._job = self._job or self.context.runtime.job(self._send_all)
             self._job.start()
         self._has_work.notify()
 
@@ -320,7 +325,7 @@ class Outbox:
     async def _is_due(self) -> bool:
         """Wait until there are records to send. False once there never will be."""
         with self._lock:
-            while self._shipment is None:
+            while self._sender is None:
                 early = self._send_at - time.monotonic()
                 if self._buffer.count and (early <= 0 or self._is_full or self._closed):
                     break
@@ -333,23 +338,23 @@ class Outbox:
         """False if it has left a failure for the caller."""
         try:
             with self._lock:
-                if self._shipment is None:
+                if self._sender is None:
                     assert self._lane is not None
-                    shipment = Shipment(self.link, self._lane, self._buffer.records())
-                    self._shipment, self._buffer = shipment, self._new_buffer()
+                    sender = Sender(self.context, self._lane, self._buffer.records())
+                    self._sender, self._buffer = sender, self._new_buffer()
                     self._progress.notify()
-                shipment = self._shipment
-            await shipment.send(deadline)
+                sender = self._sender
+            await sender.send(deadline)
         except Exception as error:
             with self._lock:
                 if not (isinstance(error, TooLarge | InvalidArgument) and "record" in error.details):
                     self._failure = error
-                elif shipment.isolate(error.details["record"]):
+                elif sender.isolate(error.details["record"]):
                     self._give_up_record(error)
                 self._progress.notify()
                 return self._failure is None
         with self._lock:
-            self._shipment = None
+            self._sender = None
             self._progress.notify()
         return True
 
@@ -365,8 +370,8 @@ class Outbox:
 
 
 def _reset_all() -> None:
-    for outbox in [*_all]:
-        outbox.reset()
+    for write_buffer in [*_all]:
+        write_buffer.reset()
 
 
 if hasattr(os, "register_at_fork"):

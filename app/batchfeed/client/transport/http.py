@@ -8,16 +8,16 @@ from urllib.parse import quote
 
 import orjson
 
-from batchfeed.batching.batch_format import Recipe, single_recipe
+from batchfeed.batching.batch_format import BatchFormat, single_batch_format
 from batchfeed.client.transport.answers import Model, check_success, document, no_content, tensors
 from batchfeed.client.transport.base import Request, Response, Transport
-from batchfeed.protocol import MAX_TIMEOUT, Fetch, Identity, Origin, Seat, Steps, Wait
+from batchfeed.protocol import MAX_TIMEOUT, ConsumerRank, Fetch, Identity, ProducerOffset, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.batch import ConsumerSpec, SavedState
-from batchfeed.schema.component import Form
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
 from batchfeed.transforms.run import Statistics
 from batchfeed.transforms.statistics import checked
@@ -44,9 +44,9 @@ def _pairs(query: Mapping[str, object]) -> Iterator[str]:
             yield f"{key}={value}"
 
 
-def _training(recipe: Recipe) -> dict[str, Any]:
+def _training(batch_format: BatchFormat) -> dict[str, Any]:
     """Spelled out, since a flag that is False is left out of a query."""
-    return {} if recipe.spec.training is None else {"training": str(recipe.spec.training).lower()}
+    return {} if batch_format.spec.training is None else {"training": str(batch_format.spec.training).lower()}
 
 
 class HttpBackend:
@@ -116,7 +116,7 @@ class HttpBackend:
 class HttpQueue:
     def __init__(self, server: HttpBackend, identity: Identity) -> None:
         self.identity = identity
-        self.forms: Sequence[Form] = forms_of(identity.spec)
+        self.components: Sequence[ResolvedComponent] = resolve_components(identity.spec)
         self._server = server
 
     async def _call(
@@ -136,39 +136,47 @@ class HttpQueue:
     async def info(self) -> QueueInfo:
         return document(QueueInfo, await self._call("GET", ""))
 
-    async def enqueue(self, records: Records, origin: Origin | None, wait: Wait) -> Enqueued:
+    async def enqueue(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Enqueued:
         body = safetensors.write(binary_records.to_tensors(records))
-        query = origin._asdict() if origin else {}
+        query = position._asdict() if position else {}
         return document(Enqueued, await self._call("POST", "/enqueue", body, wait, **query))
 
-    async def dequeue_one(self, wait: Wait, recipe: Recipe | None = None) -> Record:
-        recipe = recipe or single_recipe(self.forms, "raw", None)
-        file = await self._call("POST", "/dequeue", wait=wait, layout=recipe.spec.layout, **_training(recipe))
-        return binary_batches.read_record(list(recipe.forms.values()), tensors(file))
+    async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
+        batch_format = batch_format or single_batch_format(self.components, "raw", None)
+        file = await self._call(
+            "POST", "/dequeue", wait=wait, layout=batch_format.spec.layout, **_training(batch_format)
+        )
+        return binary_batches.read_record(list(batch_format.components.values()), tensors(file))
 
-    async def dequeue(self, recipe: Recipe, wait: Wait) -> Batch:
+    async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch:
         # The server finishes these, so that a batch which cannot be finished stays in the queue.
-        options = recipe.spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
-        options |= {"n": recipe.spec.batch_size, "up_to": recipe.spec.last == "partial", **_training(recipe)}
-        return binary_batches.read_batch(recipe, tensors(await self._call("POST", "/dequeue", wait=wait, **options)))
+        options = batch_format.spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
+        options |= {
+            "n": batch_format.spec.batch_size,
+            "up_to": batch_format.spec.last == "partial",
+            **_training(batch_format),
+        }
+        return binary_batches.read_batch(
+            batch_format, tensors(await self._call("POST", "/dequeue", wait=wait, **options))
+        )
 
-    async def peek(self, recipe: Recipe) -> Batch:
-        file = await self._call("GET", "/peek", n=recipe.spec.batch_size, layout=recipe.spec.layout)
-        return binary_batches.read_batch(recipe, tensors(file))
+    async def peek(self, batch_format: BatchFormat) -> Batch:
+        file = await self._call("GET", "/peek", n=batch_format.spec.batch_size, layout=batch_format.spec.layout)
+        return binary_batches.read_batch(batch_format, tensors(file))
 
     async def statistics(self) -> Statistics | None:
         answer = await self._call("GET", "/statistics")
         return None if answer.status == 204 else statistics.read(tensors(answer))
 
     async def set_statistics(self, given: Any) -> None:
-        no_content(await self._call("PUT", "/statistics", statistics.write(checked(self.forms, given))))
+        no_content(await self._call("PUT", "/statistics", statistics.write(checked(self.components, given))))
 
     async def fit(self, wait: Wait) -> Statistics:
         return statistics.read(tensors(await self._call("POST", "/statistics/fit", wait=wait)))
 
     async def fit_sample(self, wait: Wait) -> Records:
         sample, _ = safetensors.read(tensors(await self._call("POST", "/statistics/sample", wait=wait)))
-        return binary_records.from_tensors(self.forms, sample)
+        return binary_records.from_tensors(self.components, sample)
 
     async def close(self, cancel_pending_enqueues: bool, error: str | None) -> None:
         answer = await self._call("POST", "/close", {"error": error}, cancel_pending_enqueues=cancel_pending_enqueues)
@@ -190,20 +198,29 @@ class HttpQueue:
         answer = await self._call("PUT", f"/consumers/{consumer}", spec.model_dump(), rank=rank)
         return document(ConsumerInfo, answer)
 
-    async def fetch(self, seat: Seat, fetch: Fetch, wait: Wait) -> Steps:
-        return Steps.read(self.forms, await self._fetch(seat, fetch, wait, "raw"))
+    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
+        return Steps.read(self.components, await self._fetch(consumer_rank, fetch, wait, "raw"))
 
-    async def fetch_transformed(self, seat: Seat, fetch: Fetch, wait: Wait, recipe: Recipe) -> Steps:
-        return Steps.read(self.forms, await self._fetch(seat, fetch, wait, "transformed"), recipe)
+    async def fetch_transformed(
+        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
+    ) -> Steps:
+        return Steps.read(self.components, await self._fetch(consumer_rank, fetch, wait, "transformed"), batch_format)
 
-    async def _fetch(self, seat: Seat, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
-        query: dict[str, Any] = {"generation": seat.generation, "rank": seat.rank, "layout": layout, **fetch._asdict()}
-        route = f"/consumers/{seat.consumer}/fetch"
+    async def _fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
+        query: dict[str, Any] = {
+            "generation": consumer_rank.generation,
+            "rank": consumer_rank.rank,
+            "layout": layout,
+            **fetch._asdict(),
+        }
+        route = f"/consumers/{consumer_rank.consumer}/fetch"
         return tensors(await self._call("POST", route, wait=wait, is_repeatable=True, **query))
 
-    async def ack(self, seat: Seat, before: int | None) -> None:
-        route = f"/consumers/{seat.consumer}/ack"
-        no_content(await self._call("POST", route, generation=seat.generation, rank=seat.rank, before=before))
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+        route = f"/consumers/{consumer_rank.consumer}/ack"
+        no_content(
+            await self._call("POST", route, generation=consumer_rank.generation, rank=consumer_rank.rank, before=before)
+        )
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         body = {"state": state.model_dump(), **spec.model_dump(), "training": spec.training}

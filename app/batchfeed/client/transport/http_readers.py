@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from batchfeed.client.readers import ReaderLink
+from batchfeed.client.readers import ReaderContext
 from batchfeed.client.retry import Retries
 from batchfeed.client.transport.answers import document, no_content, tensors
 from batchfeed.client.transport.base import Response
@@ -29,12 +29,12 @@ class ReaderOptions(TypedDict, total=False):
 
 async def open_reader(
     server: HttpBackend, retries: Retries, name: str, container: str | None, spec: Mapping[str, Any] | None = None
-) -> ReaderLink:
+) -> ReaderContext:
     """Attach to a reader; with a `spec`, create it if it is absent."""
     path, query = f"/v1/readers/{check_name(name)}", {"container": check_container(container)}
     method, body = ("GET", None) if spec is None else ("PUT", SharedReaderSpec.parse(spec).model_dump())
     info = await retries.run(lambda: server.call_for(ReaderInfo, method, path, query, body))
-    return ReaderLink(HttpReader(server, info), retries, info)
+    return ReaderContext(HttpReader(server, info), retries, info)
 
 
 async def list_readers(server: HttpBackend, retries: Retries, container: str | None) -> list[ReaderInfo]:

@@ -4,32 +4,32 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchfeed.batching.batch_format import PLAIN, Recipe
+from batchfeed.batching.batch_format import PLAIN, BatchFormat
 from batchfeed.records.records import Records
 
 
-def count_elements(records: Records, counts: Sequence[int], recipe: Recipe) -> tuple[float, float]:
+def count_elements(records: Records, counts: Sequence[int], batch_format: BatchFormat) -> tuple[float, float]:
     """The real elements in the variable components of batches of `counts` records, and all their elements.
 
     Components whose lengths only running their pipeline would tell are left out.
     """
-    spec, rows = recipe.spec, np.array([count for count in counts if count], np.int64)
-    varying = [column for column in records.columns if column.form.shape and column.form.variable_axes]
-    known = recipe.delivered_lengths({column.form.name: column.lengths[:, 0] for column in varying})
-    columns = [column for column in varying if column.form.name in known]
+    spec, rows = batch_format.spec, np.array([count for count in counts if count], np.int64)
+    varying = [column for column in records.columns if column.component.shape and column.component.variable_axes]
+    known = batch_format.delivered_lengths({column.component.name: column.lengths[:, 0] for column in varying})
+    columns = [column for column in varying if column.component.name in known]
     if spec.layout != "padded" or not len(rows) or not columns:
         return 0, 0
     starts = np.cumsum(rows) - rows
     kept = np.ones(len(records), bool)
-    if spec.too_long != "truncate" and recipe.limits:
-        kept = ~recipe.too_long(known, len(records))
+    if spec.too_long != "truncate" and batch_format.limits:
+        kept = ~batch_format.too_long(known, len(records))
         rows = np.add.reduceat(kept, starts, dtype=np.int64)
-    rows = np.maximum(rows, recipe.least_rows)
+    rows = np.maximum(rows, batch_format.least_rows)
     real = whole = 0.0
     for column in columns:
-        shaping = recipe.shapings.get(column.form.name, PLAIN)
+        shaping = batch_format.shapings.get(column.component.name, PLAIN)
         lengths = column.lengths.astype(np.float64)
-        lengths[:, 0] = known[column.form.name]
+        lengths[:, 0] = known[column.component.name]
         lengths[~kept] = 0
         if shaping.limit is not None:
             lengths[:, 0] = np.minimum(lengths[:, 0], shaping.limit)
@@ -39,6 +39,6 @@ def count_elements(records: Records, counts: Sequence[int], recipe: Recipe) -> t
             longest = np.maximum.reduceat(lengths, starts)
             longest[:, 0] = shaping.padded(longest[:, 0])
             positions = longest.prod(axis=1) @ rows
-        real += float(lengths.prod(axis=1).sum()) * column.form.fixed_elements
-        whole += float(positions) * column.form.fixed_elements
+        real += float(lengths.prod(axis=1).sum()) * column.component.fixed_elements
+        whole += float(positions) * column.component.fixed_elements
     return real, whole

@@ -11,14 +11,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from batchfeed.batching.batch_format import Recipes
+from batchfeed.batching.batch_format import BatchFormats
 from batchfeed.engine.monitoring.efficiency import count_elements
-from batchfeed.engine.monitoring.rank_lag import Pace
-from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, Tally, WaitClock
-from batchfeed.protocol import Fetch, Seat, Steps
+from batchfeed.engine.monitoring.rank_lag import RankLag
+from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, RollingSum, WaitClock
+from batchfeed.protocol import ConsumerRank, Fetch, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 
 # What "recent" means for rates and shares.
 WINDOW_SECONDS = 10
@@ -52,24 +52,30 @@ class _Sampler:
 
 class Meters:
     def __init__(
-        self, forms: Sequence[Form], starved: WaitClock, blocked: WaitClock, clock: Callable[[], float] = time.monotonic
+        self,
+        components: Sequence[ResolvedComponent],
+        starved: WaitClock,
+        blocked: WaitClock,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.clock = clock
         self.starved, self.blocked = starved, blocked
-        self.incoming, self.outgoing = Tally(), Tally()
-        self.real_elements, self.batch_elements = Tally(), Tally()
+        self.incoming, self.outgoing = RollingSum(), RollingSum()
+        self.real_elements, self.batch_elements = RollingSum(), RollingSum()
         self.resent = 0
         self.delivered_at = 0.0
         # For each producer, its records and when the last came.
         self.producers: OrderedDict[str, tuple[int, float]] = OrderedDict()
-        self.paces: OrderedDict[tuple[str, int], Pace] = OrderedDict()
-        varying = [index for index, form in enumerate(forms) if form.variable_axes or form.is_string]
+        self.paces: OrderedDict[tuple[str, int], RankLag] = OrderedDict()
+        varying = [
+            index for index, component in enumerate(components) if component.variable_axes or component.is_string
+        ]
         self.lengths = {index: array("q") for index in varying[:MEASURED_COMPONENTS]}
-        self._forms = forms
-        self._recipes = Recipes()
-        self._pads = any(form.shape and form.variable_axes for form in forms)
+        self._components = components
+        self._batch_formats = BatchFormats()
+        self._pads = any(component.shape and component.variable_axes for component in components)
         self._began = clock()
-        self._sent_before: OrderedDict[Seat, int] = OrderedDict()
+        self._sent_before: OrderedDict[ConsumerRank, int] = OrderedDict()
         self._readings: deque[tuple[float, int, int]] = deque()
         self._enqueues, self._deliveries = _Sampler(), _Sampler()
 
@@ -86,40 +92,40 @@ class Meters:
             picked = slice(start, start + count, -(-count // _LENGTHS_PER_REQUEST))
             for index, kept in self.lengths.items():
                 column = records.columns[index]
-                lengths = column.lengths[picked, 0] if column.form.variable_axes else column.values.sizes[picked]
+                lengths = column.lengths[picked, 0] if column.component.variable_axes else column.values.sizes[picked]
                 kept.frombytes(lengths.astype(np.int64).tobytes())
                 del kept[:-LENGTHS_KEPT]
 
     def dequeued(self, records: Records, spec: BatchSpec | None) -> None:
         self._delivered(records, [len(records)], spec, self.clock())
 
-    def fetched(self, seat: Seat, spec: ConsumerSpec, fetch: Fetch, steps: Steps) -> None:
+    def fetched(self, consumer_rank: ConsumerRank, spec: ConsumerSpec, fetch: Fetch, steps: Steps) -> None:
         now = self.clock()
         self._delivered(steps.records, steps.counts, spec, now)
-        sent_before = self._sent_before.get(seat, 0)
+        sent_before = self._sent_before.get(consumer_rank, 0)
         self.resent += sum(steps.counts[: max(0, sent_before - steps.first)])
-        _remember(self._sent_before, seat, max(sent_before, steps.first + len(steps.counts)))
+        _remember(self._sent_before, consumer_rank, max(sent_before, steps.first + len(steps.counts)))
         if spec.world_size > 1:
-            key = seat.consumer, seat.generation
-            _remember(self.paces, key, pace := self.paces.get(key) or Pace())
+            key = consumer_rank.consumer, consumer_rank.generation
+            _remember(self.paces, key, pace := self.paces.get(key) or RankLag())
             pace.asked.reach(fetch.step, now)
             pace.acked.reach(fetch.ack_before or 0, now)
 
-    def acked(self, seat: Seat, before: int | None) -> None:
-        if before is not None and (pace := self.paces.get((seat.consumer, seat.generation))):
+    def acked(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+        if before is not None and (pace := self.paces.get((consumer_rank.consumer, consumer_rank.generation))):
             pace.acked.reach(before, self.clock())
 
     def _delivered(self, records: Records, counts: Sequence[int], spec: BatchSpec | None, now: float) -> None:
         self.outgoing.add(now, len(records))
         self.delivered_at = now
         if self._pads and spec is not None and self._deliveries.takes(now):
-            real, whole = count_elements(records, counts, self._recipes.of(spec, self._forms))
+            real, whole = count_elements(records, counts, self._batch_formats.of(spec, self._components))
             self.real_elements.add(now, real)
             self.batch_elements.add(now, whole)
 
     # Readings
 
-    def per_second(self, tally: Tally, now: float) -> float:
+    def per_second(self, tally: RollingSum, now: float) -> float:
         span = min(WINDOW_SECONDS - 1 + now % 1, now - self._began)
         return sum(tally.seconds(now, WINDOW_SECONDS)) / max(span, 1.0)
 

@@ -28,7 +28,7 @@ class _Front:
         return next((at for reached, at in self._marks if reached > step), None)
 
 
-class Pace:
+class RankLag:
     """One generation of a consumer with several ranks."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Pace:
 
 
 def ranks_of(
-    consumer: ConsumerInfo, asked: Mapping[int, int], pace: Pace | None, now: float, count: int
+    consumer: ConsumerInfo, asked: Mapping[int, int], pace: RankLag | None, now: float, count: int
 ) -> list[RankStatus]:
     """The `count` ranks that are furthest behind, in the order of their numbers.
 
@@ -62,7 +62,7 @@ def ranks_of(
     ]
 
 
-def _seconds_behind(pace: Pace, place: int, by_acks: bool, now: float) -> float:
+def _seconds_behind(pace: RankLag, place: int, by_acks: bool, now: float) -> float:
     passed = (pace.acked if by_acks else pace.asked).passed(place)
     # If all ranks pause, one that happened to read less far ahead is not falling behind.
     until = now if by_acks or place < 0 else pace.asked.moved_at

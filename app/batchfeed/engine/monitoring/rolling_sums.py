@@ -3,7 +3,7 @@
 HISTORY_SECONDS = 120
 
 
-class Tally:
+class RollingSum:
     def __init__(self) -> None:
         self.total = 0.0
         self._by_second: dict[int, float] = {}
@@ -27,7 +27,7 @@ class WaitClock:
         self._waiting = 0
         self._since = 0.0
         self._caller_seconds = 0.0
-        self._occupied = Tally()
+        self._occupied = RollingSum()
 
     def start(self, now: float) -> None:
         self._catch_up(now)
@@ -42,7 +42,7 @@ class WaitClock:
         self._catch_up(now)
         return self._caller_seconds
 
-    def occupied(self, now: float) -> Tally:
+    def occupied(self, now: float) -> RollingSum:
         """The time in which anyone waited."""
         self._catch_up(now)
         return self._occupied

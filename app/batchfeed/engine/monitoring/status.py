@@ -23,7 +23,7 @@ from batchfeed.schema.activity import (
     QueueSummary,
     RankStatus,
 )
-from batchfeed.schema.component import Form
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import UNBOUNDED
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo
 from batchfeed.stores.base import Status
@@ -67,7 +67,7 @@ class Observed(QueueCalls):
             producer_count=producer_count,
             consumers=[self._consumer(consumer, status, now) for consumer in consumers],
             consumer_count=len(status.consumers),
-            lengths=[_histogram(self.forms[index], kept) for index, kept in meters.lengths.items() if kept],
+            lengths=[_histogram(self.components[index], kept) for index, kept in meters.lengths.items() if kept],
             history=History(enqueued=enqueued, delivered=delivered),
         )
 
@@ -166,14 +166,14 @@ class Observed(QueueCalls):
         return rows, len(ids)
 
 
-def _histogram(form: Form, kept: "array[int]") -> Lengths:
+def _histogram(component: ResolvedComponent, kept: "array[int]") -> Lengths:
     """The bins end at the 99th percentile, so that one giant does not squeeze the rest into the first."""
     lengths = np.sort(np.maximum(np.array(kept), 0))
     least, median, p99, most = (int(lengths[math.ceil(part * (len(lengths) - 1))]) for part in (0, 0.5, 0.99, 1))
     width = (p99 - least) // _BINS + 1
     return Lengths(
-        component=form.name,
-        unit="elements" if form.variable_axes else "bytes",
+        component=component.name,
+        unit="elements" if component.variable_axes else "bytes",
         start=least,
         width=width,
         counts=np.bincount((np.minimum(lengths, p99) - least) // width).tolist(),

@@ -11,18 +11,18 @@ from batchfeed.formats.tables import NOTHING, Finding, Rule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column, check_lengths
 from batchfeed.records.rows import Ints
-from batchfeed.schema.component import VARIABLE, Form
+from batchfeed.schema.component import VARIABLE, ResolvedComponent
 
 
-def string_column(form: Form, lengths: Ints, strings: pa.Array) -> Column:
+def string_column(component: ResolvedComponent, lengths: Ints, strings: pa.Array) -> Column:
     """Arrow keeps strings end to end, as a column does, so no string is handled alone."""
     strings = strings.cast(pa.large_binary())
     _, offsets, data = strings.buffers()
     if not len(strings):
-        return Column.of_strings(form, lengths, np.empty(0, np.int64), np.empty(0, np.uint8))
+        return Column.of_strings(component, lengths, np.empty(0, np.int64), np.empty(0, np.uint8))
     bounds = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
     return Column.of_strings(
-        form, lengths, np.diff(bounds), np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+        component, lengths, np.diff(bounds), np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
     )
 
 
@@ -83,12 +83,12 @@ class ArrowCells:
 
 def _convert_whole(cells: pa.Array, rule: Rule) -> Column | None:
     """None where a null, a ragged row or the type needs a closer look."""
-    form, count = rule.form, len(cells)
-    if form.shape is None:
+    component, count = rule.component, len(cells)
+    if component.shape is None:
         return None
-    shapes = np.zeros((count, len(form.shape)), np.int64)
+    shapes = np.zeros((count, len(component.shape)), np.int64)
     lists = np.ones(count, np.int64)  # How many lists each row has at this depth.
-    for axis, declared in enumerate(form.shape):
+    for axis, declared in enumerate(component.shape):
         if not is_list(cells.type) or cells.null_count:
             return None
         sizes = pc.list_value_length(cells).to_numpy()
@@ -98,10 +98,12 @@ def _convert_whole(cells: pa.Array, rule: Rule) -> Column | None:
             return None
         cells, lists = cells.flatten(), lists * shapes[:, axis]
     dtype, shape = describe(cells.type)
-    if shape or cells.null_count or form.is_string != (dtype in ("text", "string")):
+    if shape or cells.null_count or component.is_string != (dtype in ("text", "string")):
         return None
-    lengths = shapes[:, form.variable_axes]
-    check_lengths(form, lengths)
-    if form.is_string:
-        return string_column(form, lengths, cells.cast(pa.large_string()) if form.dtype_name == "text" else cells)
-    return Column.of_numbers(form, lengths, rule.cast(cells.to_numpy(zero_copy_only=False)))
+    lengths = shapes[:, component.variable_axes]
+    check_lengths(component, lengths)
+    if component.is_string:
+        return string_column(
+            component, lengths, cells.cast(pa.large_string()) if component.dtype_name == "text" else cells
+        )
+    return Column.of_numbers(component, lengths, rule.cast(cells.to_numpy(zero_copy_only=False)))

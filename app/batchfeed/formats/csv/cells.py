@@ -96,32 +96,34 @@ class CsvCells:
         return findings
 
     def convert(self, rule: Rule) -> Column:
-        form, count = rule.form, len(self._cells)
-        if form.shape:
+        component, count = rule.component, len(self._cells)
+        if component.shape:
             return self._convert_lists(rule)
-        lengths = np.tile(np.array(form.lengths_of(()), np.int64), (count, 1))
-        if form.is_string:
+        lengths = np.tile(np.array(component.lengths_of(()), np.int64), (count, 1))
+        if component.is_string:
             if rule.fill is None:
-                return string_column(form, lengths, self._cells)
+                return string_column(component, lengths, self._cells)
             return ValueCells([cell or None for cell in self._cells.to_pylist()]).convert(rule)
-        if form.dtype.kind == "b" and _matching(self._cells, _BOOL).all():
-            return Column.of_numbers(form, lengths, pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False))
+        if component.dtype.kind == "b" and _matching(self._cells, _BOOL).all():
+            return Column.of_numbers(
+                component, lengths, pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False)
+            )
         with suppress(InvalidArgument):
-            if self._are_simple(_SIMPLE_FLOAT if is_float(form.dtype) else _SIMPLE_INTEGER):
-                wide = pc.cast(self._cells, pa.float64() if is_float(form.dtype) else pa.int64()).to_numpy()
-                return Column.of_numbers(form, lengths, _narrowed(self._cells, wide, form.dtype))
-        return Column.of_numbers(form, lengths, self._convert_numbers(rule))
+            if self._are_simple(_SIMPLE_FLOAT if is_float(component.dtype) else _SIMPLE_INTEGER):
+                wide = pc.cast(self._cells, pa.float64() if is_float(component.dtype) else pa.int64()).to_numpy()
+                return Column.of_numbers(component, lengths, _narrowed(self._cells, wide, component.dtype))
+        return Column.of_numbers(component, lengths, self._convert_numbers(rule))
 
     def _convert_lists(self, rule: Rule) -> Column:
         def read(cell: str) -> Any:
-            if rule.form.is_string and not cell.startswith("["):
+            if rule.component.is_string and not cell.startswith("["):
                 return cell.split() if cell else None
             return as_list(cell if cell.startswith("[") else f"[{cell}]") if cell else None
 
         return ValueCells([read(cell.strip()) for cell in self._cells.to_pylist()]).convert(rule)
 
     def _convert_numbers(self, rule: Rule) -> Array:
-        form, name = rule.form, rule.form.name
+        component, name = rule.component, rule.component.name
         cells = pc.utf8_trim_whitespace(self._cells)
         plain, numbers, doubtful = self._numbers(cells)
 
@@ -130,11 +132,11 @@ class CsvCells:
                 raise Misfits(rows, cause(brief(cells[rows[0]].as_py())))
 
         missing, words = _matching(cells, MISSING), np.zeros_like(numbers)
-        if is_float(form.dtype):
+        if is_float(component.dtype):
             numbers |= _matching(cells, NON_FINITE_WORD)
         else:
             missing |= _matching(cells, "(?i:nan)")
-        if form.dtype.kind == "b":
+        if component.dtype.kind == "b":
             words = _matching(cells, _BOOL)
         refuse(
             doubtful,
@@ -147,17 +149,17 @@ class CsvCells:
             missing & (rule.fill is None),
             lambda shown: rule.empty("it is empty" if shown == "''" else f"it is {shown}"),
         )
-        refuse(~(numbers | missing | words), lambda shown: rule.unfit(f"{shown} does not fit {form.dtype_name}"))
+        refuse(~(numbers | missing | words), lambda shown: rule.unfit(f"{shown} does not fit {component.dtype_name}"))
         refuse(
             _matching(cells, _PADDED) & (not rule.declared),
             lambda shown: (
                 f"{shown} would lose its first characters as a number; pass --dtype {name}=text to keep "
-                f"them, or --dtype {name}={form.dtype_name} to allow that"
+                f"them, or --dtype {name}={component.dtype_name} to allow that"
             ),
         )
-        result = np.zeros(len(cells), form.dtype)
+        result = np.zeros(len(cells), component.dtype)
         if missing.any():
-            result[missing] = cast_numbers([rule.fill], form.dtype)[0]
+            result[missing] = cast_numbers([rule.fill], component.dtype)[0]
         result[words] = _matching(cells, "(?i:true)")[words]
         rows = np.flatnonzero(numbers)
         try:
@@ -177,7 +179,7 @@ def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:
 def _cast(cells: pa.Array, rule: Rule) -> Array:
     """Numbers in plain spelling. Those that a float may not hold exactly are read one by one."""
     wide = pc.cast(cells, pa.float64()).to_numpy()
-    dtype, gap = rule.form.dtype, first_gap(wide.dtype)
+    dtype, gap = rule.component.dtype, first_gap(wide.dtype)
     if not (np.abs(wide) >= gap).any():
         with suppress(InvalidArgument):
             return _narrowed(cells, wide, dtype)

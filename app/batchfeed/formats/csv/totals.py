@@ -8,14 +8,14 @@ from contextlib import suppress
 import numpy as np
 
 from batchfeed.formats.tables import Misfits, Rule, Table
-from batchfeed.schema.component import Component, Form
+from batchfeed.schema.component import Component, ResolvedComponent
 
 # The rows are kept until the end of a file of this size. Larger ones are seldom summed by hand.
 MAX_SUMMED_BYTES = 2**22
 
 _LABEL = re.compile(rb'[,;|\t" ]*(grand )?(total|sum)s?:?"?[,;|\t]', re.IGNORECASE)
 _MAX_ROW_BYTES = 2**16
-_AS_NUMBER = Rule(Form(Component("total", "float64")), fill=0, declared=True)
+_AS_NUMBER = Rule(ResolvedComponent(Component("total", "float64")), fill=0, declared=True)
 
 
 def labelled_total(data: bytes) -> bytes | None:

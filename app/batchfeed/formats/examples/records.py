@@ -22,7 +22,7 @@ from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records, blaming, check_lengths, refusal, split_elements
 from batchfeed.records.rows import Ints, Rows, offsets_of
 from batchfeed.records.tensors import cast_elements
-from batchfeed.schema.component import MAX_ELEMENTS, VARIABLE, Component, Form
+from batchfeed.schema.component import MAX_ELEMENTS, VARIABLE, Component, ResolvedComponent
 from batchfeed.schema.dtypes import Array, is_float
 from batchfeed.schema.feature import (
     STEP_LENGTHS,
@@ -58,9 +58,11 @@ class ExampleDecoder:
             spec = feature_spec(features, sequence_features)
             check_fit(components, spec)
             features, sequence_features = spec.features, spec.sequence_features
-        self._forms = {component.name: Form(component) for component in components}
+        self._components = {component.name: ResolvedComponent(component) for component in components}
         declared = {component.name for component in components_of(features, sequence_features)}
-        self._implied = {name: _implied_feature(form) for name, form in self._forms.items() if name not in declared}
+        self._implied = {
+            name: _implied_feature(component) for name, component in self._components.items() if name not in declared
+        }
         self._features = {**(features or {}), **self._implied}
         self._sequence_features = sequence_features or {}
         self._max_bytes = max_bytes
@@ -112,46 +114,46 @@ class ExampleDecoder:
                 columns += self._ragged_columns(name, lists[name])
             else:
                 columns.append(self._column(name, feature, lists[name]))
-        by_name = {column.form.name: column for column in columns}
-        records = Records([by_name[name] for name in self._forms])
+        by_name = {column.component.name: column for column in columns}
+        records = Records([by_name[name] for name in self._components])
         check_records(records)
         return records
 
     def _column(self, name: str, feature: Feature, lists: Lists) -> Column:
-        form = self._forms[component_name(name)]
+        component = self._components[component_name(name)]
         if name in self._implied and None in lists.cells:
-            hint = "" if form.shape == () else "; a queue declared with a VarLenFeature would read it as empty"
+            hint = "" if component.shape == () else "; a queue declared with a VarLenFeature would read it as empty"
             raise fault(lists.cells.index(None), name, f"it is missing{hint}")
         if isinstance(feature, FixedLenFeature):
             lists = with_defaults(name, feature, lists, self._max_bytes)
             if feature.decode:
-                return to_column(form, decode_tensors(name, feature.decode, lists.values, self._max_bytes))
-            return _fitted(form, np.tile(np.array(feature.shape, np.int64), (len(lists.cells), 1)), lists.values)
+                return to_column(component, decode_tensors(name, feature.decode, lists.values, self._max_bytes))
+            return _fitted(component, np.tile(np.array(feature.shape, np.int64), (len(lists.cells), 1)), lists.values)
         step = feature.shape if isinstance(feature, FixedLenSequenceFeature) else ()
         shapes = np.tile(np.array([0, *step], np.int64), (len(lists.cells), 1))
         shapes[:, 0] = lists.counts // math.prod(step) if lists.steps is None else lists.steps
-        if name in self._implied and form.shape:
-            axis = form.shape.index(VARIABLE) if VARIABLE in form.shape else 0
+        if name in self._implied and component.shape:
+            axis = component.shape.index(VARIABLE) if VARIABLE in component.shape else 0
             shapes = np.insert(shapes[:, 1:], axis, shapes[:, 0], axis=1)
-        return _fitted(form, shapes, lists.values)
+        return _fitted(component, shapes, lists.values)
 
     def _ragged_columns(self, name: str, lists: Lists) -> list[Column]:
         """Each record's steps, padded to the longest of them, and their lengths."""
         assert lists.steps is not None
-        form, steps = self._forms[component_name(name)], lists.steps
+        component, steps = self._components[component_name(name)], lists.steps
         record_of_step = np.repeat(np.arange(len(steps)), steps)
         widths = np.zeros(len(steps), np.int64)
         np.maximum.at(widths, record_of_step, lists.counts)
         for record in np.flatnonzero(steps * widths > MAX_ELEMENTS)[:1].tolist():
             raise fault(record, name, f"padding its steps would make over {MAX_ELEMENTS} elements")
         starts = offsets_of(widths[record_of_step])
-        check_room(name, int(starts[-1]) * stored_bytes(form.fill), self._max_bytes)
+        check_room(name, int(starts[-1]) * stored_bytes(component.fill), self._max_bytes)
         padded = np.empty(starts[-1], lists.values.dtype)
-        fill = form.fill.item()
+        fill = component.fill.item()
         padded.fill(fill.encode() if isinstance(fill, str) else fill)
         padded[np.repeat(starts[:-1], lists.counts) + positions_in(lists.counts)] = lists.values
-        columns = [_fitted(form, np.stack([steps, widths], axis=1), padded)]
-        if lengths := self._forms.get(form.name + STEP_LENGTHS):
+        columns = [_fitted(component, np.stack([steps, widths], axis=1), padded)]
+        if lengths := self._components.get(component.name + STEP_LENGTHS):
             columns.append(_fitted(lengths, steps[:, None], lists.counts))
         return columns
 
@@ -167,35 +169,35 @@ def without_record(error: InvalidArgument) -> str:
     return re.sub(r"^record \d+[,:] ", "", str(error))
 
 
-def _implied_feature(form: Form) -> Feature:
-    dtype = "string" if form.is_string else "float32" if is_float(form.dtype) else "int64"
-    if form.shape is None:
+def _implied_feature(component: ResolvedComponent) -> Feature:
+    dtype = "string" if component.is_string else "float32" if is_float(component.dtype) else "int64"
+    if component.shape is None:
         return VarLenFeature(dtype)
-    if len(form.variable_axes) > 1:
-        raise refusal("a flat list cannot settle two variable dimensions; declare a feature for it", form)
-    fixed = [size for size in form.shape if size != VARIABLE]
-    return FixedLenSequenceFeature(fixed, dtype, True) if form.variable_axes else FixedLenFeature(fixed, dtype)
+    if len(component.variable_axes) > 1:
+        raise refusal("a flat list cannot settle two variable dimensions; declare a feature for it", component)
+    fixed = [size for size in component.shape if size != VARIABLE]
+    return FixedLenSequenceFeature(fixed, dtype, True) if component.variable_axes else FixedLenFeature(fixed, dtype)
 
 
-def _fitted(form: Form, shapes: Ints, values: Array) -> Column:
+def _fitted(component: ResolvedComponent, shapes: Ints, values: Array) -> Column:
     """Records of these shapes as a column of the component, whose shape and dtype may be narrower."""
-    if form.shape is None:
-        lengths = np.full((len(shapes), len(form.variable_axes)), -1)
+    if component.shape is None:
+        lengths = np.full((len(shapes), len(component.variable_axes)), -1)
         lengths[:, : shapes.shape[1]] = shapes
     else:
-        declared = np.array(form.shape, np.int64)
+        declared = np.array(component.shape, np.int64)
         for record in np.flatnonzero(((shapes != declared) & (declared != VARIABLE)).any(axis=1))[:1].tolist():
-            with blaming(form, record):
-                form.lengths_of(shapes[record].tolist())
-        lengths = shapes[:, form.variable_axes]
-    check_lengths(form, lengths)
+            with blaming(component, record):
+                component.lengths_of(shapes[record].tolist())
+        lengths = shapes[:, component.variable_axes]
+    check_lengths(component, lengths)
     try:
-        if not form.is_string:
-            return Column.of_numbers(form, lengths, cast_elements(form, values))
-        strings = Rows.of((cast_elements(form, values) if form.dtype_name == "text" else values).tolist())
-        return Column.of_strings(form, lengths, strings.sizes, strings.packed())
+        if not component.is_string:
+            return Column.of_numbers(component, lengths, cast_elements(component, values))
+        strings = Rows.of((cast_elements(component, values) if component.dtype_name == "text" else values).tolist())
+        return Column.of_strings(component, lengths, strings.sizes, strings.packed())
     except InvalidArgument:
-        for record, own in enumerate(split_elements(form, lengths, values)):
-            with blaming(form, record):
-                cast_elements(form, own.ravel())
+        for record, own in enumerate(split_elements(component, lengths, values)):
+            with blaming(component, record):
+                cast_elements(component, own.ravel())
         raise

@@ -32,6 +32,6 @@ class ArrayCells:
             if (wrong := (codes > sys.maxunicode)).any():
                 raise Misfits(np.flatnonzero(wrong.reshape(len(self._array), -1).any(axis=1)), "it is not Unicode")
         with suppress(InvalidArgument):
-            if not rule.form.is_string and self._array.dtype.kind in "biuf":
-                return to_column(rule.form, rule.cast(self._array))
+            if not rule.component.is_string and self._array.dtype.kind in "biuf":
+                return to_column(rule.component, rule.cast(self._array))
         return ValueCells(self._array.tolist()).convert(rule)

@@ -196,8 +196,8 @@ class ReaderService:
 
 
 def _check_work_queue(queue: QueueBackend) -> None:
-    form, *others = queue.forms
-    if others or not form.is_string or form.shape not in ((), (1,), None):
+    component, *others = queue.components
+    if others or not component.is_string or component.shape not in ((), (1,), None):
         raise InvalidArgument(
             f"queue {queue.identity.name!r} cannot hold work items: it needs one component, a string or text scalar"
         )

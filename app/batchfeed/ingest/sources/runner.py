@@ -15,7 +15,7 @@ from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.numbering import numbered_after
 from batchfeed.ingest.reading import Reading
 from batchfeed.ingest.sources.state import Ledger, Saved
-from batchfeed.protocol import Origin, Wait
+from batchfeed.protocol import ProducerOffset, Wait
 from batchfeed.records.records import Records
 from batchfeed.schema.base import printable
 from batchfeed.schema.source import SourceFailure, SourceSpec, SourceState
@@ -145,4 +145,6 @@ class Runner:
     async def _send(self, queue: QueueService, records: Records, offset: int) -> None:
         """What the queue has already is skipped, so this may be repeated."""
         with numbered_after(offset):
-            await patiently(lambda: queue.enqueue(records, Origin(self._saved.producer, offset, self._owner), Wait()))
+            await patiently(
+                lambda: queue.enqueue(records, ProducerOffset(self._saved.producer, offset, self._owner), Wait())
+            )

@@ -8,17 +8,17 @@ from typing import Any
 
 import orjson
 
-from batchfeed.batching.batch_format import Recipes
+from batchfeed.batching.batch_format import BatchFormats
 from batchfeed.batching.plan import needs_planning
 from batchfeed.core import rules
 from batchfeed.errors import BatchfeedError, DataLoss, Unavailable
-from batchfeed.protocol import Fetch, Identity, Seat, Steps, fresh_id
+from batchfeed.protocol import ConsumerRank, Fetch, Identity, Steps, fresh_id
 from batchfeed.schema.base import brief
 from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.queue import record_limit
 from batchfeed.schema.status import ConsumerInfo
 from batchfeed.stores import dealing
-from batchfeed.stores.base import Circumstances, Hold
+from batchfeed.stores.base import DealConditions, Hold
 from batchfeed.stores.valkey.dealer import Overtaken, SharedDealer
 from batchfeed.stores.valkey.entries import Entries, ids_of
 from batchfeed.stores.valkey.producing import Producing
@@ -41,7 +41,7 @@ class Consuming(Producing):
     def __init__(self, shards: Shards, identity: Identity, server: str, max_record_bytes: int) -> None:
         super().__init__(shards, identity, server, max_record_bytes)
         self._hold_ids = count()
-        self._recipes = Recipes()
+        self._batch_formats = BatchFormats()
         self._holds: dict[int, str] = {}
         # Each consumer as a fetch last found it with nothing to read.
         self._awaited: dict[str, SharedConsumer] = {}
@@ -134,42 +134,46 @@ class Consuming(Producing):
     async def leave(self, consumer: str) -> None:
         await self._run("leave", consumer=consumer)
 
-    async def _run_seated(self, seat: Seat, operation: str, blob: bytes = b"", /, **arguments: Any) -> Reply:
+    async def _run_seated(
+        self, consumer_rank: ConsumerRank, operation: str, blob: bytes = b"", /, **arguments: Any
+    ) -> Reply:
         """The script only says no. The core's rules then find the words."""
-        place = {"consumer": seat.consumer, "generation": seat.generation, "rank": seat.rank}
+        place = {"consumer": consumer_rank.consumer, "generation": consumer_rank.generation, "rank": consumer_rank.rank}
         reply = await self._run(operation, blob, **place, **arguments)
         if reply["refused"]:
-            consumer, step = rules.seated(reply.consumer, seat), arguments.get("step")
+            consumer, step = rules.seated(reply.consumer, consumer_rank), arguments.get("step")
             latest = max(step or 0, arguments.get("before") or 0)
-            consumer.check_seen_before(latest, seat.rank)
+            consumer.check_seen_before(latest, consumer_rank.rank)
             consumer.check_dealt_before(latest)
             consumer.check_fetchable(step or 0)
             raise BatchfeedError(f"the store refused to {operation}, and no rule says why")
         return reply
 
-    async def _run_for(self, seat: Seat, fetch: Fetch, operation: str, blob: bytes = b"", /, **more: Any) -> Reply:
+    async def _run_for(
+        self, consumer_rank: ConsumerRank, fetch: Fetch, operation: str, blob: bytes = b"", /, **more: Any
+    ) -> Reply:
         wanted = {"step": fetch.step, "max_steps": fetch.max_steps, "max_bytes": dealing.MAX_FETCH_BYTES}
-        return await self._run_seated(seat, operation, blob, **wanted, **more)
+        return await self._run_seated(consumer_rank, operation, blob, **wanted, **more)
 
-    async def ack(self, seat: Seat, before: int | None) -> None:
-        await self._run_seated(seat, "ack", before=before)
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+        await self._run_seated(consumer_rank, "ack", before=before)
 
-    async def begin_fetch(self, seat: Seat, fetch: Fetch) -> ConsumerSpec:
+    async def begin_fetch(self, consumer_rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
         rules.check_acknowledges_only_seen(fetch)
-        reply = await self._run_for(seat, fetch, "begin_fetch", before=fetch.ack_before)
+        reply = await self._run_for(consumer_rank, fetch, "begin_fetch", before=fetch.ack_before)
         self._read_ahead = fetch, reply
         return SharedConsumer.read(reply["consumer"]).spec
 
-    async def deal(self, seat: Seat, fetch: Fetch, now: Circumstances) -> bool:
-        run = partial(self._run_for, seat, fetch)
-        known = self._awaited.get(seat.consumer)
-        if known is None or known.generation != seat.generation:
+    async def deal(self, consumer_rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
+        run = partial(self._run_for, consumer_rank, fetch)
+        known = self._awaited.get(consumer_rank.consumer)
+        if known is None or known.generation != consumer_rank.generation:
             known = SharedConsumer.read((await run("survey"))["consumer"])
-        spec, recipe = known.spec, self._recipes.of(known.spec, self._layout.forms)
+        spec, batch_format = known.spec, self._batch_formats.of(known.spec, self._layout.components)
         count, nbytes = self._latest.count, self._latest.nbytes
         # With no record seen, their size is unknown.
         steps = dealing.steps_to_deal(spec, fetch, count, nbytes) if count else 1
-        if not needs_planning(recipe, spec):
+        if not needs_planning(batch_format, spec):
             or_fewer = spec.ending != "leave"
             reply = await run("deal", size=spec.step_size, steps=steps, or_fewer=or_fewer, rivals=now.rivals)
             self._read_ahead = (fetch, reply) if reply["counts"] else None
@@ -178,15 +182,15 @@ class Consuming(Producing):
             now = now._replace(enqueues_waiting=reply.enqueues_waiting, out_of_bytes=bool(reply["full"]))
             try:
                 dealer = SharedDealer(run, self._layout, reply)
-                await dealing.deal_planned(dealer, recipe, steps, now)
+                await dealing.deal_planned(dealer, batch_format, steps, now)
                 reply = dealer.queue
             except Overtaken:
                 self.listeners.changed()
         consumer = SharedConsumer.read(reply["consumer"])
         return consumer.ended or fetch.step < consumer.next_step
 
-    async def read(self, seat: Seat, fetch: Fetch) -> Steps | None:
-        run = partial(self._run_for, seat, fetch)
+    async def read(self, consumer_rank: ConsumerRank, fetch: Fetch) -> Steps | None:
+        run = partial(self._run_for, consumer_rank, fetch)
         while True:
             ahead, self._read_ahead = self._read_ahead, None
             reply = ahead[1] if ahead and ahead[0] is fetch else await run("read")
@@ -194,7 +198,7 @@ class Consuming(Producing):
             if not counts:
                 if consumer.ended:
                     raise rules.the_end(reply, skipped=consumer.skipped)
-                self._awaited[seat.consumer] = consumer
+                self._awaited[consumer_rank.consumer] = consumer
                 return None
             entries = self._layout.read(reply.blob)
             payloads = await self._payloads.read(entries)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import LARGE_ROW, ROWS_IN_CACHE, Buffer, Ints, Rows, as_bytes
-from batchfeed.schema.component import Form
-from batchfeed.schema.queue import QueueSpec, forms_of
+from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.queue import QueueSpec, resolve_components
 
 Entries = NDArray[np.void]
 
@@ -24,9 +24,9 @@ _HEADER = np.dtype("<i4")
 
 class Layout:
     def __init__(self, spec: QueueSpec) -> None:
-        self.forms: Sequence[Form] = forms_of(spec)
+        self.components: Sequence[ResolvedComponent] = resolve_components(spec)
         self._has_priority = spec.kind == "priority"
-        self._variable = [form.name for form in self.forms if form.variable_axes]
+        self._variable = [component.name for component in self.components if component.variable_axes]
         # Big-endian, so that entries sort as bytes; the id is a double because Lua's numbers are.
         self.entry = np.dtype(
             [
@@ -38,8 +38,10 @@ class Layout:
                 ("lengths", ">i4", (len(self._variable),)),
             ]
         )
-        self._axes = np.cumsum([0, *(len(form.variable_axes) for form in self.forms)]).tolist()
-        self._header_bytes = _HEADER.itemsize * (self._axes[-1] + sum(1 + form.is_string for form in self.forms))
+        self._axes = np.cumsum([0, *(len(component.variable_axes) for component in self.components)]).tolist()
+        self._header_bytes = _HEADER.itemsize * (
+            self._axes[-1] + sum(1 + component.is_string for component in self.components)
+        )
 
     def read(self, blob: bytes) -> Entries:
         return np.frombuffer(blob, self.entry)
@@ -51,7 +53,7 @@ class Layout:
             entries["priority"] = records.columns[0].elements().view(np.uint64) ^ np.uint64(2**63)
         entries["chunk"], entries["size"] = chunk, records.sizes()
         entries["field"] = np.arange(len(records), dtype=">u2").view("V2")
-        for index, column in enumerate(column for column in records.columns if column.form.variable_axes):
+        for index, column in enumerate(column for column in records.columns if column.component.variable_axes):
             entries["lengths"][:, index] = column.lengths[:, 0]
         return entries
 
@@ -73,8 +75,8 @@ class Layout:
         pieces = _cut(payloads, np.column_stack([np.full(len(table), width), sizes.T]))
         parts = (Rows(own, pieces[number :: 1 + len(sizes)]) for number, own in enumerate(sizes, 1))
         columns = [
-            Column(form, table[:, start:stop], *[next(parts) for _ in range(1 + form.is_string)])
-            for form, (start, stop) in zip(self.forms, pairwise(self._axes), strict=True)
+            Column(component, table[:, start:stop], *[next(parts) for _ in range(1 + component.is_string)])
+            for component, (start, stop) in zip(self.components, pairwise(self._axes), strict=True)
         ]
         return Records(columns, ids_of(entries))
 

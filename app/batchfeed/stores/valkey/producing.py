@@ -10,7 +10,7 @@ import orjson
 from batchfeed.core import rules
 from batchfeed.core.producers import MAX_AUTOMATIC, MAX_REPORTS
 from batchfeed.errors import BatchfeedError, Unavailable
-from batchfeed.protocol import AUTOMATIC_PREFIX, Identity, Origin, fresh_id
+from batchfeed.protocol import AUTOMATIC_PREFIX, Identity, ProducerOffset, fresh_id
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.schema.status import ProducerInfo
 from batchfeed.stores.base import Appended
@@ -45,23 +45,25 @@ class Producing(QueueScript):
             with suppress(BatchfeedError):  # It then runs out by itself.
                 await self._run("depart", waiter=waiter, keep=round(keep_seconds * 1000))
 
-    async def append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended:
+    async def append(self, records: Records, position: ProducerOffset | None, waiter: str | None) -> Appended:
         """One script takes them all, and holds up its shard meanwhile: the service sends a large enqueue in pieces."""
         try:
-            while (appended := await self._try_append(records, origin, waiter)) is None:
+            while (appended := await self._try_append(records, position, waiter)) is None:
                 pass
         except Unavailable as error:
             error.details["accepted"] = None
             raise
         return appended
 
-    async def _try_append(self, records: Records, origin: Origin | None, waiter: str | None) -> Appended | None:
+    async def _try_append(
+        self, records: Records, position: ProducerOffset | None, waiter: str | None
+    ) -> Appended | None:
         """Decide, write the payloads, and commit. None if another server has changed what the decision rested on."""
-        producer = origin.producer if origin else None
+        producer = position.producer if position else None
         arguments = {"request": fresh_id(), "waiter": waiter, **_about(producer)}
         staged = await self._run("stage", **arguments)
         producers = staged.producers(producer)
-        skipped = producers.already_stored(origin, len(records)) if origin else 0
+        skipped = producers.already_stored(position, len(records)) if position else 0
         if skipped == len(records):
             # Asking again waits until what an earlier attempt stored is safe.
             return Appended(0, skipped, (await self.producer(producer)).next_offset if producer else None)

@@ -7,7 +7,7 @@ from batchfeed.cli.files.reports import counted, print_notes
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
 from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, FingerprintedReading
 from batchfeed.cli.files.resuming.producer import LoadProducer, give_up, named_producers
-from batchfeed.client.context import Link
+from batchfeed.client.context import QueueContext
 from batchfeed.errors import SpecMismatch
 from batchfeed.protocol import fresh_id
 
@@ -23,21 +23,21 @@ class _Earlier(NamedTuple):
     stored: int
 
 
-def resume_named(link: Link, stream: FingerprintedReading, name: str) -> LoadProducer:
+def resume_named(context: QueueContext, stream: FingerprintedReading, name: str) -> LoadProducer:
     """The files are checked before the name is claimed, so that a wrong command does not stop a running load."""
     owner, advice = f"producer {name!r}", "use another name to load these"
-    for earlier in _loads(link):
+    for earlier in _loads(context):
         if earlier.name == name and not _skip_stored(stream, earlier.checkpoint, earlier.stored):
             raise _mismatch(stream, owner, earlier.stored, advice)
-    producer = LoadProducer(link, stream, name, 0)
+    producer = LoadProducer(context, stream, name, 0)
     checkpoint, stored = producer.take_over()
     if not _skip_stored(stream, checkpoint, stored):
         raise _mismatch(stream, owner, stored, advice)
     return producer
 
 
-def resume_unnamed(link: Link, stream: FingerprintedReading, from_start: bool) -> LoadProducer:
-    loads = [each for each in _loads(link) if each.name.startswith(_PREFIX)]
+def resume_unnamed(context: QueueContext, stream: FingerprintedReading, from_start: bool) -> LoadProducer:
+    loads = [each for each in _loads(context) if each.name.startswith(_PREFIX)]
     unfinished = [each for each in loads if each.checkpoint.state != State.DONE]
     command, are_files = Command.of(stream.files, stream.options), stream.files.nbytes is not None
     first = stream.mark_at(1).digest if unfinished else b""
@@ -64,9 +64,9 @@ def resume_unnamed(link: Link, stream: FingerprintedReading, from_start: bool) -
     candidates = filter(may_be_this, unfinished)
     for earlier in sorted(candidates, key=lambda each: (has_same_names(each), each.stored), reverse=True):
         if from_start:
-            give_up(link, earlier.name, earlier.checkpoint)
+            give_up(context, earlier.name, earlier.checkpoint)
         elif begins_alike(earlier):
-            return _go_on(link, stream, earlier)
+            return _go_on(context, stream, earlier)
         elif earlier.stored and are_files and has_same_names(earlier):
             changed = changed or earlier
     if changed:
@@ -75,23 +75,23 @@ def resume_unnamed(link: Link, stream: FingerprintedReading, from_start: bool) -
         print_notes(["an unfinished load into this queue has other records, so this one begins with its first"])
     spare = [each for each in loads if each.checkpoint.state == State.DONE]
     if len(spare) < SPARE_NAMES:
-        return LoadProducer(link, stream, fresh_id(_PREFIX), 0)
+        return LoadProducer(context, stream, fresh_id(_PREFIX), 0)
     name, saved, stored = random.choice(spare)
-    return LoadProducer(link, stream, name, saved.base + stored)
+    return LoadProducer(context, stream, name, saved.base + stored)
 
 
-def _go_on(link: Link, stream: FingerprintedReading, earlier: _Earlier) -> LoadProducer:
+def _go_on(context: QueueContext, stream: FingerprintedReading, earlier: _Earlier) -> LoadProducer:
     if not _skip_stored(stream, earlier.checkpoint, earlier.stored):
         raise _changed(stream, earlier.stored)
-    producer = LoadProducer(link, stream, earlier.name, earlier.checkpoint.base)
+    producer = LoadProducer(context, stream, earlier.name, earlier.checkpoint.base)
     checkpoint, stored = producer.take_over()  # If it is still running, it has got further meanwhile.
     if not _skip_stored(stream, checkpoint, stored):
         raise _changed(stream, stored)
     return producer
 
 
-def _loads(link: Link) -> list[_Earlier]:
-    saved = ((each, Checkpoint.read(each.writer)) for each in named_producers(link))
+def _loads(context: QueueContext) -> list[_Earlier]:
+    saved = ((each, Checkpoint.read(each.writer)) for each in named_producers(context))
     return [_Earlier(each.id, found, each.next_offset - found.base) for each, found in saved if found]
 
 

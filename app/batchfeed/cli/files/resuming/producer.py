@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedReading, Mark, Run
-from batchfeed.client.context import Link
-from batchfeed.client.producing.sender import Lane, Shipment
+from batchfeed.client.context import QueueContext
+from batchfeed.client.producing.sender import Lane, Sender
 from batchfeed.client.retry import POLL_SECONDS, Deadline
 from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import BatchfeedError, NotFound, OffsetGap
 from batchfeed.ingest.numbering import numbered_after
-from batchfeed.protocol import Origin, Wait
+from batchfeed.protocol import ProducerOffset, Wait
 from batchfeed.records.convert import from_records
 from batchfeed.schema.status import ProducerInfo
 
@@ -25,10 +25,10 @@ Result = TypeVar("Result")
 class LoadProducer:
     """`base` is the producer's offset at the load's first record. Records are counted from there."""
 
-    def __init__(self, link: Link, stream: FingerprintedReading, name: str, base: int) -> None:
+    def __init__(self, context: QueueContext, stream: FingerprintedReading, name: str, base: int) -> None:
         self.start = 0  # The records that earlier runs of the load have stored.
         self.count_is_known = True
-        self._link, self._stream, self._base = link, stream, base
+        self._context, self._stream, self._base = context, stream, base
         self._command = Command.of(stream.files, stream.options)
         self._owner = secrets.token_bytes(8)
         self._lane = Lane(name, base)
@@ -55,7 +55,7 @@ class LoadProducer:
         self._save(State.RUNNING, run.start.mark, run.end.mark)
         self._run, self.count_is_known = run, False
         with numbered_after(self._stored):
-            run_blocking(Shipment(self._link, self._lane, run.records).send(Deadline(None)))
+            run_blocking(Sender(self._context, self._lane, run.records).send(Deadline(None)))
         self.count_is_known = True
 
     def stop(self) -> None:
@@ -75,7 +75,7 @@ class LoadProducer:
 
     def finish(self) -> None:
         name = self._lane.producer
-        self._call(lambda: self._link.backend.finish_producer(name))
+        self._call(lambda: self._context.backend.finish_producer(name))
 
     def mark_done(self) -> None:
         if self._lane.writer is not None:
@@ -83,34 +83,37 @@ class LoadProducer:
                 self._save(State.DONE, self._stream.position.mark, self._stream.position.mark)
 
     def _save(self, state: State, before: Mark, after: Mark) -> None:
-        lane, link, stream = self._lane, self._link, self._stream
+        lane, context, stream = self._lane, self._context, self._stream
         if lane.writer is not None:
             # A claim always succeeds, so first see that nobody else has made one: the queue would refuse this.
-            nothing, origin = from_records(link.backend.forms, []), Origin(lane.producer, 0, lane.writer)
-            self._call(lambda: link.backend.enqueue(nothing, origin, Wait(POLL_SECONDS)))
+            nothing, position = (
+                from_records(context.backend.components, []),
+                ProducerOffset(lane.producer, 0, lane.writer),
+            )
+            self._call(lambda: context.backend.enqueue(nothing, position, Wait(POLL_SECONDS)))
         checkpoint = Checkpoint(state, self._owner, self._base, before, after, stream.first, stream.head, self._command)
         if self._claim(checkpoint.key) != lane.offset:
             self._owner = secrets.token_bytes(8)  # The offset is no longer this load's to report.
             raise OffsetGap(f"producer {lane.producer!r} has been taken over by another writer")
 
     def _checkpoint(self, deadline: Deadline | None = None) -> Checkpoint | None:
-        found = (each for each in named_producers(self._link, deadline) if each.id == self._lane.producer)
+        found = (each for each in named_producers(self._context, deadline) if each.id == self._lane.producer)
         return next((Checkpoint.read(each.writer) for each in found), None)
 
     def _claim(self, key: str, deadline: Deadline | None = None) -> int:
         lane = self._lane
-        claimed = self._call(lambda: self._link.backend.claim_producer(lane.producer, key), deadline)
+        claimed = self._call(lambda: self._context.backend.claim_producer(lane.producer, key), deadline)
         lane.writer = key
         return claimed.next_offset
 
     def _call(self, call: Callable[[], Awaitable[Result]], deadline: Deadline | None = None) -> Result:
-        return run_blocking(self._link.retries.run(call, deadline))
+        return run_blocking(self._context.retries.run(call, deadline))
 
 
-def named_producers(link: Link, deadline: Deadline | None = None) -> list[ProducerInfo]:
-    return run_blocking(link.retries.run(link.backend.info, deadline)).producers
+def named_producers(context: QueueContext, deadline: Deadline | None = None) -> list[ProducerInfo]:
+    return run_blocking(context.retries.run(context.backend.info, deadline)).producers
 
 
-def give_up(link: Link, name: str, checkpoint: Checkpoint) -> None:
+def give_up(context: QueueContext, name: str, checkpoint: Checkpoint) -> None:
     key = checkpoint._replace(state=State.DONE, owner=b"").key
-    run_blocking(link.retries.run(lambda: link.backend.claim_producer(name, key)))
+    run_blocking(context.retries.run(lambda: context.backend.claim_producer(name, key)))
