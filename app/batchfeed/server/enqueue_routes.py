@@ -62,7 +62,7 @@ async def enqueue(request: Request, query: EnqueueQuery) -> Response:
         records = await _receive(request, queue, media_type, Body(request, limits, size, limit))
         check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
         enqueued = await (
-            queue.enqueue(records, query.position, wait) if query.origin else _enqueue_once(queue, records, wait)
+            queue.enqueue(records, query.position, wait) if query.position else _enqueue_once(queue, records, wait)
         )
     return json_response(enqueued.model_dump(exclude_none=True))
 
