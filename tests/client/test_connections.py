@@ -17,7 +17,7 @@ from batchfeed.errors import InvalidArgument, NotFound, Unavailable
 from batchfeed.wire import problems
 from tests.support.http import Http
 from tests.support.proxy import Proxy
-from tests.support.staging import NUMBER, until, xs
+from tests.support.staging import NUMBER, result, until, xs
 
 
 def cutting(marker, times=1):
@@ -58,9 +58,9 @@ async def test_an_answer_cut_at_any_byte_is_unavailable(server, container, kind)
         for cut_at in range(999):
             left = cut_at
             with suppress(Unavailable):
-                assert await client._list(container) == []
+                assert await result(client.list_queues(container=container)) == []
                 break
-        await client._close()
+        await result(client.close())
     assert (cut_at > 100, left) == (True, 0)
 
 

@@ -2,16 +2,21 @@ import pytest
 
 from batchfeed.client.consuming.cursor import MAX_PREFETCH, MIN_PREFETCH, Cursor
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
-from batchfeed.protocol import ConsumerRank
+from batchfeed.protocol import ConsumerRank, Fetch, Steps
+from batchfeed.records.records import Records
+
+
+def receive(cursor, steps):
+    cursor.received(Fetch(cursor.step), Steps(cursor.step, [0] * steps, Records([]), 0.0, 0))
 
 
 @pytest.mark.parametrize(("seconds_a_step", "depth"), [(1.0, MIN_PREFETCH), (0.0099, 10), (0.00001, MAX_PREFETCH)])
 def test_the_depth_follows_the_trainers_pace_and_not_its_waits(seconds_a_step, depth):
     cursor, now = Cursor(ConsumerRank("c", 1), 0, auto_ack=True, prefetch=None), 0.0
-    for step in range(99):
+    for _ in range(99):
         cursor.ask(now)
         now += 5
-        cursor._ready.append((step, None))
+        receive(cursor, 1)
         cursor.hand_out(now)
         cursor.asked_at = None
         now += seconds_a_step
@@ -32,7 +37,7 @@ def test_a_prefetch_that_failed_is_tried_again_once_the_trainer_waits(error):
 
 def test_a_full_answer_is_followed_by_the_next_fetch_before_the_trainer_has_begun_on_it():
     cursor = Cursor(ConsumerRank("c", 1), 0, auto_ack=True, prefetch=MAX_PREFETCH)
-    cursor._ready.extend(range(MAX_PREFETCH // 2 + 1))
+    receive(cursor, MAX_PREFETCH // 2 + 1)
     assert cursor.wants_fetch
-    cursor._ready.extend(range(MAX_PREFETCH // 4))
+    receive(cursor, MAX_PREFETCH // 4)
     assert not cursor.wants_fetch

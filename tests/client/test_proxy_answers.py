@@ -1,7 +1,6 @@
 """Answers that a proxy gives in the server's place."""
 
 import email.utils
-import inspect
 import time
 from collections import Counter
 
@@ -12,7 +11,7 @@ from batchfeed.client.runtime import Threads
 from batchfeed.client.transport import base
 from batchfeed.errors import BatchfeedError, Unavailable
 from tests.support.gateway import Fault, Gateway
-from tests.support.staging import NUMBER, xs
+from tests.support.staging import NUMBER, result, xs
 
 PASSING = [
     *map(Fault, (200, 302, 400, 404, 408, 409, 410, 429, 500, 502, 503, 504, 520, 524)),
@@ -27,10 +26,6 @@ each_client = pytest.mark.parametrize("kind", [bf.Client, bf.AsyncClient])
 def once(route, fault):
     left = [fault]
     return lambda request: route in request.path and left and left.pop()
-
-
-async def result(value):
-    return await value if inspect.isawaitable(value) else value
 
 
 @pytest.mark.parametrize("fault", [*PASSING, Fault(401), Fault(403)], ids=lambda fault: str(fault.status))

@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import islice
 from unittest.mock import Mock
 
+import anyio
 import pytest
 
 import batchfeed as bf
-from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, ProducerFailed, Stalled
 from tests.support.staging import eventually, no_garbage_collection, parked, until, until_info, xs
 
@@ -123,7 +123,7 @@ for batch in bf.Client({server.url!r}).queue("q", container={container!r}).batch
     assert sorted(x for batch in queue.batches(2) for x in xs(batch)) == list(range(6))
 
 
-async def test_a_heartbeat_outlasts_a_step_that_blocks_the_event_loop(create, server, container):
+async def test_a_heartbeat_outlasts_a_step_that_blocks_the_event_loop(create, http, server, container):
     witness = filled(create, 4)
     async with (
         bf.AsyncClient(server.url) as client,
@@ -131,11 +131,8 @@ async def test_a_heartbeat_outlasts_a_step_that_blocks_the_event_loop(create, se
     ):
         await anext(stream)
         # A consumer with a longer lease and no heartbeat shows when the stream's own would have run out.
-        run_blocking(
-            witness._context.backend.open_consumer(
-                "clock", stream._session._spec.model_copy(update={"lease": 1.5}), None
-            )
-        )
+        http("PUT", "q/consumers/clock", {"batch_size": 2, "lease": 1.5})
+        assert "clock" in [consumer.id for consumer in witness.info().consumers]
         until(lambda: "clock" not in [consumer.id for consumer in witness.info().consumers])
         assert witness.info().counters.returned == 0
         assert xs(await anext(stream)) == [2, 3]
@@ -310,3 +307,16 @@ def test_a_failed_loops_last_batch_is_freed_with_no_garbage_collection(create):
         with suppress(DeadlineExceeded):
             train()
         until(lambda: seen[0]() is None)
+
+
+async def test_a_cancelled_anyio_scope_still_gives_back_a_streams_records_and_sends_a_writers(make):
+    queue = await make()
+    await queue.enqueue_many({"x": range(3)})
+    with anyio.CancelScope() as scope:
+        async with queue.batches(1) as stream, queue.writer(flush_after=3600) as writer:
+            await anext(stream)
+            await writer.put([3])
+            scope.cancel()
+            await anyio.sleep_forever()
+    info = await queue.info()
+    assert (info.size, info.held, info.consumers) == (4, 0, [])

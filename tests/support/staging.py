@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import time
 from contextlib import contextmanager
 
@@ -29,6 +30,11 @@ async def parked(queue, call):
     await until_info(queue, lambda info: task.done() or len(info.waiters) > before)
     assert not task.done(), task.result()
     return task
+
+
+async def result(value):
+    """The outcome of a call on either kind of client."""
+    return await value if inspect.isawaitable(value) else value
 
 
 def xs(batch):

@@ -1,18 +1,22 @@
 """All that the parts of the client need in order to reach one queue."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
-from batchfeed.client.retry import Retries
+from batchfeed.client.retry import Deadline, Retries
 from batchfeed.client.runtime import Runtime, Threads
 from batchfeed.protocol import QueueBackend
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Cleanups:
-    """The closing of async streams and writers that were dropped. `break` cannot await it, so later calls do."""
+    """Closes async streams and writers that were dropped. A `break` cannot await that, so the next call does."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
@@ -43,12 +47,22 @@ class QueueContext:
     # The same queue on a blocking transport, so that heartbeats go on while a training step blocks the event loop.
     # None in-process, where a trainer cannot die without its queue.
     heartbeat_backend: QueueBackend | None = None
-    # The queue's, once they have been read. They never change.
+    # The queue's fitted statistics, kept once they have been read, since they never change.
     statistics: dict[str, Mapping[str, Array]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.backend.identity.name
+
+    @property
+    def components(self) -> Sequence[ResolvedComponent]:
+        return self.backend.components
+
+    async def retry(
+        self, call: Callable[[*Arguments], Awaitable[Result]], *arguments: *Arguments, deadline: Deadline | None = None
+    ) -> Result:
+        """Make a call that is safe to repeat, until it is answered."""
+        return await self.retries.run(lambda: call(*arguments), deadline)
 
     def blocking(self) -> "QueueContext":
         """The same remote queue, for use where no event loop runs."""

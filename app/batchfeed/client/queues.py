@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
-from batchfeed.batching.batch_format import BatchFormat, dequeue_batch_format, peek_batch_format, single_batch_format
+from batchfeed.batching.batch_format import dequeue_batch_format, peek_batch_format, single_batch_format
 from batchfeed.client.consuming.batch_builder import BatchBuilder, fitted
-from batchfeed.client.consuming.leased_dequeue import borrow
+from batchfeed.client.consuming.leased_dequeue import leased_dequeue
 from batchfeed.client.consuming.session import Session, StreamOptions
 from batchfeed.client.consuming.streams import AsyncBatchStream, BatchStream
 from batchfeed.client.context import QueueContext
-from batchfeed.client.producing.sender import Lanes, Sender
+from batchfeed.client.producing.sender import ProducerPool, Sender
 from batchfeed.client.producing.write_buffer import WriteBuffer
 from batchfeed.client.producing.writers import AsyncWriter, Writer
 from batchfeed.client.retry import Deadline, LongWait
@@ -126,18 +126,18 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
 
     def __init__(self, context: QueueContext) -> None:
         super().__init__(context)
-        self._lanes = Lanes()
+        self._producers = ProducerPool()
 
     async def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
         await self.enqueue_many([record], timeout=timeout)
 
     async def enqueue_many(self, records: Mapping[str, Any] | Iterable[Any], *, timeout: float | None = None) -> int:
-        deadline, checked = Deadline(timeout), from_any(self._context.backend.components, records)
+        deadline, checked = Deadline(timeout), from_any(self._context.components, records)
         check_records(checked)
         await self._context.cleanups.finish()
-        lane = self._lanes.take()
-        await Sender(self._context, lane, checked).send(deadline)
-        self._lanes.give_back(lane)
+        producer = self._producers.take()
+        await Sender(self._context, producer, checked).send(deadline)
+        self._producers.give_back(producer)
         return len(checked)
 
     async def dequeue(
@@ -148,9 +148,9 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         layout: Literal["raw"] | None = None,
         transform_on: TransformOn | None = None,
     ) -> Record:
-        batch_format = single_batch_format(self._context.backend.components, layout, training)
-        if (builder := BatchBuilder(self._context, batch_format, transform_on, "server")).is_here:
-            return await self._finish_here(builder, batch_format, builder.record, timeout)
+        batch_format = single_batch_format(self._context.components, layout, training)
+        if (builder := BatchBuilder(self._context, batch_format, transform_on, "server")).transforms_here:
+            return await self._transform_here(builder, builder.record, timeout)
         return await self._wait_for(lambda wait: self._context.backend.dequeue_one(wait, batch_format), timeout)
 
     async def dequeue_many(
@@ -161,9 +161,7 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         transform_on: TransformOn | None = None,
         **shape: Unpack[ShapeOptions],
     ) -> Batch:
-        return await self._dequeue(
-            dequeue_batch_format(self._context.backend.components, n, False, shape), transform_on, timeout
-        )
+        return await self._dequeue(n, False, shape, transform_on, timeout)
 
     async def dequeue_up_to(
         self,
@@ -173,26 +171,23 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         transform_on: TransformOn | None = None,
         **shape: Unpack[ShapeOptions],
     ) -> Batch:
-        return await self._dequeue(
-            dequeue_batch_format(self._context.backend.components, n, True, shape), transform_on, timeout
-        )
+        return await self._dequeue(n, True, shape, transform_on, timeout)
 
-    async def _dequeue(self, batch_format: BatchFormat, side: TransformOn | None, timeout: float | None) -> Batch:
-        if (builder := BatchBuilder(self._context, batch_format, side, "server")).is_here:
-            return await self._finish_here(builder, batch_format, builder.batch, timeout)
+    async def _dequeue(
+        self, n: int, up_to: bool, shape: ShapeOptions, side: TransformOn | None, timeout: float | None
+    ) -> Batch:
+        batch_format = dequeue_batch_format(self._context.components, n, up_to, shape)
+        if (builder := BatchBuilder(self._context, batch_format, side, "server")).transforms_here:
+            return await self._transform_here(builder, builder.batch, timeout)
         return await self._wait_for(lambda wait: self._context.backend.dequeue(batch_format, wait), timeout)
 
-    async def _finish_here(
-        self,
-        builder: BatchBuilder,
-        batch_format: BatchFormat,
-        build: Callable[[Records], Result],
-        timeout: float | None,
+    async def _transform_here(
+        self, builder: BatchBuilder, build: Callable[[Records], Result], timeout: float | None
     ) -> Result:
         deadline = Deadline(timeout)
-        if batch_format.spec.batch_size != 0:
+        if builder.format.spec.batch_size != 0:
             await self._wait_for(lambda wait: self._retry(lambda: builder.prepare(wait)), deadline.timeout)
-        return await borrow(self._context, batch_format.spec, build, deadline)
+        return await leased_dequeue(self._context, builder.format.spec, build, deadline)
 
     async def statistics(self) -> Fitted | None:
         statistics = await self._retry(self._context.backend.statistics)
@@ -205,7 +200,7 @@ class AsyncQueue(_Queue[AsyncBatchStream, AsyncWriter]):
         return _copied(await self._wait_for(lambda wait: self._retry(lambda: fitted(self._context, wait)), timeout))
 
     async def peek(self, n: int = 10, *, layout: Layout | None = None) -> Batch:
-        batch_format = peek_batch_format(self._context.backend.components, n, layout)
+        batch_format = peek_batch_format(self._context.components, n, layout)
         return await self._retry(lambda: self._context.backend.peek(batch_format))
 
     async def info(self) -> QueueInfo:

@@ -16,9 +16,9 @@ from batchfeed.schema.base import brief, plain_number
 _log = logging.getLogger("batchfeed")
 
 POLL_SECONDS = 10.0
-# A long wait may go on in polls this many times as long, which is still under the minute that proxies tend to allow.
+# An idle trainer's polls are this many times as long, which is still under the minute that proxies tend to allow.
 _LAZY_POLLS = 5.5
-# The server takes a caller for alive while its poll is parked, so a poll is short beside the caller's lease.
+# The server cannot notice that a caller has died during a poll, so a poll must be much shorter than the lease.
 _POLLS_IN_A_LEASE = 3
 RETRY_SECONDS = 60.0
 # A server that has never answered is more likely a wrong address than one that is restarting.
@@ -33,7 +33,7 @@ _jitter = random.SystemRandom()
 
 
 def check_seconds(seconds: object, what: str) -> float:
-    """None is without end."""
+    """None stands for no limit."""
     seconds = math.inf if seconds is None else plain_number(seconds)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
         raise InvalidArgument(f"{what} must be a number of seconds, 0 or more, or None; got {brief(seconds)}")
@@ -115,7 +115,7 @@ class LongWait:
         self.goes_on = False  # The latest poll was not the last.
 
     def poll(self, seconds_left: float, lazy: bool = False) -> Wait:
-        """Lazy polls spare the server when a crowd waits. They are for callers whose silent death holds nothing up."""
+        """A lazy poll is a longer one, to spare a server on which many wait. Its caller must hold no records."""
         self.is_lazy = lazy and self.may_be_lazy and self._polls > 0
         seconds = self._seconds * (_LAZY_POLLS if self.is_lazy else 1)
         self.goes_on = seconds_left > seconds

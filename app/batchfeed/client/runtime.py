@@ -7,9 +7,11 @@ suspends, and `run_blocking` takes it to its end in one step.
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol, TypeVar
+
+import anyio
 
 Result = TypeVar("Result")
 Work = Callable[[], Coroutine[Any, Any, None]]
@@ -45,7 +47,8 @@ class Job(Protocol):
 
     def cancel(self) -> None: ...
 
-    async def join(self) -> None: ...
+    async def join(self) -> None:
+        """Wait until a cancelled job has ended."""
 
 
 class Runtime(Protocol):
@@ -53,7 +56,11 @@ class Runtime(Protocol):
 
     def condition(self, lock: Lock) -> Condition: ...
 
-    def job(self, work: Work) -> Job: ...
+    def job(self, *works: Work, on_loop_end: Work | None = None) -> Job:
+        """The works run side by side. `on_loop_end` is awaited if their event loop ends before they are cancelled."""
+
+    def shield(self) -> AbstractContextManager[Any]:
+        """Lets a clean-up run inside a caller's cancelled scope."""
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -63,41 +70,52 @@ class Runtime(Protocol):
 
 class _TaskCondition:
     def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[None]] = []
+        self._event: anyio.Event | None = None
 
     async def wait(self, timeout: float | None = None) -> None:
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await waiter
-        finally:
-            self._waiters.remove(waiter)
+        self._event = self._event or anyio.Event()
+        with anyio.move_on_after(timeout):
+            await self._event.wait()
 
     def notify(self) -> None:
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        if self._event is not None:
+            self._event.set()
+            self._event = None
 
 
 class _TaskJob:
-    def __init__(self, work: Work) -> None:
-        self._work: Work | None = work
-        self._task: asyncio.Task[None] | None = None
+    """Plain tasks, since a stream or a writer may outlive any block that could own a task group.
+
+    A cancelled group also leaves a reference cycle, which would keep a stream's prefetched batches in memory.
+    """
+
+    def __init__(self, works: Sequence[Work], on_loop_end: Work | None) -> None:
+        self._unstarted, self._on_loop_end = [*works], on_loop_end
+        self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        if self._work is not None:
-            self._task, self._work = asyncio.create_task(self._work()), None
+        while self._unstarted:
+            self._tasks.append(asyncio.create_task(self._run(self._unstarted.pop(0))))
+
+    async def _run(self, work: Work) -> None:
+        try:
+            await work()
+        except asyncio.CancelledError:
+            on_loop_end, self._on_loop_end = self._on_loop_end, None
+            if on_loop_end is not None:
+                await on_loop_end()
+            raise
 
     def cancel(self) -> None:
-        self._work = None
-        if self._task and not self._task.done() and self._task is not asyncio.current_task():
-            self._task.cancel()
+        self._unstarted, self._on_loop_end = [], None
+        self._tasks = [task for task in self._tasks if not task.done() and task is not asyncio.current_task()]
+        for task in self._tasks:
+            task.cancel()
 
     async def join(self) -> None:
-        if self._task and not self._task.done() and self._task is not asyncio.current_task():
-            await asyncio.wait([self._task])
+        tasks, self._tasks = self._tasks, []
+        if tasks:
+            await asyncio.wait(tasks)
 
 
 class Tasks:
@@ -107,35 +125,39 @@ class Tasks:
     def condition(self, lock: Lock) -> Condition:
         return _TaskCondition()
 
-    def job(self, work: Work) -> Job:
-        return _TaskJob(work)
+    def job(self, *works: Work, on_loop_end: Work | None = None) -> Job:
+        return _TaskJob(works, on_loop_end)
+
+    def shield(self) -> AbstractContextManager[Any]:
+        return anyio.CancelScope(shield=True)
 
     async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
+        await anyio.sleep(seconds)
 
     async def compute(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.to_thread(work)
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 
 class _ThreadJob:
-    def __init__(self, work: Work) -> None:
-        self._unclaimed = [work]  # An interrupted start may be repeated, and only one thread can pop this.
-        self._is_started = False
-        self._thread: threading.Thread | None = None
+    def __init__(self, works: Sequence[Work]) -> None:
+        self._unclaimed = [*works]  # An interrupted start may be repeated, and each work goes to one thread only.
+        self._threads_due = len(works)
+        self._threads: list[threading.Thread] = []
         self.cancelled = threading.Event()
-        self.interrupt: Callable[[], None] | None = None
+        self.interrupts: set[Callable[[], None]] = set()
 
     def start(self) -> None:
-        if not self._is_started:
+        while self._threads_due:
             threading.Thread(target=self._run, name="batchfeed", daemon=True).start()
-            self._is_started = True
+            self._threads_due -= 1
 
     def _run(self) -> None:
         try:
             work = self._unclaimed.pop()
         except IndexError:
             return
-        _this_thread.job, self._thread = self, threading.current_thread()
+        _this_thread.job = self
+        self._threads.append(threading.current_thread())
         with suppress(asyncio.CancelledError):
             if not self.cancelled.is_set():
                 run_blocking(work())
@@ -143,13 +165,13 @@ class _ThreadJob:
     def cancel(self) -> None:
         self._unclaimed.clear()
         self.cancelled.set()
-        if (interrupt := self.interrupt) is not None:
+        for interrupt in self.interrupts.copy():
             interrupt()
 
     async def join(self) -> None:
-        if self._thread is not None and self._thread is not threading.current_thread():
+        for thread in {*self._threads} - {threading.current_thread()}:
             # Bounded, since a thread that is still connecting cannot be interrupted. It then does nothing more.
-            self._thread.join(1.0)
+            thread.join(1.0)
 
 
 class _ThisThread(threading.local):
@@ -160,7 +182,7 @@ _this_thread = _ThisThread()
 
 
 def clean_up(work: Work) -> None:
-    """Run a finalizer. The collector may call it on the very job that it has to wait for."""
+    """Run a finalizer. The garbage collector may call it on a job's own thread, which could not wait for that job."""
     if _this_thread.job is not None:
         threading.Thread(target=lambda: run_blocking(work()), name="batchfeed", daemon=False).start()
     else:
@@ -173,13 +195,13 @@ def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
     if (job := _this_thread.job) is None:
         yield
         return
-    job.interrupt = interrupt
+    job.interrupts.add(interrupt)
     try:
         if job.cancelled.is_set():
             raise asyncio.CancelledError
         yield
     finally:
-        job.interrupt = None
+        job.interrupts.discard(interrupt)
         if job.cancelled.is_set():
             raise asyncio.CancelledError
 
@@ -211,8 +233,11 @@ class Threads:
     def condition(self, lock: Lock) -> Condition:
         return _ThreadCondition(lock)
 
-    def job(self, work: Work) -> Job:
-        return _ThreadJob(work)
+    def job(self, *works: Work, on_loop_end: Work | None = None) -> Job:
+        return _ThreadJob(works)
+
+    def shield(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     async def sleep(self, seconds: float) -> None:
         if (job := _this_thread.job) is None:

@@ -1,4 +1,4 @@
-"""Finishing in the client: getting a queue's statistics, fitting them where only the client can, and transforming."""
+"""Builds batches in the client: gets or fits the queue's statistics, then transforms and collates records."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -61,21 +61,21 @@ class BatchBuilder:
         if side not in (None, "client", "server"):
             raise InvalidArgument(f"transform_on is 'client' or 'server', not {brief(side)}")
         self._context = context
-        self._batch_format = batch_format
+        self.format = batch_format
         self._latest: tuple[Steps | None, Collator | None] = None, None
-        self._custom = batch_format.transforms and has_custom(context.backend.components, batch_format.training)
+        self._custom = batch_format.transforms and has_custom(context.components, batch_format.training)
         if self._custom and side == "server":
             raise InvalidArgument("a custom step runs only in the client, so transform_on cannot be 'server'")
-        self.is_here = batch_format.transforms and (self._custom or (side or default) == "client")
-        if self.is_here:
-            check_runnable(context.backend.components, batch_format.training)
+        self.transforms_here = batch_format.transforms and (self._custom or (side or default) == "client")
+        if self.transforms_here:
+            check_runnable(context.components, batch_format.training)
 
     async def prepare(self, wait: Wait) -> None:
-        """Get the statistics, unless the link has them."""
+        """Get the statistics, unless an earlier call has."""
         context = self._context
-        if context.statistics or not needs_fitting(context.backend.components):
+        if context.statistics or not needs_fitting(context.components):
             return
-        if self._batch_format.spec.training is not False:
+        if self.format.spec.training is not False:
             context.statistics.update(await fitted(context, wait))
         elif (statistics := await context.backend.statistics()) is not None:
             context.statistics.update(statistics)
@@ -83,25 +83,23 @@ class BatchBuilder:
             raise unfitted_error(context.name)
 
     async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
-        if self._batch_format.transforms and not self.is_here:
-            return await self._context.backend.fetch_transformed(consumer_rank, fetch, wait, self._batch_format)
+        if self.format.transforms and not self.transforms_here:
+            return await self._context.backend.fetch_transformed(consumer_rank, fetch, wait, self.format)
         return await self._context.backend.fetch(consumer_rank, fetch, wait)
 
-    async def get_ahead(self, steps: Steps, wait: Wait) -> Steps:
+    async def transform_ahead(self, steps: Steps, wait: Wait) -> Steps:
         """Transform fetched steps while the trainer is busy. A user's function is left for the trainer's own thread."""
-        if self.is_here and not self._custom:
-            return await self._context.runtime.compute(partial(self._transform_ahead, steps))
-        if self._batch_format.transforms and any(column.component.pipeline for column in steps.records.columns):
-            await self.prepare(wait)  # The server may have left it to this side, as too large.
+        if self.transforms_here and not self._custom:
+            return await self._context.runtime.compute(partial(self._transform, steps))
+        if self.format.transforms and any(column.component.pipeline for column in steps.records.columns):
+            await self.prepare(wait)  # The server leaves a step that is too large for it to the client.
         return steps
 
-    def _transform_ahead(self, steps: Steps) -> Steps:
+    def _transform(self, steps: Steps) -> Steps:
         parts, nbytes = [], 0
         for _, records in steps:
             with suppress(TooLarge):  # It is raised again when the trainer comes to that step.
-                records = (
-                    transformed(records, self._batch_format, self._constants) if nbytes < _AHEAD_BYTES else records
-                )
+                records = transformed(records, self.format, self._constants) if nbytes < _AHEAD_BYTES else records
             parts.append(records)
             nbytes += records.nbytes
         return _ReadySteps(steps.first, steps.counts, steps.records, steps.pressure, steps.skipped, parts)
@@ -122,15 +120,15 @@ class BatchBuilder:
         return collator.batch(start, start + steps.counts[place], step)
 
     def _collator(self, steps: Steps) -> Collator | None:
-        """None if each step must be taken alone: to be transformed, or to meet its own error."""
-        if not self._batch_format.transforms:
+        """One collator for a whole fetch. None if a step is to be transformed, or must raise an error of its own."""
+        if not self.format.transforms:
             with suppress(TooLarge):
-                if not len((collator := Collator(steps.records, self._batch_format)).skipped):
+                if not len((collator := Collator(steps.records, self.format)).skipped):
                     return collator
         return None
 
     def batch(self, records: Records, step: int | None = None) -> Batch:
-        return collate(records, self._batch_format, step, self._constants if self._batch_format.transforms else None)
+        return collate(records, self.format, step, self._constants if self.format.transforms else None)
 
     def record(self, records: Records) -> Record:
-        return collate_one(records, self._batch_format, self._constants)
+        return collate_one(records, self.format, self._constants)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from batchfeed.errors import DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import ConsumerRank, Fetch, Steps
 
-# Left to itself, a cursor holds what the trainer uses in this time, so that a slow trainer hoards nothing.
+# By default a cursor holds what the trainer uses in this time, so that a slow trainer keeps little from the others.
 PREFETCH_SECONDS = 0.1
 MIN_PREFETCH, MAX_PREFETCH = 2, 512
 MAX_PREFETCH_BYTES = 64 * 2**20
@@ -28,7 +28,7 @@ class Cursor:
         self.skipped = 0
         self.failure: Exception | None = None
         self.asked_at: float | None = None  # Since when the trainer has been waiting.
-        self.parked_until = 0.0  # While a fetch waits on the server, that keeps the lease alive.
+        self.parked_until = 0.0  # A fetch waits on the server until then, and so no heartbeat is needed.
         self.auto_ack = auto_ack
         self._prefetch = prefetch
         self._ready: deque[Fetched] = deque()
@@ -52,13 +52,13 @@ class Cursor:
         self.step += 1
 
     def upcoming(self) -> Fetched | None:
-        """The next step; else the failure that came after the last one, once; else None."""
+        """The next step, or None. After the last fetched step, a fetch's failure is raised, once."""
         if self._ready:
             return self._ready[0]
         if self.failure is not None:
             self.asked_at, self._held_off = None, True
             try:
-                raise self.failure  # In a local it would be in its own traceback, and keep the trainer's frame.
+                raise self.failure  # Not through a local, which would form a cycle with the traceback.
             finally:
                 self.failure = None
         return None
@@ -82,7 +82,7 @@ class Cursor:
     def wants_fetch(self) -> bool:
         if self.failure is not None:
             return False
-        # With a third of the depth free. A full answer can fill half, and the next fetch should follow it at once.
+        # Fetch once a third of the depth is free. One answer can fill half, and the next fetch should follow at once.
         return self.is_starved or (not self._held_off and 0 < 2 * self._depth >= 3 * len(self._ready))
 
     def next_fetch(self) -> Fetch:
@@ -98,7 +98,7 @@ class Cursor:
         self.confirm(fetch.ack_before or 0)
 
     def failed(self, fetch: Fetch, error: Exception) -> None:
-        """A prefetch that got nowhere is no concern of the trainer's: it is tried again once the trainer waits."""
+        """A prefetch that only got no records is not an error. It is tried again once the trainer waits."""
         if isinstance(error, Stalled | DeadlineExceeded | Unavailable) and (fetch.prefetch or not self.is_starved):
             self._held_off = True
         else:

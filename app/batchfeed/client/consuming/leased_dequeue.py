@@ -1,4 +1,4 @@
-"""A plain dequeue that the client finishes. A consumer holds the records meanwhile, so a failure loses none."""
+"""A plain dequeue that the client transforms. A consumer holds the records meanwhile, so a failure loses none."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,28 +16,28 @@ from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
 
-# How long finishing may take, and how long the records of a process that died meanwhile stay held.
+# How long transforming may take, and how long the records of a process that died meanwhile stay held.
 LEASE_SECONDS = 120.0
 
 Answer = TypeVar("Answer")
 
 
-async def borrow(
+async def leased_dequeue(
     context: QueueContext, spec: BatchSpec, build: Callable[[Records], Answer], deadline: Deadline
 ) -> Answer:
-    backend, retry, consumer = context.backend, context.retries.run, fresh_id(AUTOMATIC_PREFIX)
+    backend, retry, consumer = context.backend, context.retry, fresh_id(AUTOMATIC_PREFIX)
     if spec.batch_size == 0:
         return build(Records(from_records(backend.components, []).columns, np.empty(0, np.int64)))
     raw = ConsumerSpec(batch_size=spec.batch_size or 1, last=spec.ending, layout="raw", lease=LEASE_SECONDS)
     try:
-        info = await retry(lambda: backend.open_consumer(consumer, raw, 0), deadline)
-        consumer_rank = ConsumerRank(consumer, info.generation)
+        info = await retry(backend.open_consumer, consumer, raw, 0, deadline=deadline)
+        rank = ConsumerRank(consumer, info.generation)
         steps = await LongWait(context.name).run(
-            lambda wait: retry(lambda: backend.fetch(consumer_rank, Fetch(info.step), wait), deadline), deadline
+            lambda wait: retry(backend.fetch, rank, Fetch(info.step), wait, deadline=deadline), deadline
         )
         answer = await context.runtime.compute(partial(build, steps.records))
-        await retry(lambda: backend.ack(consumer_rank, info.step + 1))
+        await retry(backend.ack, rank, info.step + 1)
         return answer
     finally:
-        with suppress(BatchfeedError):  # Then the lease ends it.
-            await retry(lambda: backend.delete_consumer(consumer), Deadline(LEAVE_SECONDS))
+        with context.runtime.shield(), suppress(BatchfeedError):  # If this fails, the lease ends the consumer.
+            await retry(backend.delete_consumer, consumer, deadline=Deadline(LEAVE_SECONDS))

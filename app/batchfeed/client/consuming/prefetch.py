@@ -1,17 +1,14 @@
 """The background jobs that keep one cursor supplied, acknowledged and alive."""
 
-import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
 from batchfeed.client.consuming.batch_builder import BatchBuilder
 from batchfeed.client.consuming.cursor import Cursor
 from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import Deadline, LongWait
-from batchfeed.client.runtime import Threads
+from batchfeed.client.runtime import Threads, Work
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
 from batchfeed.protocol import Fetch, QueueBackend, Steps
 from batchfeed.records.batch import Batch
@@ -19,14 +16,14 @@ from batchfeed.schema.batch import ConsumerSpec
 
 _log = logging.getLogger("batchfeed")
 
-# An acknowledgement waits this long for a fetch to ride on. The bound is what keeps trainers at the end of a queue
-# from waiting on each other.
+# An acknowledgement is sent with the next fetch, or alone after this long. Otherwise trainers at the end of a queue
+# would wait for each other's.
 ACK_DELAY_SECONDS = 0.03
 WARN_AT_PRESSURE = 0.5
 
 
 class Prefetcher:
-    """`on_loop_end` is awaited if the event loop cancels the jobs before `stop` does."""
+    """`on_loop_end` is awaited if the event loop ends while the stream is still open."""
 
     def __init__(
         self,
@@ -35,33 +32,28 @@ class Prefetcher:
         builder: BatchBuilder,
         cursor: Cursor,
         timeout: float,
-        on_loop_end: Callable[[], Awaitable[None]],
+        on_loop_end: Work,
     ) -> None:
         self._spec = spec
         self._builder = builder
         self._context = context
         self._cursor = cursor
         self._timeout = timeout
-        self._on_loop_end = on_loop_end
         self._lock = context.runtime.lock()
         self._arrived, self._fetch_wanted, self._ack_owed = (context.runtime.condition(self._lock) for _ in range(3))
         self._warned = False
         self._stopped = self._is_fetching = False
         cursor.drop_prefetched()
-        self._jobs = [context.runtime.job(self._fetch_all), context.runtime.job(self._ack_all)]
-        self._is_started = False
+        self._job = context.runtime.job(self._fetch_all, self._ack_all, on_loop_end=on_loop_end)
 
     async def next(self) -> Batch | None:
-        """The next batch, or None if the feed was stopped meanwhile."""
+        """The next batch, or None if the prefetcher was stopped meanwhile."""
         cursor = self._cursor
         with self._lock:
             cursor.ask(time.monotonic())
             self._ack_owed.notify()
             try:
-                if not self._is_started:
-                    for job in self._jobs:
-                        job.start()
-                    self._is_started = True
+                self._job.start()
                 while (upcoming := cursor.upcoming()) is None:
                     if self._stopped:
                         return None
@@ -88,18 +80,13 @@ class Prefetcher:
         with self._lock:
             self._cursor.confirm(before)
 
-    def cancel(self) -> None:
+    async def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            self._cursor.failure = None  # Its traceback leads back here, and the next feed asks again.
+            self._cursor.failure = None  # Its traceback would form a cycle with this object.
             self._arrived.notify()
-        for job in self._jobs:
-            job.cancel()
-
-    async def join(self) -> None:
-        jobs, self._jobs = self._jobs, []  # A cancelled task leads back here.
-        for job in jobs:
-            await job.join()
+        self._job.cancel()
+        await self._job.join()
 
     async def _fetch_all(self) -> None:
         while True:
@@ -119,12 +106,10 @@ class Prefetcher:
                 fetch = cursor.next_fetch()
                 waited = time.monotonic() - cursor.asked_at if cursor.is_starved and cursor.asked_at else 0.0
             deadline = Deadline(max(0.0, self._timeout - waited))
-            # A length-aware consumer holds a window of records that its trainer has not seen.
+            # An idle consumer holds no records. A length-aware one never is, since it may hold a window of them.
             idle = not fetch.prefetch and fetch.ack_before == fetch.step and not self._spec.is_length_aware
             try:
-                steps = await self._context.retries.run(
-                    partial(self._fetch, fetch, long_wait, deadline, idle), deadline
-                )
+                steps = await self._context.retry(self._fetch, fetch, long_wait, deadline, idle, deadline=deadline)
             except Exception as error:
                 if isinstance(error, DeadlineExceeded) and long_wait.goes_on:
                     if cursor.is_starved:
@@ -138,7 +123,7 @@ class Prefetcher:
 
     async def _fetch(self, fetch: Fetch, long_wait: LongWait, deadline: Deadline, is_idle: bool) -> Steps:
         cursor, builder, wait = self._cursor, self._builder, long_wait.poll(deadline.left, lazy=is_idle)
-        if builder.is_here:
+        if builder.transforms_here:
             await builder.prepare(wait)
         # An event loop can be blocked while the answer arrives, so its streams never stop their heartbeats.
         if long_wait.is_lazy and isinstance(self._context.runtime, Threads):
@@ -150,7 +135,7 @@ class Prefetcher:
             raise
         finally:
             cursor.parked_until = 0.0
-        return await builder.get_ahead(steps, wait)
+        return await builder.transform_ahead(steps, wait)
 
     def _received(self, fetch: Fetch, steps: Steps) -> None:
         with self._lock:
@@ -164,13 +149,8 @@ class Prefetcher:
             )
 
     async def _ack_all(self) -> None:
-        try:
-            while True:
-                await self._ack_next()
-        except asyncio.CancelledError:
-            if not self._stopped:
-                await self._on_loop_end()
-            raise
+        while True:
+            await self._ack_next()
 
     async def _ack_next(self) -> None:
         cursor = self._cursor
@@ -183,9 +163,9 @@ class Prefetcher:
             if cursor.ack_sent >= owed:
                 return
             before = cursor.ack_sent = cursor.ack_due
-        # Whatever is wrong, the next fetch or the closing meets it too, and carries this acknowledgement.
+        # An error can be ignored: the next fetch, or the close, sends this acknowledgement again and raises it.
         with suppress(BatchfeedError):
-            await self._context.retries.run(lambda: self._context.backend.ack(cursor.consumer_rank, before))
+            await self._context.retry(self._context.backend.ack, cursor.consumer_rank, before)
             self.confirm(before)
 
 

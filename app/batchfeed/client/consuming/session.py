@@ -57,9 +57,8 @@ class Session:
         self._options = options
         self._timeout = check_seconds(timeout, "timeout")
         self._spec = self._spec_from(spec)
-        self._builder = BatchBuilder(
-            context, BatchFormat(self._spec, context.backend.components), options.transform_on, "client"
-        )
+        batch_format = BatchFormat(self._spec, context.components)
+        self._builder = BatchBuilder(context, batch_format, options.transform_on, "client")
         check_rank(self._spec, options.rank)
         self.guard = ReadAheadGuard(
             is_manual=options.ack == "manual", has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to
@@ -70,7 +69,7 @@ class Session:
         self.is_entered = self.is_closed = False
         self._reading = threading.Lock()
         self._resumed_from: SavedState | None = None
-        self._feed: Prefetcher | None = None
+        self._prefetcher: Prefetcher | None = None
         self._heartbeat: Job | None = None
 
     def _spec_from(self, fields: Mapping[str, Any]) -> ConsumerSpec:
@@ -89,7 +88,7 @@ class Session:
     @property
     def is_running(self) -> bool:
         is_leased = self._cursor is not None and self._options.consumer is None and not self._has_left
-        return self._feed is not None or is_leased
+        return self._prefetcher is not None or is_leased
 
     async def enter(self) -> None:
         """Join at once, unless the spec differs: loading a state may yet change the consumer to this one."""
@@ -108,15 +107,18 @@ class Session:
         info = await self._join(self._options.consumer or fresh_id(AUTOMATIC_PREFIX))
         if info.drained and info.next_step == 0:
             _log.warning("queue %r is already closed and drained, so this loop will get no batch", self.context.name)
-        return self._seat(info, info.step)
+        return self._start_cursor(info, info.step)
 
     async def _join(self, consumer: str) -> ConsumerInfo:
-        return await self.context.retries.run(
-            lambda: self.context.backend.open_consumer(consumer, self._spec, self._options.rank),
-            Deadline(self._timeout),
+        return await self.context.retry(
+            self.context.backend.open_consumer,
+            consumer,
+            self._spec,
+            self._options.rank,
+            deadline=Deadline(self._timeout),
         )
 
-    def _seat(self, info: ConsumerInfo, step: int) -> Cursor:
+    def _start_cursor(self, info: ConsumerInfo, step: int) -> Cursor:
         options, backend, lease = self._options, self.context.heartbeat_backend, self._spec.lease
         consumer_rank = ConsumerRank(info.id, info.generation, options.rank)
         self._cursor = Cursor(consumer_rank, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
@@ -146,17 +148,17 @@ class Session:
             if self.is_closed:  # By another thread or task, while this one was joining.
                 await self.pause()
                 break
-            self._feed = self._feed or Prefetcher(
+            self._prefetcher = self._prefetcher or Prefetcher(
                 self.context, self._spec, self._builder, cursor, self._timeout, self.pause
             )
             try:
-                return await self._feed.next()
+                return await self._prefetcher.next()
             except OutOfRange as end:
                 cursor.skipped = end.details.get("skipped", cursor.skipped)
                 if cursor.skipped:
                     _log.warning("%d records of queue %r were skipped as too long", cursor.skipped, self.context.name)
                 self.is_closed = self.is_entered  # Outside a block, another loop starts afresh, and is warned.
-                await self.pause(patience=None)
+                await self.pause(timeout=None)
                 break
             except ConsumerExpired as error:
                 if self._options.consumer is not None:
@@ -169,7 +171,7 @@ class Session:
 
     async def _look_up(self) -> ConsumerInfo | None:
         """The named consumer, if it exists. Joining it would fix its spec, which a state may yet change."""
-        queue = await self.context.retries.run(self.context.backend.info, Deadline(self._timeout))
+        queue = await self.context.retry(self.context.backend.info, deadline=Deadline(self._timeout))
         return next((info for info in queue.consumers if info.id == self._options.consumer), None)
 
     async def fetch_state(self, step: int | None) -> dict[str, Any]:
@@ -210,11 +212,9 @@ class Session:
         if self._is_start(state):
             found = await self._look_up() or await self._join(consumer)
             state = state.model_copy(update={"generation": found.generation})
-        info = await self.context.retries.run(
-            lambda: self.context.backend.resume(consumer, state, self._spec, self._options.rank)
-        )
+        info = await self.context.retry(self.context.backend.resume, consumer, state, self._spec, self._options.rank)
         self._resumed_from, self._pid = state, os.getpid()
-        self._seat(info, state.step)
+        self._start_cursor(info, state.step)
         self.guard.loaded()
 
     async def commit(self, document: Mapping[str, Any] | None) -> None:
@@ -231,43 +231,44 @@ class Session:
                 "this stream did not make that state; use load_state_dict() to go on from a saved one"
             )
         if state.step > cursor.ack_confirmed:
-            await self.context.retries.run(lambda: self.context.backend.ack(cursor.consumer_rank, state.step))
-            (self._feed or cursor).confirm(state.step)
+            await self.context.retry(self.context.backend.ack, cursor.consumer_rank, state.step)
+            (self._prefetcher or cursor).confirm(state.step)
 
     async def close(self) -> None:
         self.is_entered, self.is_closed = False, True
         await self.pause()
 
-    async def pause(self, patience: float | None = LEAVE_SECONDS) -> None:
+    async def pause(self, timeout: float | None = LEAVE_SECONDS) -> None:
         """Acknowledge what was trained on. An anonymous consumer leaves, and a named one keeps its place."""
         if self._pid != os.getpid():
             return
         try:
-            await self._leave(patience)
+            await self._leave(timeout)
         except asyncio.CancelledError:
-            # A loop that is left just before the program ends is cancelled here, and should still give back.
-            await self._leave(LEAVE_SECONDS)
+            # The records should go back even if the caller is cancelled, or its event loop is ending.
+            with self.context.runtime.shield():
+                await self._leave(LEAVE_SECONDS)
             raise
 
-    async def _leave(self, patience: float | None) -> None:
+    async def _leave(self, timeout: float | None) -> None:
         await self._stop_jobs()
-        cursor, backend, deadline = self._cursor, self.context.backend, Deadline(patience)
+        cursor, backend, deadline = self._cursor, self.context.backend, Deadline(timeout)
         if cursor is None or self._has_left:
             return
         try:
             if cursor.ack_due > cursor.ack_confirmed:
-                await self.context.retries.run(lambda: backend.ack(cursor.consumer_rank, cursor.ack_due), deadline)
+                await self.context.retry(backend.ack, cursor.consumer_rank, cursor.ack_due, deadline=deadline)
                 cursor.confirm(cursor.ack_due)
             if self._options.consumer is None:
-                await self.context.retries.run(lambda: backend.delete_consumer(cursor.consumer_rank.consumer), deadline)
+                await self.context.retry(backend.delete_consumer, cursor.consumer_rank.consumer, deadline=deadline)
         except BatchfeedError as error:
             _log.warning("the last batches from queue %r could not be settled: %s", self.context.name, error)
         self._has_left = self._options.consumer is None
 
     async def _stop_jobs(self) -> None:
-        jobs = [job for job in (self._feed, self._heartbeat) if job is not None]
-        feed, self._feed, self._heartbeat = self._feed, None, None
-        for job in jobs:
-            job.cancel()
-        if feed is not None:
-            await feed.join()
+        prefetcher, heartbeat = self._prefetcher, self._heartbeat
+        self._prefetcher = self._heartbeat = None
+        if heartbeat is not None:
+            heartbeat.cancel()
+        if prefetcher is not None:
+            await prefetcher.stop()

@@ -11,52 +11,62 @@ from batchfeed.client.retry import POLL_SECONDS, Deadline, LongWait
 from batchfeed.client.transport.answers import says_what_happened
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, OffsetGap, PartlyAccepted, TooLarge, Unavailable
 from batchfeed.protocol import AUTOMATIC_PREFIX, ProducerOffset, Wait, fresh_id
+from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 
 REQUEST_BYTES = 16 * 2**20
 
 
 @dataclass
-class Lane:
-    """A producer id and its next offset. It carries one shipment at a time."""
+class Producer:
+    """A producer id and its next offset. Only one `Sender` may use it at a time."""
 
-    producer: str = field(default_factory=lambda: fresh_id(AUTOMATIC_PREFIX))
+    id: str = field(default_factory=lambda: fresh_id(AUTOMATIC_PREFIX))
     offset: int = 0
     writer: str | None = None  # Set for a named producer.
     # Lowered once the server, or a proxy before it, has refused a body.
     request_bytes: int = field(default_factory=lambda: REQUEST_BYTES)
 
+    @property
+    def position(self) -> ProducerOffset:
+        return ProducerOffset(self.id, self.offset, self.writer)
 
-class Lanes:
-    """Automatic lanes that are free. One comes back only after a success: otherwise its offset is in doubt."""
+    async def stored_offset(self, context: QueueContext) -> int:
+        """Asks the queue with an empty enqueue, which raises `OffsetGap` if another writer has claimed the name."""
+        nothing, start = from_records(context.components, []), ProducerOffset(self.id, 0, self.writer)
+        return (await context.backend.enqueue(nothing, start, Wait(POLL_SECONDS))).next_offset or 0
+
+
+class ProducerPool:
+    """Idle automatic producers. One is given back only after a success, since otherwise its offset is in doubt."""
 
     def __init__(self) -> None:
-        self._free: deque[tuple[Lane, int]] = deque()
+        self._free: deque[tuple[Producer, int]] = deque()
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()
 
-    def take(self) -> Lane:
+    def take(self) -> Producer:
         with suppress(IndexError):
             while True:
-                lane, owner = self._free.pop()
+                producer, owner = self._free.pop()
                 if owner == os.getpid():
-                    return lane
-        return Lane()
+                    return producer
+        return Producer()
 
-    def give_back(self, lane: Lane) -> None:
-        self._free.append((lane, os.getpid()))
+    def give_back(self, producer: Producer) -> None:
+        self._free.append((producer, os.getpid()))
 
 
 class Sender:
     """After any failure `send` may be called again, and goes on without a gap or a repeat."""
 
-    def __init__(self, context: QueueContext, lane: Lane, records: Records) -> None:
+    def __init__(self, context: QueueContext, producer: Producer, records: Records) -> None:
         self.count = len(records)
         self.done = 0
         self.context = context
-        self._lane = lane
-        self._parts = deque(records.split(lane.request_bytes))
+        self._producer = producer
+        self._parts = deque(records.split(producer.request_bytes))
         # A request may have taken effect unseen, so the queue may rightly have this many more than were confirmed.
         self._in_doubt = 0
         self._done_is_exact = True
@@ -65,9 +75,7 @@ class Sender:
         long_wait = LongWait(self.context.name)
         try:
             while self._parts:
-                await long_wait.run(
-                    lambda wait: self.context.retries.run(lambda: self._request(wait), deadline), deadline
-                )
+                await long_wait.run(lambda wait: self.context.retry(self._request, wait, deadline=deadline), deadline)
         except DeadlineExceeded as timeout:
             reason = re.sub("^timed out[^:]*: ", "", str(timeout))
             if not self._done_is_exact:
@@ -97,17 +105,15 @@ class Sender:
 
     async def _request(self, wait: Wait) -> None:
         wait = replace(wait, more=len(self._parts) > 1)
-        lane, before = self._lane, (self._in_doubt, self._done_is_exact)
+        producer, before = self._producer, (self._in_doubt, self._done_is_exact)
         self._in_doubt, self._done_is_exact = max(self._in_doubt, len(self._parts[0])), False
         try:
-            enqueued = await self.context.backend.enqueue(
-                self._parts[0], ProducerOffset(lane.producer, lane.offset, lane.writer), wait
-            )
+            enqueued = await self.context.backend.enqueue(self._parts[0], producer.position, wait)
         except OffsetGap:
             self._in_doubt, self._done_is_exact = before
-            if lane.writer is not None:
+            if producer.writer is not None:
                 raise
-            lane.producer, lane.offset = Lane().producer, 0  # The queue has forgotten this id, which lay idle.
+            producer.id, producer.offset = Producer().id, 0  # The queue has forgotten this id, which lay idle.
         except BatchfeedError as error:
             if says_what_happened(error):
                 self._in_doubt, self._done_is_exact = before
@@ -128,32 +134,29 @@ class Sender:
             self._advance(enqueued.next_offset, enqueued.accepted)
 
     async def _send_less(self, refusal: TooLarge) -> None:
-        part, lane = self._parts[0], self._lane
-        if len(part) == 1 and self._in_doubt:
-            # Were the record stored after all, the next one would take its offset and be skipped. So ask the queue.
-            position = ProducerOffset(lane.producer, lane.offset, lane.writer)
-            offset = (await self.context.backend.enqueue(part.slice(0, 0), position, Wait(POLL_SECONDS))).next_offset
-            if self._advance(offset or 0, 0):
-                return
+        part, producer = self._parts[0], self._producer
+        # Were the record stored after all, the next one would take its offset and be skipped. So ask the queue.
+        if len(part) == 1 and self._in_doubt and self._advance(await producer.stored_offset(self.context), 0):
+            return
         if len(part) <= 1:
             if len(part):
                 refusal.details["record"] = 0
             raise refusal
         # A body has a header and lengths besides the data. A proxy does not say what its limit is.
         stated = refusal.details.get("maximum", 0) * 9 // 10
-        lane.request_bytes = stated if 0 < stated < part.nbytes else max(1, part.nbytes // 2)
-        fewer = len(part) if lane.request_bytes < part.nbytes else (len(part) + 1) // 2
-        self._parts = deque(piece for old in self._parts for piece in old.split(lane.request_bytes, fewer))
+        producer.request_bytes = stated if 0 < stated < part.nbytes else max(1, part.nbytes // 2)
+        fewer = len(part) if producer.request_bytes < part.nbytes else (len(part) + 1) // 2
+        self._parts = deque(piece for old in self._parts for piece in old.split(producer.request_bytes, fewer))
 
     def _advance(self, next_offset: int, accepted: int) -> int:
-        stored = max(0, next_offset - self._lane.offset)
+        stored = max(0, next_offset - self._producer.offset)
         if stored > max(accepted, self._in_doubt):
             raise OffsetGap(
-                f"producer {self._lane.producer!r} is at offset {next_offset}, beyond what this writer has sent: "
+                f"producer {self._producer.id!r} is at offset {next_offset}, beyond what this writer has sent: "
                 "another writer is using the name",
                 next_offset=next_offset,
             )
-        self._lane.offset += stored
+        self._producer.offset += stored
         self.done += stored
         self._done_is_exact = True
         self._in_doubt = max(0, self._in_doubt - stored)

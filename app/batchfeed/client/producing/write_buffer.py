@@ -1,6 +1,5 @@
 """A writer's buffer, and the background job that empties it."""
 
-import asyncio
 import logging
 import os
 import re
@@ -12,8 +11,8 @@ from typing import Any
 
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing import exit_flush
-from batchfeed.client.producing.sender import Lane, Sender
-from batchfeed.client.retry import POLL_SECONDS, Deadline, check_seconds
+from batchfeed.client.producing.sender import Producer, Sender
+from batchfeed.client.retry import Deadline, check_seconds
 from batchfeed.client.runtime import Job, Threads, run_blocking
 from batchfeed.errors import (
     BatchfeedError,
@@ -24,8 +23,7 @@ from batchfeed.errors import (
     QueueClosed,
     TooLarge,
 )
-from batchfeed.protocol import AUTOMATIC_PREFIX, ProducerOffset, Wait, fresh_id
-from batchfeed.records.convert import from_records
+from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.records.record_buffer import RecordBuffer
 from batchfeed.schema.base import check_name, printable
 
@@ -46,7 +44,7 @@ class WriteBuffer:
         if producer is not None and check_name(producer, "producer").startswith(AUTOMATIC_PREFIX):
             raise InvalidArgument(f"a producer's name cannot start with {AUTOMATIC_PREFIX!r}")
         self.context = context
-        self._producer = producer
+        self._name = producer
         self._flush_after = check_seconds(flush_after, "flush_after")
         self._key = fresh_id()
         self._closed = self._gave_up = False
@@ -57,7 +55,7 @@ class WriteBuffer:
     def reset(self) -> None:
         """Begin empty. A forked child does this too, since what was buffered is the parent's to send."""
         self._make_locks()
-        self._lane = Lane() if self._producer is None else None
+        self._producer = Producer() if self._name is None else None
         self._offset = 0
         self._refused = 0
         self._after_refusal = False  # The caller has yet to go on from the last refused record.
@@ -77,11 +75,11 @@ class WriteBuffer:
         self._progress = self.context.runtime.condition(self._lock)
 
     def _new_buffer(self) -> RecordBuffer:
-        return RecordBuffer(self.context.backend.components, self.context.backend.identity.spec.max_bytes)
+        return RecordBuffer(self.context.components, self.context.backend.identity.spec.max_bytes)
 
     @property
     def offset(self) -> int:
-        if self._lane is None:
+        if self._producer is None:
             raise InvalidArgument("a named writer learns its offset when it is entered; use `async with`")
         return self._offset
 
@@ -96,15 +94,15 @@ class WriteBuffer:
 
     @property
     def _is_parents(self) -> bool:
-        return self._producer is not None and self._pid != os.getpid()
+        return self._name is not None and self._pid != os.getpid()
 
     async def open(self) -> None:
-        if self._lane is None and (producer := self._producer) is not None:
+        if self._producer is None and (producer := self._name) is not None:
             if self._is_parents:
                 raise InvalidArgument(f"writer {producer!r} belongs to the parent process; open another here")
-            info = await self.context.retries.run(lambda: self.context.backend.claim_producer(producer, self._key))
-            if self._lane is None:
-                self._lane, self._offset = Lane(producer, info.next_offset, self._key), info.next_offset
+            info = await self.context.retry(self.context.backend.claim_producer, producer, self._key)
+            if self._producer is None:
+                self._producer, self._offset = Producer(producer, info.next_offset, self._key), info.next_offset
 
     async def put(self, record: Any, timeout: float | None) -> None:
         await self.open()
@@ -168,26 +166,22 @@ class WriteBuffer:
             await self.flush(timeout)
 
     async def finish(self, timeout: float | None) -> None:
-        if (producer := self._producer) is None:
+        if (producer := self._name) is None:
             raise InvalidArgument("only a named producer can finish: use queue.writer(producer=...)")
         await self.open()
         await self.close(timeout)
         await self._check_not_taken_over()
-        await self.context.retries.run(lambda: self.context.backend.finish_producer(producer))
+        await self.context.retry(self.context.backend.finish_producer, producer)
 
     async def fail(self, message: str) -> None:
         self._caller_knows = True
         await self._abandon()
         await self._check_not_taken_over()
-        await self.context.retries.run(lambda: self.context.backend.close(False, printable(message) or "no message"))
+        await self.context.retry(self.context.backend.close, False, printable(message) or "no message")
 
     async def _check_not_taken_over(self) -> None:
-        if self._lane is not None and self._lane.writer is not None:
-            nothing, position = (
-                from_records(self.context.backend.components, []),
-                ProducerOffset(self._lane.producer, 0, self._key),
-            )
-            await self.context.retries.run(lambda: self.context.backend.enqueue(nothing, position, Wait(POLL_SECONDS)))
+        if self._producer is not None and self._producer.writer is not None:
+            await self.context.retry(self._producer.stored_offset, self.context)
 
     async def leave(self, error: BaseException | None) -> None:
         """The end of a `with` block."""
@@ -200,13 +194,13 @@ class WriteBuffer:
                 if self._after_refusal:
                     await self._abandon()
                 raise
-        elif self._lane is not None:
+        elif self._producer is not None:
             self._caller_gave_up = True
-            self._caller_knows |= self._producer is not None  # Its next start goes on from the queue's offset.
+            self._caller_knows |= self._name is not None  # Its next start goes on from the queue's offset.
             await self._abandon()
             try:
                 await self.context.backend.report_error(
-                    self._lane.producer, printable(f"{type(error).__name__}: {error}")
+                    self._producer.id, printable(f"{type(error).__name__}: {error}")
                 )
             except BatchfeedError as unsent:
                 _log.debug("the producer's error could not be reported: %s", unsent)
@@ -215,7 +209,7 @@ class WriteBuffer:
         if self._closed and self.pending and not self._gave_up:
             await self.close(None)
         elif not self._closed:
-            counted = self._producer is not None and self.context.backend.identity.spec.producers is not None
+            counted = self._name is not None and self.context.backend.identity.spec.producers is not None
             await (self.finish(None) if counted and not self._is_parents else self.close(None))
 
     async def drop(self) -> None:
@@ -252,15 +246,16 @@ class WriteBuffer:
             self._progress.notify()
 
     async def _abandon(self) -> None:
-        """Close where no error can be raised."""
-        if self._lane is not None and not self._gave_up:
+        """Close for a caller that cannot take an error. Failures are logged."""
+        if self._producer is not None and not self._gave_up:
             self._gave_up = self._closed = True
-            await self._send_rest(is_patient=False)
+            with self.context.runtime.shield():
+                await self._send_rest(is_patient=False)
 
     async def _send_rest(self, is_patient: bool) -> None:
         deadline, name = Deadline(LAST_TRY_SECONDS), self.context.name
-        # A named producer restarts from the queue's offset, which records sent past a refused one would put wrong.
-        while not (self._after_refusal and self._producer is not None and self._failure is None):
+        # A named producer restarts from the queue's offset. So it must send nothing after a refused record.
+        while not (self._after_refusal and self._name is not None and self._failure is None):
             pending = self.pending
             try:
                 await self._flush(EXIT_SECONDS if is_patient else deadline.left)
@@ -282,7 +277,7 @@ class WriteBuffer:
             if self._failure is not None:
                 self._failure.add_note(f"The writer still has {self.pending} records; flush() tries them again.")
                 try:
-                    raise self._failure  # In a local it would be in its own traceback, and keep the producer's frame.
+                    raise self._failure  # Not through a local, which would form a cycle with the traceback.
                 finally:
                     self._failure = self._job = None
             if done():
@@ -300,27 +295,26 @@ class WriteBuffer:
     async def _reason(self) -> str:
         with suppress(BatchfeedError):
             for waiter in (await self.context.backend.info()).waiters:
-                if self._lane is not None and waiter.id == self._lane.producer:
+                if self._producer is not None and waiter.id == self._producer.id:
                     return f": {waiter.reason}"
         return ""
 
     def _wake(self) -> None:
         self._after_refusal = False
         if not (self._is_exiting or exit_flush.has_begun):
-            self._job = self._job or self.context.runtime.job(self._send_all)
+            self._job = self._job or self.context.runtime.job(self._send_all, on_loop_end=self._on_loop_end)
             self._job.start()
         self._has_work.notify()
 
     async def _send_all(self) -> None:
-        try:
-            while await self._is_due() and await self._send_next(Deadline(None)):
-                pass
-        except asyncio.CancelledError:
-            if not (self._closed or self._is_exiting) and self.pending:
-                self._job = None  # The event loop is ending with the writer still open.
-                await self._abandon()
-            raise
+        while await self._is_due() and await self._send_next(Deadline(None)):
+            pass
         self._unregister_if_done()
+
+    async def _on_loop_end(self) -> None:
+        self._job = None
+        if self.pending and not self._closed:
+            await self._abandon()
 
     async def _is_due(self) -> bool:
         """Wait until there are records to send. False once there never will be."""
@@ -339,8 +333,8 @@ class WriteBuffer:
         try:
             with self._lock:
                 if self._sender is None:
-                    assert self._lane is not None
-                    sender = Sender(self.context, self._lane, self._buffer.records())
+                    assert self._producer is not None
+                    sender = Sender(self.context, self._producer, self._buffer.records())
                     self._sender, self._buffer = sender, self._new_buffer()
                     self._progress.notify()
                 sender = self._sender

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncGenerator
 
 import aiohttp
+import anyio
 import numpy as np
 from aiohttp.abc import AbstractStreamWriter
 from aiohttp.http import StreamWriter
@@ -19,7 +20,7 @@ _Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, No
 
 
 async def _session_for_this_loop() -> AsyncGenerator[aiohttp.ClientSession, None]:
-    """A generator, because the loop closes those when it ends or when they are dropped."""
+    """This is a generator so that the event loop closes the session, when it ends or the transport is dropped."""
     # No connection limit: parked fetches must never keep an acknowledgement waiting.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=REUSE_SECONDS)
     async with aiohttp.ClientSession(connector=connector, auto_decompress=False, read_bufsize=2**20) as session:
@@ -79,7 +80,7 @@ class _Upload(aiohttp.Payload):
         try:
             for piece in self._request.body:
                 for start in range(0, len(piece), _UPLOAD_STEP_BYTES):
-                    async with asyncio.timeout(self._request.read_timeout):
+                    with anyio.fail_after(self._request.read_timeout):
                         await writer.write(piece[start : start + _UPLOAD_STEP_BYTES])
         except (TimeoutError, asyncio.CancelledError):
             if writer.transport is not None:

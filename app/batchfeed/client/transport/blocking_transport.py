@@ -53,7 +53,7 @@ class BlockingTransport:
             while True:
                 connection, owner, since = self._idle.pop()
                 idle = time.monotonic() - since
-                # Looking gives up the GIL, which a busy trainer would keep from its next fetch for milliseconds.
+                # Checking the socket releases the GIL, and a busy trainer would then delay the fetch by milliseconds.
                 is_trusted = request.is_repeatable and idle < _JUST_USED_SECONDS
                 # After a fork the connection is the parent's; closing only drops this process's copy.
                 if owner == os.getpid() and idle < REUSE_SECONDS and (is_trusted or connection.is_quiet):

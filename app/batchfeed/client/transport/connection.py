@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 
 class _Surplus(Exception):
-    """More follows the answer."""
+    """More bytes follow the answer."""
 
 
 class _Answer:
@@ -166,7 +166,7 @@ class Connection:
 
     def _fill(self, rest: Bytes) -> None:
         if self._is_direct and len(rest) > 4 * _WAKE_BYTES:
-            # The last bytes are left out of this, so that enough to wake this thread is always still to come.
+            # The last bytes are read without the threshold, since fewer than that would never wake this thread.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
             self._receive_into(rest[:-_WAKE_BYTES])
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)

@@ -75,13 +75,8 @@ class HttpBackend:
         seconds = 0.0
         if wait is not None:
             seconds = MAX_TIMEOUT if wait.timeout is None else wait.timeout
-            query = {
-                **query,
-                "timeout": f"{seconds:.4f}",
-                "waiter": wait.waiter,
-                "keep_place": wait.keep_place,
-                "more": wait.more,
-            }
+            place = {"waiter": wait.waiter, "keep_place": wait.keep_place, "more": wait.more}
+            query = {**query, "timeout": f"{seconds:.4f}", **place}
         pairs = "&".join(_pairs(query))
         response = await self.transport.send(
             Request(method, f"{path}?{pairs}", headers, pieces, seconds + self._answer_seconds, is_repeatable)
@@ -149,16 +144,12 @@ class HttpQueue:
         return binary_batches.read_record(list(batch_format.components.values()), tensors(file))
 
     async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch:
-        # The server finishes these, so that a batch which cannot be finished stays in the queue.
-        options = batch_format.spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
-        options |= {
-            "n": batch_format.spec.batch_size,
-            "up_to": batch_format.spec.last == "partial",
-            **_training(batch_format),
-        }
-        return binary_batches.read_batch(
-            batch_format, tensors(await self._call("POST", "/dequeue", wait=wait, **options))
-        )
+        # The server collates these, so that a batch which cannot be collated stays in the queue.
+        spec = batch_format.spec
+        options = spec.model_dump(exclude={"batch_size", "last"}, exclude_defaults=True)
+        options |= {"n": spec.batch_size, "up_to": spec.last == "partial", **_training(batch_format)}
+        file = await self._call("POST", "/dequeue", wait=wait, **options)
+        return binary_batches.read_batch(batch_format, tensors(file))
 
     async def peek(self, batch_format: BatchFormat) -> Batch:
         file = await self._call("GET", "/peek", n=batch_format.spec.batch_size, layout=batch_format.spec.layout)
@@ -198,29 +189,20 @@ class HttpQueue:
         answer = await self._call("PUT", f"/consumers/{consumer}", spec.model_dump(), rank=rank)
         return document(ConsumerInfo, answer)
 
-    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
-        return Steps.read(self.components, await self._fetch(consumer_rank, fetch, wait, "raw"))
+    async def fetch(self, rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
+        return Steps.read(self.components, await self._fetch(rank, fetch, wait, "raw"))
 
-    async def fetch_transformed(
-        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
-    ) -> Steps:
-        return Steps.read(self.components, await self._fetch(consumer_rank, fetch, wait, "transformed"), batch_format)
+    async def fetch_transformed(self, rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat) -> Steps:
+        return Steps.read(self.components, await self._fetch(rank, fetch, wait, "transformed"), batch_format)
 
-    async def _fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
-        query: dict[str, Any] = {
-            "generation": consumer_rank.generation,
-            "rank": consumer_rank.rank,
-            "layout": layout,
-            **fetch._asdict(),
-        }
-        route = f"/consumers/{consumer_rank.consumer}/fetch"
+    async def _fetch(self, rank: ConsumerRank, fetch: Fetch, wait: Wait, layout: str) -> Bytes:
+        query: dict[str, Any] = {"generation": rank.generation, "rank": rank.rank, "layout": layout, **fetch._asdict()}
+        route = f"/consumers/{rank.consumer}/fetch"
         return tensors(await self._call("POST", route, wait=wait, is_repeatable=True, **query))
 
-    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
-        route = f"/consumers/{consumer_rank.consumer}/ack"
-        no_content(
-            await self._call("POST", route, generation=consumer_rank.generation, rank=consumer_rank.rank, before=before)
-        )
+    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
+        route = f"/consumers/{rank.consumer}/ack"
+        no_content(await self._call("POST", route, generation=rank.generation, rank=rank.rank, before=before))
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
         body = {"state": state.model_dump(), **spec.model_dump(), "training": spec.training}

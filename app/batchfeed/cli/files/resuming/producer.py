@@ -8,7 +8,7 @@ from typing import TypeVar
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedReading, Mark, Run
 from batchfeed.client.context import QueueContext
-from batchfeed.client.producing.sender import Lane, Sender
+from batchfeed.client.producing.sender import Producer, Sender
 from batchfeed.client.retry import POLL_SECONDS, Deadline
 from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import BatchfeedError, NotFound, OffsetGap
@@ -31,7 +31,7 @@ class LoadProducer:
         self._context, self._stream, self._base = context, stream, base
         self._command = Command.of(stream.files, stream.options)
         self._owner = secrets.token_bytes(8)
-        self._lane = Lane(name, base)
+        self._lane = Producer(name, base)
         self._run: Run | None = None
 
     @property
@@ -74,7 +74,7 @@ class LoadProducer:
             self._claim(saved.key, deadline)
 
     def finish(self) -> None:
-        name = self._lane.producer
+        name = self._lane.id
         self._call(lambda: self._context.backend.finish_producer(name))
 
     def mark_done(self) -> None:
@@ -88,21 +88,21 @@ class LoadProducer:
             # A claim always succeeds, so first see that nobody else has made one: the queue would refuse this.
             nothing, position = (
                 from_records(context.backend.components, []),
-                ProducerOffset(lane.producer, 0, lane.writer),
+                ProducerOffset(lane.id, 0, lane.writer),
             )
             self._call(lambda: context.backend.enqueue(nothing, position, Wait(POLL_SECONDS)))
         checkpoint = Checkpoint(state, self._owner, self._base, before, after, stream.first, stream.head, self._command)
         if self._claim(checkpoint.key) != lane.offset:
             self._owner = secrets.token_bytes(8)  # The offset is no longer this load's to report.
-            raise OffsetGap(f"producer {lane.producer!r} has been taken over by another writer")
+            raise OffsetGap(f"producer {lane.id!r} has been taken over by another writer")
 
     def _checkpoint(self, deadline: Deadline | None = None) -> Checkpoint | None:
-        found = (each for each in named_producers(self._context, deadline) if each.id == self._lane.producer)
+        found = (each for each in named_producers(self._context, deadline) if each.id == self._lane.id)
         return next((Checkpoint.read(each.writer) for each in found), None)
 
     def _claim(self, key: str, deadline: Deadline | None = None) -> int:
         lane = self._lane
-        claimed = self._call(lambda: self._context.backend.claim_producer(lane.producer, key), deadline)
+        claimed = self._call(lambda: self._context.backend.claim_producer(lane.id, key), deadline)
         lane.writer = key
         return claimed.next_offset
 
