@@ -3,19 +3,23 @@ import re
 import signal
 
 import pytest
+from fastapi import APIRouter
+from fastapi.routing import iter_route_contexts
 
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument, PermissionDenied, ProducerFailed, Unauthenticated
 from batchfeed.server.app import ROUTES
+from batchfeed.server.auth.tokens import ROLES, Tokens
+from batchfeed.server.route import Route
 from batchfeed.server.run import Server, Settings
-from batchfeed.server.tokens import ROLES, Tokens
 from tests.support.http import Http
 from tests.support.server import ServerProcess
+from tests.support.sockets import connect
 from tests.support.staging import NUMBER, until
 
 SECRET = "s3cr3t-of-some-length"
 SPEC = {"components": [{"name": "x", "dtype": "int64"}]}
-SHELL = {"/", "/docs"}
+SHELL = {"/", "/docs", "/docs/"}
 GUARDED = [route for route in ROUTES if route.roles]
 
 
@@ -52,17 +56,30 @@ def call(guarded):
 
 def target(route, container, name="absent"):
     """A request that is well formed as far as its query goes."""
-    required = [f"&{field}=1" for field, info in route.query.model_fields.items() if info.is_required()]
+    required = [f"&{field}=1" for field, info in route.query.items() if field != "container" and info.is_required()]
     path = re.sub(r"{\w+(:path)?}", container if "/containers/" in route.path else name, route.path)
     return f"{path}?container={container}{''.join(required)}"
 
 
 def test_the_route_table_is_all_that_is_served_and_little_of_it_is_public(tmp_path):
     served = Server(Settings("127.0.0.1", 0, tmp_path)).config.app.routes
-    assert [each.endpoint.__self__ for each in served] == ROUTES
+    assert [each.original_route for each in iter_route_contexts(served)] == ROUTES
     public = {(route.method, route.path) for route in ROUTES if not route.roles}
     assert {path for _, path in public if not path.startswith("/static/")} <= {"/healthz", "/readyz", *SHELL}
     assert {method for method, _ in public} == {"GET"}
+
+
+def test_a_route_that_names_no_role_cannot_be_declared():
+    with pytest.raises(TypeError, match="GET /new must depend on a role"):
+        APIRouter(route_class=Route).get("/new")(lambda: None)
+
+
+def test_no_body_is_asked_for_before_the_token_and_role_are_known(guarded):
+    for route in GUARDED:
+        for given, status in [("wrong", 401), *[(token("observe"), 403)] * ("observe" not in route.roles)]:
+            headers = f"Authorization: Bearer {given}\r\nContent-Length: 99\r\nExpect: 100-continue\r\n\r\n"
+            with connect(guarded, f"{route.method} {target(route, 'ours')} HTTP/1.1\r\n{headers}".encode()) as socket:
+                assert socket.recv(12) == b"HTTP/1.1 %d" % status, route.path
 
 
 def test_every_other_route_wants_a_token_a_role_and_the_container(call):
@@ -101,12 +118,13 @@ def test_a_container_in_the_body_or_the_path_counts_as_one_in_the_query(call):
 
 
 def test_routes_that_span_containers_show_only_the_tokens_own(call):
-    for route in GUARDED:
-        if route.checks_containers and route.method == "GET" and route.path != "/openapi.json":
-            assert b"unseen" in call("GET", route.path, token("admin", "*")).body
-            answer = call("GET", route.path, token("observe"))
-            assert answer.status == 200
-            assert not re.search(b"unseen|theirs", answer.body)
+    spanning = [route.path for route in GUARDED if route.query["container"].default is None and route.method == "GET"]
+    assert spanning == ["/v1/status", "/metrics", "/openapi.json"]
+    for path in spanning[:2]:
+        assert b"unseen" in call("GET", path, token("admin", "*")).body
+        answer = call("GET", path, token("observe"))
+        assert answer.status == 200
+        assert not re.search(b"unseen|theirs", answer.body)
 
 
 def test_producers_and_trainers_need_only_their_own_role(guarded):

@@ -19,6 +19,7 @@ from tests.support.http import Http
 from tests.support.server import ServerProcess
 from tests.support.staging import TOKENS
 
+DESCRIBED = [route for route in ROUTES if route.include_in_schema]
 EXAMPLES = 8 * int(os.environ.get("FUZZ_SCALE", "1"))
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 REQUEST = {"timeout": 30, "proxies": {"http": ""}}
@@ -52,7 +53,7 @@ def aim(case, container):
     case.query = query | {name: value for name, value in known.items() if name in query or name == "container"}
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
+@pytest.mark.parametrize("route", DESCRIBED, ids=lambda route: f"{route.method} {route.path}")
 def test_no_request_breaks_the_server_or_its_description(server, description, things, container, route):
     operation = description[route.path][route.method]
     modes = schemathesis.GenerationMode
@@ -63,7 +64,7 @@ def test_no_request_breaks_the_server_or_its_description(server, description, th
         case.query = dict(case.query or {})
         if aimless < 3:
             aim(case, container)
-        if "timeout" in route.query.model_fields:
+        if "timeout" in route.query:
             case.query["timeout"] = 0
         case.call_and_validate(server.url, checks=CHECKS, **REQUEST)
 

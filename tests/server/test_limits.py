@@ -14,7 +14,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument, ResourceExhausted, TooLarge, Unavailable
 from batchfeed.schema.limits import Limits
-from batchfeed.server.workers import Workers
+from batchfeed.server.bodies.workers import Workers
 from batchfeed.wire import json as wire_json
 from tests.support.http import Http
 from tests.support.server import ServerProcess

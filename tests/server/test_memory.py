@@ -1,21 +1,26 @@
 import asyncio
+import gc
 
 import numpy as np
 import pytest
+import safetensors.numpy
+from fastapi import Request
 
 import batchfeed as bf
 from batchfeed.batching.recipe import dequeue_recipe
 from batchfeed.errors import DeadlineExceeded, PartlyAccepted, Stalled, TooLarge
 from batchfeed.protocol import Wait
 from batchfeed.records.convert import from_any
+from batchfeed.records.records import Records
 from batchfeed.schema.limits import Limits
-from batchfeed.server.allowance import BodyAllowance
+from batchfeed.server.bodies.budget import BodyBudget
+from batchfeed.server.bodies.reading import BodyReader
 from batchfeed.server.run import Server, Settings
 from batchfeed.service.registry import Service
 from batchfeed.stores.budget import MemoryBudget, available_memory
 from batchfeed.stores.memory import MemoryStores
 from tests.support.http import SAFETENSORS, Http
-from tests.support.staging import NUMBER, parked, until
+from tests.support.staging import NUMBER, eventually, no_garbage_collection, parked, until
 
 BLOB = [bf.Component("x", "uint8", [-1])]
 MIB = np.zeros(2**20, np.uint8)
@@ -38,7 +43,7 @@ async def test_max_memory_is_shared_by_all_queues(own_server):
         assert await second.enqueue_many({"x": [MIB] * 3}, timeout=0) == 3
 
 
-def test_bodies_that_fill_their_allowance_hold_up_producers_but_not_trainers(own_server):
+def test_bodies_that_fill_their_budget_hold_up_producers_but_not_trainers(own_server):
     server = own_server("--max-memory", "16MiB")
     http = Http(server.port, "default")
     with bf.Client(server.url) as client:
@@ -59,17 +64,17 @@ def test_bodies_that_fill_their_allowance_hold_up_producers_but_not_trainers(own
 
 
 async def test_a_small_body_does_not_overtake_a_large_one():
-    allowance, order = BodyAllowance(40), []
+    budget, order = BodyBudget(40), []
 
     async def upload(nbytes):
-        async with allowance.reserve("q", nbytes, 30):
+        async with budget.reserve("q", nbytes, 30):
             order.append(nbytes)
 
-    async with allowance.reserve("q", 6, 0):
+    async with budget.reserve("q", 6, 0):
         uploads = [asyncio.create_task(upload(nbytes)) for nbytes in (99, 1)]
         await asyncio.sleep(0)
     await asyncio.gather(*uploads)
-    assert (order, allowance.used) == ([99, 1], 0)
+    assert (order, budget.used) == ([99, 1], 0)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,7 @@ async def test_another_queue_delays_a_stall_only_while_it_could_make_room():
             await queue.dequeue(dequeue_recipe(queue.forms, n, False, {}), Wait(0))
 
 
-async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path):
+async def test_an_upload_that_falls_silent_gives_its_budget_back(tmp_path):
     server = Server(Settings("127.0.0.1", 0, tmp_path, limits=Limits(silence_seconds=0.05)))
     serving = asyncio.create_task(server._serve())
     while not server.started:
@@ -111,7 +116,45 @@ async def test_an_upload_that_falls_silent_gives_its_allowance_back(tmp_path):
     answer = await asyncio.to_thread(http, "POST", "q/enqueue", b"{", Content_Length="100")
     server.should_exit = True
     await serving
-    assert (answer.problem, server.allowance.used) == ((408, "deadline_exceeded"), 0)
+    assert (answer.problem, server.resources.body_budget.used) == ((408, "deadline_exceeded"), 0)
+
+
+async def test_no_request_leaves_a_cycle_that_holds_its_data(tmp_path):
+    server = Server(Settings("127.0.0.1", 0, tmp_path, limits=Limits(silence_seconds=1)))
+    serving = asyncio.create_task(server._serve())
+    await eventually(lambda: server.started)
+    http, binary = Http(int(server.url.rpartition(":")[2]), "default"), {"Content_Type": SAFETENSORS}
+    large, for_a_thread = (safetensors.numpy.save({"x": np.ones((3, size), np.uint8)}) for size in (2**17, 2**22))
+    calls = [
+        (201, "PUT", "q", {"components": [BLOB[0].model_dump()], "capacity": 5}, {}),
+        (400, "PUT", "q", {"components": 1}, {}),
+        (200, "POST", "q/enqueue", large, binary),
+        (409, "POST", "q/enqueue?timeout=0.01", large, binary),
+        (400, "POST", "q/enqueue", for_a_thread + b"!", binary),
+        (400, "POST", "q/enqueue", {"records": [[[0.5] * 2**15]]}, {}),
+        (408, "POST", "q/enqueue", large[:-1], binary | {"Content_Length": str(len(large))}),
+        (200, "POST", "q/dequeue?n=2", None, {"Accept": SAFETENSORS}),
+        (413, "POST", "q/dequeue?n=1&pad_to=1", None, {}),
+        (201, "PUT", "q/consumers/c", {"n": 2}, {}),
+        (200, "POST", "q/consumers/c/fetch?generation=1&step=0", None, {}),
+        (200, "GET", "q/preview", None, {}),
+    ]
+    left = {}
+    with no_garbage_collection():
+        for number, (status, method, path, body, headers) in enumerate(calls):
+            assert (await asyncio.to_thread(http, method, path, body, **headers)).status == status, path
+            await eventually(lambda: not server.server_state.connections)
+            gc.set_debug(gc.DEBUG_SAVEALL)
+            gc.collect()
+            gc.set_debug(0)
+            if held := [each for each in gc.garbage if isinstance(each, Records | Request | BodyReader | memoryview)]:
+                left[number] = set(map(type, held))
+            gc.garbage.clear()
+            del held
+            gc.collect()
+    server.should_exit = True
+    await serving
+    assert not left
 
 
 def test_a_full_queues_producers_neither_hold_up_other_queues_nor_lose_their_turn_at_a_close(own_server):

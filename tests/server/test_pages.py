@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
+from batchfeed.server.app import ROUTES
 from tests.support.http import Http
 from tests.support.staging import NUMBER, TOKENS
 
@@ -127,19 +128,22 @@ def test_the_page_shows_sources_and_a_wait_for_statistics(visit, own_server, tmp
         expect(page.locator(".verdict")).to_contain_text("wait for 5 records to fit statistics on; 2 are ready")
 
 
-def test_the_api_page_has_every_route_and_can_call_one(visit, server, http, client, container):
-    page = visit(server, "/docs")
-    paths = http("GET", "/openapi.json").json["paths"]
-    expect(page.locator(".method")).to_have_count(sum(map(len, paths.values())))
-    route = page.locator("details", has_text="Create a queue, or attach")
-    route.locator("summary").click()
-    route.get_by_label("name").fill("made")
-    route.get_by_label("container").fill(container)
-    route.get_by_text("Send").click()
-    expect(route.locator(".answer")).to_contain_text("201 Created")
-    assert [queue.name for queue in client.list_queues(container=container)] == ["made"]
-    route.get_by_text("QueueInfo").first.click()
-    expect(page.locator("#QueueInfo").get_by_text("Ready records.", exact=True)).to_be_visible()
+def test_the_api_page_has_every_route_and_its_first_examples_run_with_a_token(visit, own_server):
+    token = "t" * 20
+    server = own_server(env={"BATCHFEED_TOKEN": token})
+    page = visit(server, "/docs/")  # It leads to /docs.
+    page.fill("#token", token)
+    page.keyboard.press("Enter")
+    expect(page.locator(".opblock")).to_have_count(sum(route.include_in_schema for route in ROUTES))
+    expect(page.locator(".info table")).to_contain_text("out_of_range")
+    for name, status in [("queues-put_queue", "201"), ("records-enqueue", "200"), ("records-dequeue", "200")]:
+        route = page.locator(f"#operations-{name}")
+        route.locator(".opblock-summary-control").click()
+        route.get_by_role("button", name="Try it out").click()
+        route.get_by_role("button", name="Execute").click()
+        expect(route.locator(".live-responses-table tbody .response-col_status")).to_have_text(status)
+    with bf.Client(server.url, token=token) as client:
+        assert client.queue("sentences").size() == 2
 
 
 def test_only_the_pages_own_files_are_served(http):

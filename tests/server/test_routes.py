@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import safetensors
 import safetensors.numpy
 
 import batchfeed as bf
+from batchfeed.server.app import ROUTES
 from tests.support.http import SAFETENSORS
 from tests.support.staging import TOKENS, until
 
@@ -191,6 +193,18 @@ def test_a_bad_request_is_a_problem_document(http, queue, request_line, headers,
     queue.enqueue([[1], 0])
     assert http(*request_line.split(), **headers).problem == problem
     assert queue.size() == 1
+
+
+def test_a_wrong_method_is_told_the_right_ones(http, queue):
+    answer = http("PATCH", "q")
+    assert (answer.problem, answer.headers["allow"]) == ((405, "invalid_argument"), "PUT, GET, DELETE")
+    assert (http("HEAD", "q").status, http("HEAD", "q/dequeue").status) == (200, 405)
+
+
+def test_every_route_refuses_an_unknown_parameter(http):
+    for route in ROUTES:
+        answer = http(route.method, re.sub(r"{\w+}", "q", route.path) + "?contianer=a")
+        assert (answer.problem, "contianer" in answer.json["detail"]) == ((400, "invalid_argument"), True), route.path
 
 
 def test_options_in_a_dequeues_body_are_not_ignored(http, queue):

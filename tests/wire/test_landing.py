@@ -1,8 +1,5 @@
 """A body that is received into many buffers reads as it does in one."""
 
-import os
-import socket
-
 import numpy as np
 import pytest
 import safetensors.numpy as official
@@ -11,7 +8,7 @@ import batchfeed as bf
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import LARGE_ROW
 from batchfeed.schema.component import Form
-from batchfeed.server.shortcuts import Filling
+from batchfeed.server.bodies.reading import scatter
 from batchfeed.stores.slab import Slab
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import from_tensors
@@ -34,7 +31,7 @@ def land(forms, body, start_bytes=1000):
     landing = Landing(forms)
     buffers = landing.buffers_for(body[:start_bytes], len(body))
     assert sum(map(len, buffers)) == len(body)
-    Filling(buffers).write(body.data)
+    scatter(body.data, [buffer.data for buffer in reversed(buffers) if len(buffer)])
     return landing
 
 
@@ -84,16 +81,10 @@ def test_a_large_value_is_stored_where_it_landed_and_keeps_no_other():
     assert [piece.base for piece in stored] == [None, None]
 
 
-@pytest.mark.skipif(not hasattr(os, "readv"), reason="this platform cannot scatter a read")
 @pytest.mark.parametrize("first", [0, 1, 3, 4, 299])
-def test_a_scattered_read_goes_on_where_the_last_ended_and_leaves_the_next_request(first):
+def test_a_chunk_goes_on_where_the_last_ended(first):
     body, buffers = bytes(range(100)) * 3, [np.zeros(size, np.uint8) for size in [3, 0] * 100]
-    filling, (sender, receiver) = Filling(buffers), socket.socketpair()
-    with sender, receiver:
-        receiver.setblocking(False)
-        sender.sendall(body[:first])
-        assert sum(filling.read_waiting(receiver.fileno()) for _ in range(3)) == first
-        sender.sendall(body[first:] + b"next")
-        while not filling.is_full:
-            assert filling.read_waiting(receiver.fileno())
-        assert (b"".join(buffers), receiver.recv(9)) == (body, b"next")
+    unfilled = [buffer.data for buffer in reversed(buffers)]
+    for chunk in (body[:first], body[first:]):
+        scatter(memoryview(chunk), unfilled)
+    assert b"".join(buffers) == body

@@ -1,6 +1,6 @@
-"""The limits that the application cannot see: on connections, on headers, and on callers who dawdle.
+"""The limits that an ASGI application cannot keep: on connections, on headers, and on slow callers.
 
-A request whose headers arrive in one piece, as nearly all do, sets no timer here.
+This is the one module that extends uvicorn's protocol class, which is not a stable interface.
 """
 
 import asyncio
@@ -9,11 +9,10 @@ from typing import Any
 
 import httptools
 import orjson
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
 from batchfeed.schema.limits import Limits
-from batchfeed.server.shortcuts import DirectConnection
 from batchfeed.wire import problems
 
 # Closing a socket with unread data resets it, which can destroy the refusal before the caller has read it.
@@ -26,12 +25,13 @@ def _disconnect(cycle: RequestResponseCycle) -> None:
     cycle.message_event.set()
 
 
-class GuardedConnection(DirectConnection):
+class GuardedConnection(HttpToolsProtocol):
     def __init__(self, limits: Limits, idle: "OrderedDict[GuardedConnection, None]", **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
         self._idle = idle  # All of the server's connections that are between requests, the longest idle first.
-        self._in_head = False
+        self._in_head = False  # A request's URL and headers have begun, and are not yet complete.
+        self._is_refused = False  # All that still comes is dropped.
         self._earlier: RequestResponseCycle | None = None  # The request being served, if others wait behind it.
         self._framing_bytes = 0  # Received since the last complete head or piece of body.
         self._read_timer: asyncio.TimerHandle | None = None
@@ -56,13 +56,13 @@ class GuardedConnection(DirectConnection):
         self._idle.pop(self, None)
         self._stop_read_timer()
         self._stop_write_timer()
-        # uvicorn tells only the last request, and an earlier one would go on to take records for nobody.
+        # Of pipelined requests, uvicorn tells only the last. The one being served would take records for nobody.
         if self._earlier is not None and not self._earlier.response_complete:
             _disconnect(self._earlier)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
+        if self._is_refused:
             return
         self._idle.pop(self, None)
         self._framing_bytes += len(data)
@@ -71,7 +71,7 @@ class GuardedConnection(DirectConnection):
         if self._framing_bytes > self._limits.header_bytes:
             self._refuse_head()
         elif self._read_timer is None and self._is_idle and self.timeout_keep_alive_task is None:
-            # No handler is reading, so this is part of a head, or of a body that was answered unread.
+            # No handler is running, so this is an unfinished head, or the body of a request that is already answered.
             self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
 
     def _parse(self, data: bytes) -> None:
@@ -89,7 +89,8 @@ class GuardedConnection(DirectConnection):
                 data = b"\r\n".join(
                     [b"%s %s HTTP/%s" % (method, self.url, version), *headers, b"", data[offer.args[0] :]]
                 )
-                self._restart_parser()
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn sets up its own.
             except httptools.HttpParserError:
                 self._refuse(InvalidArgument("the request is not valid HTTP/1.1"))
                 return
@@ -152,7 +153,7 @@ class GuardedConnection(DirectConnection):
         return self.cycle is None or self.cycle.response_complete
 
     def _check_reader(self, unsent_before: int | None) -> None:
-        """An unread answer takes memory that no budget counts."""
+        """Cut off a caller who has read nothing since the last check. No budget counts an unsent answer."""
         self._stop_write_timer()
         unsent = self.transport.get_write_buffer_size()
         if unsent == unsent_before:
@@ -171,9 +172,9 @@ class GuardedConnection(DirectConnection):
         self._refuse(self._limits.too_large("header_bytes", "the URL and headers have a size"), 431)
 
     def _refuse(self, error: BatchfeedError, status: int | None = None) -> None:
-        if self._is_deaf:
+        if self._is_refused:
             return
-        self._is_deaf = True
+        self._is_refused = True
         self._stop_read_timer()
         if not self._is_idle:
             if self.cycle.response_started or self._in_head or self.pipeline:

@@ -5,96 +5,71 @@ Those with tensors are here for the API description alone: the data path is colu
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from batchfeed.schema.base import Document, Spec
+from batchfeed.schema.base import Document, Name, Spec
 from batchfeed.schema.batch import ConsumerSpec, SavedState
-from batchfeed.schema.component import Component
 from batchfeed.schema.dtypes import DType
+from batchfeed.schema.feature import Features
 from batchfeed.schema.pipeline import AugmentationStep, PreprocessingStep
 from batchfeed.schema.queue import QueueSpec, TensorFlowComponents
 
 
-def _example(example: dict[str, Any]) -> ConfigDict:
-    return ConfigDict(json_schema_extra={"examples": [example]})
+def _fields(model: type[BaseModel], without: str, **changes: Any) -> dict[str, Any]:
+    return {name: (field.annotation, field) for name, field in model.model_fields.items() if name != without} | changes
 
 
-def _fields(model: type[Spec]) -> dict[str, Any]:
-    return {name: (field.annotation, field) for name, field in model.model_fields.items()}
+TensorFlowQueueSpec = create_model(
+    "TensorFlowQueueSpec",
+    __doc__="A queue spec with TensorFlow's spelling of the components.",
+    __base__=TensorFlowComponents,
+    **_fields(QueueSpec, without="components"),
+)
+ExampleQueueSpec = create_model(
+    "ExampleQueueSpec",
+    __doc__="A queue spec whose `features` and `sequence_features` declare the components.",
+    __base__=Spec,
+    **_fields(QueueSpec, without="components", features=(Features | None, ...)),
+)
+AnyQueueSpec = QueueSpec | TensorFlowQueueSpec | ExampleQueueSpec
 
 
-def _optional(model: type[Spec]) -> dict[str, Any]:
-    """The model's fields, with none of them required."""
-    return {
-        name: (field.rebuild_annotation(), Field(default_factory=tuple, description=field.description))
-        if field.is_required()
-        else (field.annotation, field)
-        for name, field in model.model_fields.items()
-    }
+class NamedQueueSpec(QueueSpec):
+    """A queue spec with the queue's name. The components may be spelled in any way that PUT takes."""
+
+    shared_name: Name | None = Field(None, description="Without it, the queue gets a fresh, generated name.")
+    container: Name | None = None
 
 
-_QUEUE = {
-    "kind": "random_shuffle",
-    "capacity": 50000,
-    "components": [Component("tokens", "int32", [-1]).model_dump(), Component("label", "int64").model_dump()],
-}
-_BATCH = {
+class ResumeRequest(ConsumerSpec):
+    """A saved state, and any fields of the consumer's spec that are to change."""
+
+    state: SavedState
+
+
+class CloseRequest(Spec):
+    error: str | None = Field(None, strict=True, description="Trainers then end with `producer_failed`.")
+
+
+class ReportRequest(Spec):
+    error: str = Field(strict=True)
+
+
+class EnqueueRequest(Spec):
+    records: list[Any] = Field(description="Each an object by component name, or a list by position.")
+
+
+_BATCH: dict[str, Any] = {
     "count": 2,
-    "ids": [7, 3],
+    "ids": [0, 1],
     "batch": {"tokens": [[5, 6, 7], [8, 0, 0]], "label": [1, 0]},
     "lengths": {"tokens": [3, 1]},
     "shapes": {"tokens": [2, 3], "label": [2]},
 }
 
-QueueRequest = create_model(
-    "QueueRequest",
-    __doc__="A queue spec, with either `components` or TensorFlow's `component_types`, `shapes` and `names`.",
-    __config__=_example(_QUEUE) | ConfigDict(extra="forbid"),
-    **_optional(QueueSpec),
-    **_optional(TensorFlowComponents),
-)
-NamedQueueRequest = create_model(
-    "NamedQueueRequest",
-    __doc__="A queue spec with the queue's name. An empty name gives a fresh, generated one.",
-    __base__=QueueRequest,
-    shared_name=(str | None, None),
-    container=(str | None, None),
-)
-ConsumerRequest = create_model(
-    "ConsumerRequest",
-    __doc__="A batch spec, with the world size and lease.",
-    __config__=_example({"batch_size": 64, "lease": 30}) | ConfigDict(extra="forbid"),
-    **_fields(ConsumerSpec),
-)
-ResumeRequest = create_model(
-    "ResumeRequest",
-    __doc__="A saved state, and any fields of the consumer's spec that are to change.",
-    __config__=_example({"state": {"incarnation": "9f2c", "consumer": "run-7", "generation": 1, "step": 40}}),
-    state=(SavedState, ...),
-    **_optional(ConsumerSpec),
-)
-
-
-class CloseRequest(Spec):
-    model_config = _example({"error": "the tokeniser crashed"})
-
-    error: str | None = Field(None, strict=True, description="Trainers then end with `producer_failed`.")
-
-
-class ReportRequest(Spec):
-    model_config = _example({"error": "OSError: no such file"})
-
-    error: str = Field(strict=True)
-
-
-class EnqueueRequest(Spec):
-    model_config = _example({"records": [{"tokens": [5, 6, 7], "label": 1}, [[8], 0]]})
-
-    records: list[Any] = Field(description="Each an object by component name, or a list by position.")
-
 
 class BatchAnswer(Document):
-    model_config = _example(_BATCH)
+    model_config = ConfigDict(json_schema_extra={"examples": [_BATCH]})
 
     count: int
     ids: list[int] = Field(description="-1 for a row that only fills up a last batch.")
@@ -105,17 +80,13 @@ class BatchAnswer(Document):
 
 
 class RecordAnswer(Document):
-    model_config = _example(
-        {"id": 7, "record": {"tokens": [5, 6, 7], "label": 1}, "shapes": {"tokens": [3], "label": []}}
-    )
-
     id: int
     record: dict[str, Any]
     shapes: dict[str, list[int]]
 
 
 class StepAnswer(BatchAnswer):
-    model_config = _example({"step": 0, **_BATCH})
+    model_config = ConfigDict(json_schema_extra={"examples": [{"step": 0, **_BATCH}]})
 
     step: int
     segment_ids: dict[str, list[list[int]]] = Field({}, description="If packed: 1 + the index in `ids`; 0 is padding.")
@@ -154,19 +125,15 @@ class InputList(Document):
     fitted: bool = Field(description="No statistic is still to be fitted.")
 
 
-_STATISTICS = {"statistics": {"image": {"mean": [125.3, 123.0, 113.9], "std": 64.2}}}
-
-
-class StatisticsRequest(Spec):
-    model_config = _example(_STATISTICS)
-
+class StatisticsDocument(Spec):
     statistics: dict[str, dict[str, Any]] = Field(description="By component and name.")
 
 
-class StatisticsAnswer(Document):
-    model_config = _example(_STATISTICS)
+class ReadAnswer(Document):
+    """A string that is not UTF-8 is spelled {"b64": ...}."""
 
-    statistics: dict[str, dict[str, Any]] = Field(description="By component and name.")
+    keys: list[str | dict[str, str]]
+    values: list[str | dict[str, str]]
 
 
 class Health(Document):
@@ -175,20 +142,12 @@ class Health(Document):
 
 
 class Problem(Document):
-    """An RFC 9457 problem document. Some codes add fields, such as `accepted`, `remaining` or `component`."""
-
-    model_config = _example(
-        {
-            "type": "urn:batchfeed:error:invalid_argument",
-            "title": "Invalid argument",
-            "status": 400,
-            "code": "invalid_argument",
-            "detail": "record 1, component 'tokens': 1.5 does not fit int32",
-        }
-    )
+    """An RFC 9457 problem document. Some codes add fields beyond these, such as `component` or `limit`."""
 
     type: str
     title: str
     status: int
-    code: str
-    detail: str
+    code: str = Field(description="What a program should look at.")
+    detail: str = Field(description="The cause, for a person.")
+    accepted: int | None = Field(None, description="Of an enqueue: how many records went in; null if that is unknown.")
+    remaining: int | None = Field(None, description="With `out_of_range`: records that are too few for a batch.")

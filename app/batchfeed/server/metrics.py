@@ -1,6 +1,5 @@
-"""Prometheus metrics. A queue's are read when they are scraped, so only request latency costs anything between."""
+"""Prometheus metrics. Those of queues are only read at a scrape, so they cost a request nothing."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple, get_args
@@ -8,21 +7,14 @@ from typing import NamedTuple, get_args
 from prometheus_client import Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from starlette.requests import Request
-from starlette.responses import Response
 
-from batchfeed.protocol import AUTOMATIC_PREFIX
 from batchfeed.schema.activity import Cause, QueueSummary
-from batchfeed.server.routing import Route, Routes
-from batchfeed.server.status_routes import SpanningQuery, summaries, visible_places
 from batchfeed.service.meters import Meters
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_QUEUES = 500
 _LABELS = ("container", "queue")
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 30)
-
-routes = Routes("status")
 
 
 class _PerQueue(NamedTuple):
@@ -70,9 +62,8 @@ def _latency_of(method: str, path: str, status: int) -> Histogram:
     return _latency.labels(method, path, status)
 
 
-def note_request(route: Route | None, status: int, seconds: float) -> None:
-    """A label comes from the route table, never from what the caller sent."""
-    (_latency_of(route.method, route.path, status) if route else _latency_of("other", "other", status)).observe(seconds)
+def note_request(method: str, path: str, status: int, seconds: float) -> None:
+    _latency_of(method, path, status).observe(seconds)
 
 
 class _Scrape(Collector):
@@ -100,9 +91,5 @@ class _Scrape(Collector):
         yield from _process.collect()
 
 
-@routes.add("GET", "/metrics", {200: []}, role="observe", checks_containers=True)
-async def metrics(request: Request, query: SpanningQuery) -> Response:
-    """Give metrics in Prometheus's text format"""
-    places = sorted(await visible_places(request, query), key=lambda place: place[1].startswith(AUTOMATIC_PREFIX))
-    queues = [(summary, queue.meters) async for queue, summary in summaries(request, places[:MAX_QUEUES])]
-    return Response(await asyncio.to_thread(generate_latest, _Scrape(queues, len(places))), media_type=MEDIA_TYPE)
+def render(queues: Sequence[tuple[QueueSummary, Meters]], queue_count: int) -> bytes:
+    return generate_latest(_Scrape(queues, queue_count))

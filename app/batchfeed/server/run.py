@@ -19,16 +19,17 @@ import uvicorn
 from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.ingest.data_root import DataRoot
+from batchfeed.ingest.reader_registry import Readers
 from batchfeed.ingest.sources import Sources
 from batchfeed.schema.limits import Limits
-from batchfeed.server.access import Gate
-from batchfeed.server.allowance import SMALLEST_ALLOWANCE, BodyAllowance
 from batchfeed.server.app import create_app
+from batchfeed.server.auth.origins import OriginGuard
+from batchfeed.server.auth.tokens import Tokens
+from batchfeed.server.bodies.budget import SMALLEST_BODY_BUDGET, BodyBudget
+from batchfeed.server.bodies.workers import Workers
 from batchfeed.server.connections import GuardedConnection
 from batchfeed.server.listener import Binding, allow_many_files, load_certificate
-from batchfeed.server.origins import OriginGuard
-from batchfeed.server.tokens import Tokens
-from batchfeed.server.workers import Workers
+from batchfeed.server.resources import Resources
 from batchfeed.service.registry import Service
 from batchfeed.stores.allocator import keep_freed_memory
 from batchfeed.stores.base import Stores
@@ -44,7 +45,7 @@ _GRACE_SECONDS = 0.7
 # Connections may take this share of the open files. The rest is for journals, sources and the store.
 _CONNECTIONS_SHARE = 0.9
 _LEAST_WORKER_BYTES = 2**29
-# Ten times Python's own. A full garbage collection walks every parked call, while all callers wait.
+# Ten times Python's own. A full garbage collection walks every waiting call, while all callers wait.
 _COLLECTIONS_PER_FULL_ONE = 100
 
 
@@ -73,17 +74,25 @@ class Server(uvicorn.Server):
         self._tls = _tls_context(settings)
         self._binding = Binding.resolve(settings.host, settings.port)
         self._check_exposure()
-        gate = Gate(self._tokens, OriginGuard(settings.host, settings.allow_hosts))
+        origins = OriginGuard(settings.host, settings.allow_hosts)
         limits = _within_file_limit(settings.limits)
         max_memory = settings.max_memory or available_memory() // 2
         self.service = Service(_stores(settings, max_memory), limits)
-        self.allowance = BodyAllowance(max(SMALLEST_ALLOWANCE, max_memory // 4))
-        self.workers = Workers(max(_LEAST_WORKER_BYTES, available_memory() // 4))
         data_root = DataRoot(settings.data_root)
-        self.sources = Sources(self.service, data_root)
+        self.resources = Resources(
+            service=self.service,
+            limits=limits,
+            tokens=self._tokens,
+            origins=origins,
+            body_budget=BodyBudget(max(SMALLEST_BODY_BUDGET, max_memory // 4)),
+            workers=Workers(max(_LEAST_WORKER_BYTES, available_memory() // 4)),
+            data_root=data_root,
+            readers=Readers(self.service.catalog, data_root.open, limits),
+            sources=Sources(self.service, data_root),
+        )
         super().__init__(
             uvicorn.Config(
-                create_app(self.service, self.allowance, gate, self.workers, data_root, self.sources),
+                create_app(self.resources),
                 loop="uvloop" if find_spec("uvloop") else "asyncio",
                 http=partial(GuardedConnection, limits, OrderedDict()),  # type: ignore[arg-type]
                 ws="none",
@@ -127,7 +136,7 @@ class Server(uvicorn.Server):
             raise
         self.config.ssl = self._tls
         await super().startup([listener])
-        self.sources.start()
+        self.resources.sources.start()
         gc.freeze()  # Every full collection would otherwise walk all that was imported, and stall all callers.
         gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
         host, port = listener.getsockname()[:2]
@@ -149,11 +158,11 @@ class Server(uvicorn.Server):
                 _log.info("read the certificate again")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self.sources.aclose()
-        # uvicorn waits for open requests before anything else, so the parked ones must be woken first.
+        await self.resources.sources.aclose()
+        # uvicorn waits for open requests before anything else, so the waiting ones must be woken first.
         self.service.stop()
-        self.allowance.stop()
-        self.workers.stop()
+        self.resources.body_budget.stop()
+        self.resources.workers.stop()
         cutting = asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._cut_connections)
         await super().shutdown(sockets)
         cutting.cancel()

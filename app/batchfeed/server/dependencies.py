@@ -1,0 +1,146 @@
+"""The parameters that many routes take. Those that give a queue or a container also name the caller's role."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import Depends, Path, Query, Request
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.protocol import MAX_TIMEOUT, Wait
+from batchfeed.schema.base import (
+    DEFAULT_CONTAINER,
+    MAX_INT64,
+    MAX_RECORDS,
+    NAME_PATTERN,
+    Name,
+    check_container,
+    check_name,
+    describe,
+)
+from batchfeed.server.auth.access import RequireRole
+from batchfeed.server.auth.tokens import ROLES, Grant, Role
+from batchfeed.server.resources import Resources, resources_of
+from batchfeed.service.queue import QueueService
+
+QUEUE = "/v1/queues/{name}"
+
+NAME_SCHEMA: dict[str, Any] = {"type": "string", "pattern": f"^{NAME_PATTERN}$"}
+_CONTAINER = "The namespace of the queue, reader or source."
+_INCARNATION = "Answer `not_found` unless it is still this incarnation."
+
+Number = Annotated[int, Field(ge=0, le=MAX_INT64)]
+RecordCount = Annotated[int, Field(ge=0, le=MAX_RECORDS)]
+Id = Annotated[str, AfterValidator(partial(check_name, what="id")), Path(json_schema_extra=NAME_SCHEMA)]
+ContainerName = Annotated[str, AfterValidator(check_container), Field(json_schema_extra=NAME_SCHEMA)]
+Container = Annotated[ContainerName, Query(description=_CONTAINER)]
+Incarnation = Annotated[Name | None, Query(description=_INCARNATION)]
+
+
+async def _resources(request: Request) -> Resources:
+    return resources_of(request)
+
+
+def queue_for(*roles: Role) -> Any:
+    """The queue in the path, for a caller with one of the roles."""
+
+    async def queue(
+        request: Request,
+        grant: Annotated[Grant, Depends(RequireRole(*roles))],
+        name: Name,
+        container: Container = DEFAULT_CONTAINER,
+        incarnation: Incarnation = None,
+    ) -> QueueService:
+        return await resources_of(request).service.queue(grant.require(container), name, incarnation)
+
+    return Depends(queue)
+
+
+def container_for(*roles: Role) -> Any:
+    """The container in the query, for a caller with one of the roles."""
+
+    async def container(
+        grant: Annotated[Grant, Depends(RequireRole(*roles))], container: Container = DEFAULT_CONTAINER
+    ) -> str:
+        return grant.require(container)
+
+    return Depends(container)
+
+
+def grant_for(*roles: Role) -> Any:
+    """For a route that is not bound to the query's container. It must check each one that it uses with the grant."""
+
+    async def grant(
+        grant: Annotated[Grant, Depends(RequireRole(*roles))], container: ContainerName | None = None
+    ) -> Grant:
+        if container is not None:
+            grant.require(container)
+        return grant
+
+    return Depends(grant)
+
+
+Shared = Annotated[Resources, Depends(_resources)]
+ProducersQueue = Annotated[QueueService, queue_for("produce")]
+ConsumersQueue = Annotated[QueueService, queue_for("consume")]
+VisibleQueue = Annotated[QueueService, queue_for("observe", "consume")]
+AnyonesQueue = Annotated[QueueService, queue_for(*ROLES)]
+AnyonesContainer = Annotated[str, container_for(*ROLES)]
+AdminsContainer = Annotated[str, container_for("admin")]
+
+
+class WaitQuery(BaseModel):
+    timeout: float = Field(30.0, ge=0, le=MAX_TIMEOUT, allow_inf_nan=False, description="Seconds to wait; 0 for none.")
+    waiter: Name | None = Field(None, description="A key that the calls of one long wait share.")
+    keep_place: bool = Field(False, description="On a timeout, keep the place in line for this `waiter`'s next call.")
+
+
+class QueueQuery(WaitQuery):
+    container: ContainerName = Field(DEFAULT_CONTAINER, description=_CONTAINER)
+    incarnation: Name | None = Field(None, description=_INCARNATION)
+
+
+class QueueAndQuery(RequireRole):
+    """For enqueue, dequeue and fetch: the role, the queue and the whole query in one dependency.
+
+    FastAPI spends time on each parameter that a route declares, given or not. A dequeue has sixteen, which would
+    cost two thirds as much as drawing and padding a small batch.
+    """
+
+    def __init__(self, model: type[QueueQuery], *roles: Role) -> None:
+        super().__init__(*roles)
+        self.query_model = model
+        self._lists = {name for name, field in model.model_fields.items() if field.default == ()}
+
+    async def __call__(self, request: Request) -> Any:  # type: ignore[override]
+        grant, given = self.check(request), request.query_params
+        path = {what: check_name(name, what) for what, name in request.path_params.items()}
+        fields = {key: given.getlist(key) if key in self._lists else given[key] for key in given}
+        try:
+            query = self.query_model.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidArgument(f"in the query, {describe(error)}") from None
+        container = grant.require(query.container)
+        return await resources_of(request).service.queue(container, path["name"], query.incarnation), query
+
+
+@contextmanager
+def waiting(request: Request, query: WaitQuery, on: object) -> Iterator[Wait]:
+    """Count a call that may wait on a queue or reader. Each route has its own count, so trainers block no producer."""
+    resources, line = resources_of(request), (request.scope["route"].path, id(on))
+    resources.limits.check_room("waiters", resources.waiters[line])
+    resources.waiters[line] += 1
+    try:
+        yield Wait(query.timeout, query.waiter, query.keep_place, abandoned=partial(_until_disconnected, request))
+    finally:
+        resources.waiters[line] -= 1
+        if not resources.waiters[line]:
+            del resources.waiters[line]
+
+
+async def _until_disconnected(request: Request) -> None:
+    """A handler is not cancelled when its client leaves, and `is_disconnected` misses that behind an unread body."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,38 @@
+"""What the routes of one server share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from importlib.metadata import version
+
+from fastapi import Request
+
+from batchfeed.ingest.data_root import DataRoot
+from batchfeed.ingest.reader_registry import Readers
+from batchfeed.ingest.sources import Sources
+from batchfeed.schema.limits import Limits
+from batchfeed.server.auth.origins import OriginGuard
+from batchfeed.server.auth.tokens import Tokens
+from batchfeed.server.bodies.budget import BodyBudget
+from batchfeed.server.bodies.workers import Workers
+from batchfeed.service.registry import Service
+
+VERSION = version("batchfeed")
+
+
+@dataclass(frozen=True)
+class Resources:
+    service: Service
+    limits: Limits
+    tokens: Tokens
+    origins: OriginGuard
+    body_budget: BodyBudget
+    workers: Workers
+    data_root: DataRoot
+    readers: Readers
+    sources: Sources
+    waiters: Counter[object] = field(default_factory=Counter)
+
+
+def resources_of(request: Request) -> Resources:
+    resources: Resources = request.app.state.resources
+    return resources
