@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import safetensors
 import safetensors.numpy
 
 import batchfeed as bf
+from batchfeed.server.app import ROUTES
 from tests.support.http import SAFETENSORS
 from tests.support.staging import TOKENS, until
 
@@ -193,6 +195,18 @@ def test_a_bad_request_is_a_problem_document(http, queue, request_line, headers,
     assert queue.size() == 1
 
 
+def test_a_wrong_method_is_told_the_right_ones(http, queue):
+    answer = http("PATCH", "q")
+    assert (answer.problem, answer.headers["allow"]) == ((405, "invalid_argument"), "PUT, GET, DELETE")
+    assert (http("HEAD", "q").status, http("HEAD", "q/dequeue").status) == (200, 405)
+
+
+def test_every_route_refuses_an_unknown_parameter(http):
+    for route in ROUTES:
+        answer = http(route.method, re.sub(r"{\w+}", "q", route.path) + "?contianer=a")
+        assert (answer.problem, "contianer" in answer.json["detail"]) == ((400, "invalid_argument"), True), route.path
+
+
 def test_options_in_a_dequeues_body_are_not_ignored(http, queue):
     queue.enqueue([[1], 0])
     assert "in the query" in http("POST", "q/dequeue", {"n": 5}).json["detail"]
@@ -255,14 +269,14 @@ def test_a_consumer_over_plain_http(http, queue):
     queue.enqueue_many([[[label] * label, label] for label in range(1, 6)])
     queue.close()
     consumer = http("PUT", "q/consumers/c", {"n": 2, "world_size": 2}).json
-    consumer_rank = f"generation={consumer['generation']}&rank=1"
-    first = safetensors.numpy.load(http("POST", f"q/consumers/c/fetch?{consumer_rank}&step=0", Accept=SAFETENSORS).body)
+    seat = f"generation={consumer['generation']}&rank=1"
+    first = safetensors.numpy.load(http("POST", f"q/consumers/c/fetch?{seat}&step=0", Accept=SAFETENSORS).body)
     assert first["tokens"].tolist() == [[3, 3, 3, 0], [4, 4, 4, 4]]
-    [last] = http("POST", f"q/consumers/c/fetch?{consumer_rank}&step=1&ack_before=1").json["steps"]
+    [last] = http("POST", f"q/consumers/c/fetch?{seat}&step=1&ack_before=1").json["steps"]
     assert (last["step"], last["ids"], last["batch"]["tokens"]) == (1, [-1, -1], [[0], [0]])
     state = {"incarnation": consumer["incarnation"], "consumer": "c", "generation": consumer["generation"], "step": 1}
     resumed = http("POST", "q/consumers/c/resume", {"state": state, "world_size": 1}).json
-    assert http("POST", f"q/consumers/c/ack?{consumer_rank}").problem == (409, "consumer_expired")
+    assert http("POST", f"q/consumers/c/ack?{seat}").problem == (409, "consumer_expired")
     [step] = http("POST", f"q/consumers/c/fetch?generation={resumed['generation']}&step=1").json["steps"]
     assert step["batch"]["label"] == [5]
     assert http("DELETE", "q/consumers/c").status == 204
