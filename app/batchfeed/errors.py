@@ -72,7 +72,7 @@ class DeadlineExceeded(BatchfeedError):
 
 
 class PartlyAccepted(BatchfeedError):
-    """An enqueue's time ran out after its first `accepted` records went in."""
+    """An enqueue ended after its first `accepted` records went in: its time ran out, or see `cause`."""
 
     code, status = "partly_accepted", 409
 

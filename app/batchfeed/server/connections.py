@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, Unavailable
 from batchfeed.schema.limits import Limits
+from batchfeed.stores.clock import Alarm
 from batchfeed.wire import problems
 
 # Closing a socket with unread data resets it, which can destroy the refusal before the caller has read it.
@@ -34,15 +35,15 @@ class GuardedConnection(HttpToolsProtocol):
         self._is_refused = False  # All that still comes is dropped.
         self._earlier: RequestResponseCycle | None = None  # The request being served, if others wait behind it.
         self._framing_bytes = 0  # Received since the last complete head or piece of body.
-        self._read_timer: asyncio.TimerHandle | None = None
-        self._write_timer: asyncio.TimerHandle | None = None
+        self._read_timer: Alarm | None = None
+        self._write_timer: Alarm | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if len(self.connections) > self._limits.connections and not self._close_an_idle_one():
             self._refuse(Unavailable(f"all connections that {self._limits.setting('connections')} allows are in use"))
         else:
-            self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
+            self._read_timer = Alarm(self._limits.header_seconds, self._too_slow)
 
     def _close_an_idle_one(self) -> bool:
         for other in self._idle:
@@ -72,7 +73,7 @@ class GuardedConnection(HttpToolsProtocol):
             self._refuse_head()
         elif self._read_timer is None and self._is_idle and self.timeout_keep_alive_task is None:
             # No handler is running, so this is an unfinished head, or the body of a request that is already answered.
-            self._read_timer = self.loop.call_later(self._limits.header_seconds, self._too_slow)
+            self._read_timer = Alarm(self._limits.header_seconds, self._too_slow)
 
     def _parse(self, data: bytes) -> None:
         """An offer to upgrade, which Java's client makes by default, is declined.
@@ -159,7 +160,7 @@ class GuardedConnection(HttpToolsProtocol):
         if unsent == unsent_before:
             self.transport.abort()
         else:
-            self._write_timer = self.loop.call_later(self._limits.unread_seconds, self._check_reader, unsent)
+            self._write_timer = Alarm(self._limits.unread_seconds, lambda: self._check_reader(unsent))
 
     def _too_slow(self) -> None:
         if self._in_head:
@@ -187,7 +188,7 @@ class GuardedConnection(HttpToolsProtocol):
         if self.transport.can_write_eof():
             self.transport.write_eof()
         self.flow.resume_reading()
-        self._read_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.close)
+        self._read_timer = Alarm(_LINGER_SECONDS, self.transport.close)
 
     def _stop_read_timer(self) -> None:
         if self._read_timer is not None:

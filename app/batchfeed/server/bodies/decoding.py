@@ -12,7 +12,7 @@ from batchfeed.schema.queue import QueueSpec
 from batchfeed.server.bodies.reading import BodyReader
 from batchfeed.server.resources import Resources
 from batchfeed.wire import binary_records, json, safetensors
-from batchfeed.wire.landing import Landing
+from batchfeed.wire.receive_buffers import ReceiveBuffers
 
 TFRECORD_MEDIA_TYPE = "application/x-tfrecord"
 MEDIA_TYPES = json.MEDIA_TYPE, json.LINES_MEDIA_TYPE, safetensors.MEDIA_TYPE, TFRECORD_MEDIA_TYPE
@@ -24,11 +24,11 @@ _SMALL_BINARY_BYTES = 8 * 2**20
 
 async def read_records(reader: BodyReader, media_type: str, queue: QueueService, resources: Resources) -> Records:
     components, limits = queue.components, resources.limits
-    landing = Landing(components) if media_type == safetensors.MEDIA_TYPE else None
-    body = await reader.read(landing)
-    if landing and landing.has_body:
-        return await _read_binary(landing.records, landing.other_bytes <= _SMALL_BINARY_BYTES)
-    if landing:
+    target = ReceiveBuffers(components) if media_type == safetensors.MEDIA_TYPE else None
+    body = await reader.read(target)
+    if target and target.has_body:
+        return await _read_binary(target.records, target.other_bytes <= _SMALL_BINARY_BYTES)
+    if target:
         is_small = len(body) <= _SMALL_BINARY_BYTES and safetensors.header_size(body) <= safetensors.SMALL_HEADER_BYTES
         return await _read_binary(lambda: binary_records.from_tensors(components, safetensors.read(body)[0]), is_small)
     if media_type == TFRECORD_MEDIA_TYPE:

@@ -1,6 +1,5 @@
 """Reading a request's body, within the limits on its type, size and pace."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -12,14 +11,13 @@ from batchfeed.errors import DeadlineExceeded, InvalidArgument, Unavailable, Uns
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.base import brief
 from batchfeed.server.resources import resources_of
+from batchfeed.stores.clock import Alarm, listening_time
 from batchfeed.wire import json
-from batchfeed.wire.landing import Landing
+from batchfeed.wire.receive_buffers import ReceiveBuffers
 
 _OTHER_SPELLINGS = dict.fromkeys(("application/jsonl", "application/ndjson"), json.LINES_MEDIA_TYPE)
 # Enough for the header and lengths of any usual safetensors body.
 _START_BYTES = 32 * 2**10
-# Moving a deadline costs more than reading a chunk, so it is only moved by at least this part of `silence_seconds`.
-_DEADLINE_SLACK = 0.01
 
 
 def media_type_of(request: Request, allowed: Sequence[str]) -> str:
@@ -49,29 +47,41 @@ class BodyReader:
         self._received = 0
         self._is_complete = False
 
-    async def read(self, landing: Landing | None = None) -> Bytes:
-        """The body, which may be read-only. If `landing` has buffers for it, it goes there, and this is its start."""
-        silence = self._limits.silence_seconds
-        self._clock = asyncio.get_running_loop().time
-        self._began = self._heard = self._clock()
-        self._next_move = self._began + _DEADLINE_SLACK * silence
-        with anyio.CancelScope(deadline=self._began + silence) as self._timeout:
-            chunks = []
-            while not self._is_complete and self._received < _START_BYTES:
-                chunks.append(await self._next_chunk())
-            start = np.frombuffer(b"".join(chunks), np.uint8)
-            if self._is_complete:
-                return start
-            if landing and self.size is not None and (buffers := landing.buffers_for(start, self.size)):
-                await self._fill(buffers, start)
-                return start
-            body = np.empty(self.most_bytes, np.uint8)  # Pages are only taken from the system as they are filled.
-            await self._fill([body], start)
-            return body[: self._received]
-        is_silent = self._clock() - self._heard >= (1 - 2 * _DEADLINE_SLACK) * silence
+    async def read(self, target: ReceiveBuffers | None = None) -> Bytes:
+        """The body, which may be read-only. If `target` has buffers for it, it goes there, and this is its start."""
+        self._began = self._heard = listening_time()
+        with anyio.CancelScope() as timeout:
+            self._alarm = Alarm(self._limits.silence_seconds, lambda: self._check_pace(timeout))
+            try:
+                return await self._read(target)
+            finally:
+                self._alarm.cancel()
+                del self._alarm  # It refers back to this reader.
+        is_silent = listening_time() - self._heard >= self._limits.silence_seconds
         how, limit = ("stopped", "silence_seconds") if is_silent else ("came too slowly", "upload_bytes_per_second")
         setting = self._limits.setting(limit)
         raise DeadlineExceeded(f"timed out: the body {how} after {self._received} bytes; see the server's {setting}")
+
+    def _check_pace(self, timeout: anyio.CancelScope) -> None:
+        on_time_until = min(self._heard, self._began + self._received / self._limits.upload_bytes_per_second)
+        if (left := on_time_until + self._limits.silence_seconds - listening_time()) > 0:
+            self._alarm = Alarm(left, lambda: self._check_pace(timeout))
+        else:
+            timeout.cancel()
+
+    async def _read(self, target: ReceiveBuffers | None) -> Bytes:
+        chunks = []
+        while not self._is_complete and self._received < _START_BYTES:
+            chunks.append(await self._next_chunk())
+        start = np.frombuffer(b"".join(chunks), np.uint8)
+        if self._is_complete:
+            return start
+        if target and self.size is not None and (buffers := target.buffers_for(start, self.size)):
+            await self._fill(buffers, start)
+            return start
+        body = np.empty(self.most_bytes, np.uint8)  # Pages are only taken from the system as they are filled.
+        await self._fill([body], start)
+        return body[: self._received]
 
     async def _fill(self, buffers: Sequence[Bytes], start: Bytes) -> None:
         unfilled = [buffer.data for buffer in reversed(buffers) if len(buffer)]
@@ -89,11 +99,7 @@ class BodyReader:
         if self._received > self.most_bytes:
             advice = "send it in parts, or with a Content-Length" if self._limit == "chunked_body_bytes" else ""
             raise limits.too_large(self._limit, f"the body has {self._received} bytes or more", advice)
-        self._heard = self._clock()
-        if self._heard > self._next_move:
-            due = min(self._heard, self._began + self._received / limits.upload_bytes_per_second)
-            self._timeout.deadline = due + limits.silence_seconds
-            self._next_move = due + _DEADLINE_SLACK * limits.silence_seconds
+        self._heard = listening_time()
         return chunk
 
 

@@ -13,7 +13,7 @@ from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import LENGTHS, from_tensors, unpadded_sizes
 
 
-class Landing:
+class ReceiveBuffers:
     def __init__(self, components: Sequence[ResolvedComponent]) -> None:
         self._components = components
         self._columns: dict[str, Column] = {}

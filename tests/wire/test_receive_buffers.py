@@ -12,7 +12,7 @@ from batchfeed.server.bodies.reading import scatter
 from batchfeed.stores.slab import Slab
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import from_tensors
-from batchfeed.wire.landing import Landing
+from batchfeed.wire.receive_buffers import ReceiveBuffers
 
 N = LARGE_ROW
 VALUES = np.random.default_rng(0).integers(0, 100, 6 * N, np.int16)
@@ -28,11 +28,11 @@ def outcome(read):
 
 
 def land(components, body, start_bytes=1000):
-    landing = Landing(components)
-    buffers = landing.buffers_for(body[:start_bytes], len(body))
+    target = ReceiveBuffers(components)
+    buffers = target.buffers_for(body[:start_bytes], len(body))
     assert sum(map(len, buffers)) == len(body)
     scatter(body.data, [buffer.data for buffer in reversed(buffers) if len(buffer)])
-    return landing
+    return target
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def land(components, body, start_bytes=1000):
 def test_the_records_or_the_refusal_are_the_same(dtype, shape, tensors, is_apart, is_good):
     components = [ResolvedComponent(bf.Component("x", dtype, shape)), ResolvedComponent(bf.Component("last", "uint8"))]
     body = np.frombuffer(official.save(tensors | {"last": np.arange(3, dtype=np.uint8)}), np.uint8)
-    landing, whole = land(components, body), outcome(lambda: from_tensors(components, safetensors.read(body)[0]))
-    assert outcome(landing.records) == whole
-    assert (landing.other_bytes < N, isinstance(whole, list)) == (is_apart, is_good)
+    target, whole = land(components, body), outcome(lambda: from_tensors(components, safetensors.read(body)[0]))
+    assert outcome(target.records) == whole
+    assert (target.other_bytes < N, isinstance(whole, list)) == (is_apart, is_good)
 
 
 def test_lengths_that_come_after_the_values_are_waited_for():
