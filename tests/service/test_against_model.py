@@ -45,6 +45,7 @@ EVENTS = {
     *("Enqueue waited", "Dequeue waited", "Fetch waited", "closed by producers", "lease returned records"),
     *("resumed as it was", "resumed with another spec", "resumed from an earlier generation", "state refused"),
     *("planned by group_by", "planned by max_tokens", "planned by pack_to", "skipped"),
+    "closed while an enqueue waited",
 }
 
 
@@ -370,11 +371,28 @@ class History:
         self.model.give_up(*self.waiting)
         self.waiting.clear()
 
+    def close_while_full(self):
+        """Random moves seldom close a queue while an enqueue waits, or leave much for the time after."""
+        for _ in range(8):
+            if not self.model.closed and not self.model.enqueues:
+                self.make(self.enqueue)
+        self.events["closed while an enqueue waited"] += bool(self.model.enqueues)
+        self.make(self.close)
+
     def drain(self):
         """Whatever has happened, every record that is not yet acknowledged is still to be had."""
         self.disconnect_all()
         for name in [*self.model.consumers]:
             self.make(self.leave, name)
+        self.make(self.open, "last-job", self.consumer_spec(None, window=False) | {"world_size": 3})
+        job = self.model.consumers["last-job"]
+        while not job.ended:
+            step = len(job.steps)
+            for rank in range(3):
+                self.model.fetch(call := Fetch("last-job", job.generation, rank, step, ack_before=step))
+                self.send(call)
+        self.compare(at_once=True)
+        self.make(self.leave, "last-job")
         self.model.dequeue(call := Dequeue(1000, up_to=True))
         self.make(self.send, call)
         assert self.model.counters["acknowledged"] == self.model.counters["enqueued"]
@@ -427,9 +445,8 @@ def test_random_histories_agree_with_the_model(store, tmp_path):
         run.play()
         restart(signal.SIGKILL, with_leases=True)
         run.play()
-        run.each(lambda history: history.make(history.close))
+        run.each(History.close_while_full)
         run.play()
         run.lose_trainers()
         run.each(History.drain)
-    print(events)
     assert given or not EVENTS - {*+events}
