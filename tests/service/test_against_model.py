@@ -20,7 +20,7 @@ from tests.support.valkey import ValkeyProcess
 
 SEEDS = {"memory": range(30), "folder": range(100, 120), "valkey": range(200, 220)}
 MOVES_IN_A_ROUND = 35
-SHORT_LEASE, LONG_LEASE = 1.0, 3600.0
+SHORT_LEASE, LONG_LEASE = 0.5, 3600.0
 PRODUCERS, CONSUMERS = ["p", "q", "r"], ["job", "other-job", "anonymous", "other-anonymous"]
 # Moves and their weights, while the queue is open and once it is closed.
 MOVES = {
@@ -99,9 +99,11 @@ class History:
         for call in [call for call in self.waiting if call.outcome]:
             self.events[f"{type(call).__name__} waited"] += 1
             self.conclude(call, self.waiting.pop(call).answer())
-        expected, deadline = self.model.info(), time.monotonic() + PATIENCE_SECONDS
-        while (info := self.server.info()) != expected and not at_once and time.monotonic() < deadline:
-            time.sleep(0.002)
+        expected, began = self.model.info(), time.monotonic()
+        while (info := self.server.info()) != expected and not at_once:
+            if (waited := time.monotonic() - began) > PATIENCE_SECONDS:
+                break
+            time.sleep(waited / 8)
         assert info == expected
 
     def conclude(self, call, answer):
@@ -370,6 +372,7 @@ class History:
         self.server.disconnect()
         self.model.give_up(*self.waiting)
         self.waiting.clear()
+        self.server.info()  # On a shared store, a queue's leases may stand still until a server is asked about it.
 
     def close_while_full(self):
         """Random moves seldom close a queue while an enqueue waits, or leave much for the time after."""
