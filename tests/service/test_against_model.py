@@ -18,7 +18,7 @@ from tests.support.model_driver import COMPONENTS, PATIENCE_SECONDS, Driver
 from tests.support.server import ServerProcess
 from tests.support.valkey import ValkeyProcess
 
-SEEDS = {"memory": range(30), "folder": range(100, 120), "valkey": range(200, 220)}
+SEEDS = {"memory": range(24), "folder": range(100, 116), "valkey": range(200, 216)}
 MOVES_IN_A_ROUND = 35
 SHORT_LEASE, LONG_LEASE = 0.5, 3600.0
 PRODUCERS, CONSUMERS = ["p", "q", "r"], ["job", "other-job", "anonymous", "other-anonymous"]

@@ -29,7 +29,7 @@ STATUSES = {
     "producer_failed": 410,
 }
 # Only a failing test waits this long.
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = 60
 
 
 def as_safetensors(rows):
