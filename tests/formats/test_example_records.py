@@ -84,7 +84,7 @@ def test_the_first_bad_record_is_named_and_all_can_be_sifted_out():
     payloads[3], payloads[9], payloads[19] = bf.make_example({"a": 3}), bf.make_example({"b": 9}), b"\xff"
     with pytest.raises(InvalidArgument, match="record 3, feature 'b'"):
         decoder.decode(payloads)
-    records, faults = decoder.sift(payloads)
+    records, faults = decoder.decode_valid(payloads)
     assert columns(records)["a"] == [n for n in range(19) if n not in (3, 9)]
     assert [int(str(fault).split()[1].strip(",:")) for fault in faults.values()] == list(faults) == [3, 9, 19]
 

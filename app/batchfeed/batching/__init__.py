@@ -1,1 +1,1 @@
-"""Pure functions that cut records into steps and finish them as batches."""
+"""Pure functions that cut records into steps and collate them into batches."""

@@ -14,18 +14,18 @@ from batchfeed.schema.batch import BatchSpec, Layout, ShapeOptions, Side
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.limits import Limits
 
-PACKING_BYTES = 9  # A segment id, a position and a mask.
+PACKING_BYTES = 9  # Each position of a packed row also has a segment id, a position and a mask entry.
 
 _MAX_PACKED_BYTES = Limits().batch_bytes
-_RECIPES_KEPT = 128
+_MAX_CACHED = 128
 _SIDES = ("pad_side", "truncate_side")
 _PADDING = ("pad_to", "pad_to_multiple_of", "pad_side")
 _OPTIONS = ("max_length", "max_tokens", "pack_to", "truncate_side", *_PADDING)
 
 
 @dataclass(frozen=True, slots=True)
-class Shaping:
-    """The options of one component."""
+class LengthOptions:
+    """The options of a batch spec that apply to one component."""
 
     pad_to: int | None = None
     pad_to_multiple_of: int = 1
@@ -39,20 +39,19 @@ class Shaping:
     def limit(self) -> int | None:
         """The greatest length that fits a batch."""
         budget = self.max_tokens and self.max_tokens - self.max_tokens % self.pad_to_multiple_of
-        return min(
-            (each for each in (self.pad_to, self.max_length, self.pack_to, budget) if each is not None), default=None
-        )
+        limits = (self.pad_to, self.max_length, self.pack_to, budget)
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def padded(self, longest: Any) -> Any:
         """The length to which a batch is padded, given its longest record or an array of them."""
         return longest + -longest % self.pad_to_multiple_of if self.pad_to is None else longest * 0 + self.pad_to
 
 
-PLAIN = Shaping()
+PLAIN = LengthOptions()
 
 
 class BatchFormat:
-    """`forms` are the stored ones. The options, and the recipe's own `forms`, are about what the pipelines deliver."""
+    """It is given the components as they are stored. Its options and `components` apply after their pipelines."""
 
     def __init__(self, spec: BatchSpec, components: Sequence[ResolvedComponent], as_stored: bool = False) -> None:
         self.spec = spec
@@ -71,15 +70,13 @@ class BatchFormat:
                 options.setdefault(name, {})[option] = value
         if spec.layout == "padded":
             self._add_sequence_padding(options)
-        self.shapings = {name: self._shaping(name, options[name]) for name in self.components if name in options}
+        self.shapings = {name: self._length_options(name, options[name]) for name in self.components if name in options}
         self.limits = {name: each.limit for name, each in self.shapings.items() if each.limit is not None}
         self.budgets = {name: each.max_tokens for name, each in self.shapings.items() if each.max_tokens}
         self.packed = {name: each.pack_to for name, each in self.shapings.items() if each.pack_to}
         self.padded_left = {name for name, each in self.shapings.items() if each.pad_side == "left"}
-        # Fillers bring a batch up to this.
-        self.least_rows = (
-            (1 if self.budgets else spec.batch_size or 0) if spec.ending == "pad" and not self.packed else 0
-        )
+        has_fillers = spec.ending == "pad" and not self.packed  # Filler rows bring a short batch up to `least_rows`.
+        self.least_rows = (1 if self.budgets else spec.batch_size or 0) if has_fillers else 0
         self.group_by: str | None = getattr(spec, "group_by", None)
         if self.group_by is not None:
             self._check_variable("group_by", self.group_by)
@@ -109,7 +106,7 @@ class BatchFormat:
                     raise InvalidArgument(f"{option} of {name!r} must be {value!r}, as its sequence_padding step says")
 
     def delivered_lengths(self, stored: Mapping[str, Ints]) -> Mapping[str, Ints]:
-        """Each variable component's lengths after its pipeline. Those that only running it would tell are absent."""
+        """Each variable component's lengths after its pipeline, unless they depend on a custom step."""
         if not self.transforms:
             return stored
         lengths = {}
@@ -150,37 +147,37 @@ class BatchFormat:
         if name not in self._variable:
             raise InvalidArgument(f"{option}: {brief(name)} is not one of the variable components, {self._variable}")
 
-    def _shaping(self, name: str, options: dict[str, Any]) -> Shaping:
-        shaping = Shaping(**options)
-        if shaping.pack_to and (self.components[name].variable_axes != [0] or options.keys() & set(_PADDING)):
+    def _length_options(self, name: str, options: dict[str, Any]) -> LengthOptions:
+        own = LengthOptions(**options)
+        if own.pack_to and (self.components[name].variable_axes != [0] or options.keys() & set(_PADDING)):
             raise InvalidArgument(
                 f"to be packed, {name!r} must vary in its first axis alone, and have no padding option"
             )
         position_bytes = self.components[name].fixed_bytes + PACKING_BYTES
-        if (self.spec.batch_size or 0) * (shaping.pack_to or 0) * position_bytes > _MAX_PACKED_BYTES:
+        if (self.spec.batch_size or 0) * (own.pack_to or 0) * position_bytes > _MAX_PACKED_BYTES:
             raise InvalidArgument(f"a packed batch of {name!r} would take over {_MAX_PACKED_BYTES} bytes")
-        if shaping.pad_to is not None and shaping.pad_to % shaping.pad_to_multiple_of:
+        if own.pad_to is not None and own.pad_to % own.pad_to_multiple_of:
             raise InvalidArgument(f"pad_to of {name!r} is not a multiple of its pad_to_multiple_of")
-        if shaping.max_tokens and shaping.padded(1) > shaping.max_tokens:
+        if own.max_tokens and own.padded(1) > own.max_tokens:
             raise InvalidArgument(f"max_tokens of {name!r} is below the length of one padded row")
-        return shaping
+        return own
 
 
 class BatchFormats:
-    """Recipes for one queue's components, since callers ask for the same few. When there are many, all are dropped."""
+    """A cache of one queue's formats, since callers keep asking for the same few. It is emptied when it is full."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, BatchFormat] = {}
 
     def get(self, key: Hashable, make: Callable[[], BatchFormat]) -> BatchFormat:
         if (batch_format := self._made.get(key)) is None:
-            if len(self._made) >= _RECIPES_KEPT:
+            if len(self._made) >= _MAX_CACHED:
                 self._made.clear()
             batch_format = self._made[key] = make()
         return batch_format
 
     def of(self, spec: BatchSpec, components: Sequence[ResolvedComponent]) -> BatchFormat:
-        """A recipe keeps its spec alive, so no other can have the same id meanwhile."""
+        """The spec's `id` is a safe key: the cached format keeps the spec alive, so no other object has that id."""
         return self.get(("spec", id(spec)), lambda: BatchFormat(spec, components))
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.packing import pack, rows_in_order
 from batchfeed.batching.padding import RowPadder, pad_by_shape
-from batchfeed.batching.sizes import check_finished, check_transformed
-from batchfeed.batching.too_long import fit
+from batchfeed.batching.sizes import check_collated, check_transformed
+from batchfeed.batching.too_long import apply_limits
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
-from batchfeed.records.rows import Ints, detached, offsets_of
+from batchfeed.records.rows import Ints, detached, positions_in
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.limits import Limits
 from batchfeed.transforms.run import Constants, transform
@@ -23,7 +23,7 @@ def transformed(
     if not batch_format.transforms:
         return records
     assert constants is not None
-    check_transformed(records, batch_format, limits)
+    check_transformed(records, batch_format.training, limits)
     return transform(records, batch_format.training, constants)
 
 
@@ -34,24 +34,24 @@ def collate(
     constants: Constants | None = None,
     limits: Limits | None = None,
 ) -> Batch:
-    """Transform, fit to the limits on length, and then pad, pack or sparsify. Only a server has `limits`."""
+    """Transform the records, apply the limits on length, and pad, pack or sparsify. Only a server has `limits`."""
     collator = Collator(transformed(records, batch_format, constants, limits), batch_format, limits)
     return collator.batch(0, len(collator.records), step)
 
 
 class Collator:
-    """Makes batches of transformed records. What is the same for all of them is done once.
+    """Makes batches from slices of transformed records, doing only once the work that the batches share.
 
-    It refuses records that could not make one batch all together.
+    The limit on a batch's size applies to all the records together.
     """
 
     def __init__(self, records: Records, batch_format: BatchFormat, limits: Limits | None = None) -> None:
-        self.records, self.skipped = fit(records, batch_format)
-        check_finished(self.records, batch_format, limits)
+        self.records, self.skipped = apply_limits(records, batch_format)
+        check_collated(self.records, batch_format, limits)
         assert self.records.ids is not None
         self._ids, self._batch_format = self.records.ids, batch_format
         columns = self.records.columns
-        self._makers = {column.component.name: _maker(column, batch_format) for column in columns}
+        self._builders = {column.component.name: _builder(column, batch_format) for column in columns}
         self._variable = [column for column in columns if column.component.variable_axes]
 
     def batch(self, start: int, stop: int, step: int | None) -> Batch:
@@ -60,27 +60,17 @@ class Collator:
         packed = _packed(self.records.slice(start, stop), batch_format) if batch_format.packed else {}
         arrays: dict[str, Array | SparseTensor] = {}
         lengths, packings = {}, {}
-        for name, make in self._makers.items():
+        for name, build in self._builders.items():
             if name in packed:
                 arrays[name], packings[name] = packed[name]
             else:
-                arrays[name] = make(start, stop, rows)
+                arrays[name] = build(start, stop, rows)
         for column in self._variable:
-            lengths[column.component.name] = published_lengths(
-                column.component, _extended(column.lengths[start:stop], rows, 0)
-            )
+            table = _extended(column.lengths[start:stop], rows, 0)
+            lengths[column.component.name] = published_lengths(column.component, table)
         ids, layout = _extended(self._ids[start:stop], rows, FILLER_ID), batch_format.spec.layout
-        return Batch(
-            batch_format.components,
-            arrays,
-            lengths,
-            ids,
-            layout,
-            step,
-            self.skipped,
-            packings,
-            batch_format.padded_left,
-        )
+        components, left = batch_format.components, batch_format.padded_left
+        return Batch(components, arrays, lengths, ids, layout, step, self.skipped, packings, left)
 
 
 def collate_one(
@@ -88,9 +78,8 @@ def collate_one(
 ) -> Record:
     records = transformed(records, batch_format, constants, limits)
     assert records.ids is not None
-    return Record(
-        {column.component.name: detached(column.arrays()[0]) for column in records.columns}, int(records.ids[0])
-    )
+    arrays = {column.component.name: detached(column.arrays()[0]) for column in records.columns}
+    return Record(arrays, int(records.ids[0]))
 
 
 def _extended(array: Ints, rows: int, filler: int) -> Ints:
@@ -100,17 +89,14 @@ def _extended(array: Ints, rows: int, filler: int) -> Ints:
 
 
 def _packed(records: Records, batch_format: BatchFormat) -> dict[str, tuple[Array, Packing]]:
-    columns = [column for column in records.columns if column.component.name in batch_format.packed]
-    rows, widths = batch_format.spec.batch_size or 0, list(batch_format.packed.values())
-    record_rows = rows_in_order([column.lengths[:, 0] for column in columns], widths)
-    return {
-        column.component.name: pack(column, record_rows, rows, width)
-        for column, width in zip(columns, widths, strict=True)
-    }
+    widths, rows = batch_format.packed, batch_format.spec.batch_size or 0
+    columns = {column.component.name: column for column in records.columns if column.component.name in widths}
+    record_rows = rows_in_order([columns[name].lengths[:, 0] for name in widths], list(widths.values()))
+    return {name: pack(column, record_rows, rows, widths[name]) for name, column in columns.items()}
 
 
-def _maker(column: Column, batch_format: BatchFormat) -> Callable[[int, int, int], Array | SparseTensor]:
-    """Gives the column's value in a batch, from the start and stop of its records and its rows with fillers."""
+def _builder(column: Column, batch_format: BatchFormat) -> Callable[[int, int, int], Array | SparseTensor]:
+    """A function that gives the column's array for the records from `start` to `stop`, with fillers up to `rows`."""
     component, layout = column.component, batch_format.spec.layout
     if component.variable_axes and layout == "sparse":
         return lambda start, stop, rows: _sparse(column.slice(start, stop), rows)
@@ -136,7 +122,7 @@ def _positions(column: Column) -> Ints:
     counts = element_counts(component, column.lengths)
     positions = np.empty((int(counts.sum()), 1 + len(component.shape)), np.int64)
     rows = positions[:, 0] = np.repeat(np.arange(len(counts)), counts)
-    rest = np.arange(len(rows)) - offsets_of(counts)[rows]
+    rest = positions_in(counts)
     for axis in reversed(range(len(component.shape))):
         variable = axis in component.variable_axes
         size = column.lengths[rows, component.variable_axes.index(axis)] if variable else component.shape[axis]

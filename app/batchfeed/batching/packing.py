@@ -17,7 +17,7 @@ from batchfeed.schema.dtypes import Array
 
 
 def best_fit(sizes: Sequence[Sequence[int]], widths: Sequence[int], max_rows: int) -> list[list[int]]:
-    """Put each record in the fullest row, by its first size, that has room for it. Those that fit none stay out."""
+    """Put each record in the row that has room and is fullest in the first component. One that fits none stays out."""
     rows: list[list[int]] = []
     by_room: list[tuple[list[int], int]] = []
     for record, size in enumerate(sizes):
@@ -42,10 +42,8 @@ def rows_in_order(lengths: Sequence[Ints], widths: Sequence[int]) -> Ints:
     rows = np.empty(len(lengths[0]), np.int64)
     row = start = 0
     while start < len(rows):
-        stop = (
-            min(int(np.searchsorted(end, end[start] + width, "right")) for end, width in zip(ends, widths, strict=True))
-            - 1
-        )
+        stops = (np.searchsorted(end, end[start] + width, "right") for end, width in zip(ends, widths, strict=True))
+        stop = int(min(stops)) - 1
         rows[start:stop] = row
         row, start = row + 1, stop
     return rows

@@ -15,25 +15,21 @@ from batchfeed.schema.dtypes import Array
 
 
 def pad_by_shape(column: Column, rows: int, batch_format: BatchFormat) -> Array:
-    component = column.component
-    shape = shape_when_padded(component, column.lengths, rows, batch_format)
+    shape = shape_when_padded(column, rows, batch_format)
     if column.element_total == math.prod(shape):
         return detached(column.elements()).reshape(shape)
-    padded = np.full(shape, component.fill, component.dtype)
-    for row, array in enumerate(column.arrays()):
-        padded[row, ...][component.place_of(array.shape, shape[1:], component.name in batch_format.padded_left)] = array
-    return padded
+    return column.padded(shape, left=column.component.name in batch_format.padded_left)
 
 
 class RowPadder:
-    """For numbers that vary in their first axis at most. Each record is then one run of bytes in its row."""
+    """A faster way to pad numbers that vary in their first axis at most, where a record is one run of bytes."""
 
     def __init__(self, column: Column, batch_format: BatchFormat) -> None:
         self._component = component = column.component
         self._values = values = column.values
         self._sizes: list[int] = values.sizes.tolist()
         self._packed = values.packed().data if values.is_packed else None
-        self._shaping = batch_format.shapings.get(component.name)
+        self._options = batch_format.shapings.get(component.name)
         self._is_left = component.name in batch_format.padded_left
         self._ends_in_zeros = not (self._is_left or any(component.fill_bytes))
         self._inner_shape = component.shape_with(())[len(component.variable_axes) :]
@@ -44,15 +40,15 @@ class RowPadder:
         shape, width, nbytes = (rows, *self._inner_shape), component.fixed_bytes, sum(sizes)
         if component.variable_axes:
             longest = max(sizes) // width if sizes else filler_length(rows)
-            length = longest if self._shaping is None else self._shaping.padded(longest)
+            length = longest if self._options is None else self._options.padded(longest)
             shape, width = (rows, length, *self._inner_shape), width * length
         if nbytes == rows * width:
             return detached(np.ndarray(shape, component.dtype, self._values.slice(start, stop).packed()))
         if are_large(nbytes, len(sizes)):
-            return np.ndarray(
-                shape, component.dtype, self._in_place(self._values.slice(start, stop).pieces(), rows, width)
-            )
-        return np.ndarray(shape, component.dtype, self._as_strings(self._copies(start, sizes, nbytes), rows, width))
+            padded = self._in_place(self._values.slice(start, stop).pieces(), rows, width)
+        else:
+            padded = self._as_strings(self._copies(start, sizes, nbytes), rows, width)
+        return np.ndarray(shape, component.dtype, padded)
 
     def _copies(self, start: int, sizes: list[int], nbytes: int) -> Iterable[bytes]:
         if self._packed is None:
@@ -61,7 +57,7 @@ class RowPadder:
         return cut_copies(self._packed[first : first + nbytes], sizes)
 
     def _as_strings(self, pieces: Iterable[bytes], rows: int, width: int) -> Array:
-        """NumPy fills a short string up with zeros."""
+        """Pad small rows as fixed-width byte strings, which NumPy fills up with zeros by itself."""
         pieces = chain(pieces, repeat(b""))
         return np.fromiter(pieces if self._ends_in_zeros else self._filled_up(pieces, width), f"S{width}", rows)
 
@@ -72,7 +68,7 @@ class RowPadder:
         return (piece + blank[len(piece) :] for piece in pieces)
 
     def _in_place(self, pieces: Iterable[Buffer], rows: int, width: int) -> Bytes:
-        """NumPy lets go of the GIL for each copy, so the next answer can be read meanwhile."""
+        """Pad large rows one by one. NumPy releases the GIL for each copy, so the next answer can be read meanwhile."""
         padded, fill = allocate(rows * width).reshape(rows, width), self._component.fill_bytes
         value = np.frombuffer(fill, f"u{len(fill)}") if any(fill) else np.uint8(0)
         for row, piece in zip(padded, chain(pieces, repeat(b"")), strict=False):

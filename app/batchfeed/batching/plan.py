@@ -1,4 +1,4 @@
-"""Cuts a window of records into steps. It sees only their lengths, and names them by their place in the window."""
+"""Cuts a window of records into steps. It sees only their lengths, and refers to them by their index in the window."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchfeed.batching.batch_format import PLAIN, BatchFormat
+from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.packing import best_fit
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import MAX_RECORDS
@@ -36,7 +36,7 @@ class Plan:
 
 @dataclass
 class Window:
-    """`carried` records at the front were left over last time. If `flush` is set, none may be left over now."""
+    """The first `carried` records were left over by the last plan. With `flush`, this plan may leave none over."""
 
     count: int
     lengths: Mapping[str, Ints]
@@ -56,16 +56,13 @@ def plan(batch_format: BatchFormat, spec: ConsumerSpec, window: Window, random: 
     elif batch_format.budgets:
         full, last = _budget_steps(batch_format, spec, fitting, lengths, window.flush), []
     else:
-        full, last = _sized_steps(
-            spec, fitting, lengths[batch_format.group_by] if batch_format.group_by else None, window.flush
-        )
+        key = lengths[batch_format.group_by] if batch_format.group_by else None
+        full, last = _sized_steps(spec, fitting, key, window.flush)
     if spec.is_length_aware:
-        # Batches of a step are in order of cost, so each step starts them at another rank.
+        # A step's batches are sorted by cost. Each step is rotated, so that no rank always gets the costliest batch.
         turns = random.integers(spec.world_size, size=len(full)).tolist()
-        full = [
-            full[index][turn:] + full[index][:turn]
-            for index, turn in zip(random.permutation(len(full)), turns, strict=True)
-        ]
+        shuffled = [full[index] for index in random.permutation(len(full))]
+        full = [step[turn:] + step[:turn] for step, turn in zip(shuffled, turns, strict=True)]
     return Plan(full + last, np.flatnonzero(over))
 
 
@@ -90,13 +87,11 @@ def _sized_steps(spec: ConsumerSpec, records: Ints, key: Ints | None, flush: boo
 def _budget_steps(
     batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], flush: bool
 ) -> list[Step]:
-    key = batch_format.group_by or next(iter(batch_format.budgets))
-    widths = {
-        name: np.maximum(batch_format.shapings.get(name, PLAIN).padded(lengths[name]), 1)
-        for name in batch_format.budgets
-    }
-    # The most rows that a batch with this record in it can have.
-    rows = np.minimum.reduce([budget // widths[name] for name, budget in batch_format.budgets.items()])
+    budgets, shapings = batch_format.budgets, batch_format.shapings
+    key = batch_format.group_by or next(iter(budgets))
+    widths = {name: np.maximum(shapings[name].padded(lengths[name]), 1) for name in budgets}
+    # For each record, the most rows that a batch which holds it can have.
+    rows = np.minimum.reduce([budget // widths[name] for name, budget in budgets.items()])
     rows = np.minimum(rows, spec.batch_size or MAX_RECORDS)
     longest_first = records[np.argsort(-lengths[key][records], kind="stable")]
     sizes = _batch_sizes(rows[longest_first])
@@ -105,7 +100,7 @@ def _budget_steps(
         wanted = complete - complete % spec.world_size
         if not wanted:
             return []
-        # The newest records are left over: the fewest that bring the batches down to whole steps.
+        # Leave the newest records over, and as few of them as it takes for the batches to make whole steps.
         stop = _longest_prefix(rows, longest_first, wanted, len(sizes))
         longest_first = longest_first[longest_first < stop]
         sizes = _batch_sizes(rows[longest_first])
@@ -136,7 +131,7 @@ def _batch_sizes(rows: Ints) -> list[int]:
 
 
 def _longest_prefix(rows: Ints, order: Ints, wanted: int, batches: int) -> int:
-    """How many of the window's first records make at most `wanted` batches, when all of them make `batches`."""
+    """The longest start of the window that makes at most `wanted` batches. The whole window makes `batches`."""
 
     def too_many(stop: int) -> bool:
         return len(_batch_sizes(rows[order[order < stop]])) > wanted
@@ -149,22 +144,19 @@ def _longest_prefix(rows: Ints, order: Ints, wanted: int, batches: int) -> int:
 def _packed_steps(
     batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], window: Window
 ) -> tuple[list[Step], list[Step]]:
-    sizes, widths = (
-        np.stack([lengths[name] for name in batch_format.packed], axis=1),
-        list(batch_format.packed.values()),
-    )
+    sizes = np.stack([lengths[name] for name in batch_format.packed], axis=1)
+    widths = list(batch_format.packed.values())
     rows_needed = (np.cumsum(sizes[records], axis=0) / widths).max(axis=1)
     row_count = len(records) if window.flush else int(rows_needed[-1]) // spec.step_size * spec.step_size
     if not row_count:
         return [], []
-    # Leftovers go in first, then the records that should fill the rows, longest first; the newest only plug gaps.
+    # Carried records go in first, then enough records to fill the rows, longest first. The newest only fill gaps.
     carried = 0 if window.flush else int(np.searchsorted(records, window.carried))
     chosen = records[carried : max(carried, int(np.searchsorted(rows_needed, row_count, "right")))]
-    order = np.concatenate(
-        [records[:carried], chosen[np.argsort(-sizes[chosen, 0], kind="stable")], records[carried + len(chosen) :]]
-    )
+    longest_first = chosen[np.argsort(-sizes[chosen, 0], kind="stable")]
+    order = np.concatenate([records[:carried], longest_first, records[carried + len(chosen) :]])
     rows = [order[row] for row in best_fit(sizes[order].tolist(), widths, row_count)]
-    # The rows opened last are the emptiest, so at the end they make the last step even if it has all its rows.
+    # The rows opened last are the emptiest, so a flush keeps them out of the shuffle even if they make a whole step.
     whole = (len(rows) - window.flush) // spec.step_size * spec.step_size
     shares = [spec.step_size // spec.world_size] * (whole // spec.step_size * spec.world_size)
     if window.flush and whole < len(rows):

@@ -13,25 +13,21 @@ from batchfeed.schema.dtypes import Array
 NO_IDS: Ints = np.empty(0, np.int64)
 
 
-def fit(records: Records, batch_format: BatchFormat) -> tuple[Records, Ints]:
-    """Records that are within the recipe's limits, and the ids of those skipped."""
+def apply_limits(records: Records, batch_format: BatchFormat) -> tuple[Records, Ints]:
+    """Truncate, skip or refuse records that are too long. Gives those that remain, and the ids of those skipped."""
     assert records.ids is not None
-    if not batch_format.limits:
+    if not (limits := batch_format.limits):
         return records, NO_IDS
-    lengths = {
-        column.component.name: column.lengths[:, 0]
-        for column in records.columns
-        if column.component.name in batch_format.limits
-    }
+    lengths = {name: column.lengths[:, 0] for column in records.columns if (name := column.component.name) in limits}
     over = batch_format.too_long(lengths, len(records))
     if not over.any() or batch_format.spec.too_long == "truncate":
         return Records([_truncated(column, batch_format) for column in records.columns], records.ids), NO_IDS
     if batch_format.spec.too_long == "skip":
         return records.take(np.flatnonzero(~over)), records.ids[over]
     first, ids = int(over.argmax()), records.ids[over].tolist()
-    name = next(name for name, limit in batch_format.limits.items() if lengths[name][first] > limit)
+    name = next(name for name, limit in limits.items() if lengths[name][first] > limit)
     raise TooLarge(
-        f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {batch_format.limits[name]}"
+        f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {limits[name]}"
         + (f"; records {brief(ids[1:])} are too long as well" if ids[1:] else "")
         + ". Set too_long to 'truncate' or 'skip' (a named consumer changes by resuming from a state), or catch "
         "this inside the stream's `with` block and go on without them",
@@ -54,11 +50,7 @@ def _truncated(column: Column, batch_format: BatchFormat) -> Column:
         return to_column(component, [cut(array) for array in column.arrays()])
     pieces, lengths = list(column.values.pieces()), column.lengths.copy()
     for row in over.tolist():
-        whole = (
-            np.frombuffer(pieces[row], np.uint8)
-            .view(component.dtype)
-            .reshape(component.shape_with(lengths[row].tolist()))
-        )
-        pieces[row] = as_bytes(cut(whole))
+        shape = component.shape_with(lengths[row].tolist())
+        pieces[row] = as_bytes(cut(np.frombuffer(pieces[row], np.uint8).view(component.dtype).reshape(shape)))
     lengths[over, 0] = limit
     return Column(component, lengths, Rows.of(pieces))

@@ -1,1 +1,1 @@
-"""Plain iterators over files, and Example parsing."""
+"""Reads files as records. Each format has a sub-package, and what they share is here. Start at `files.py`."""

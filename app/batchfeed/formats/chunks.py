@@ -23,7 +23,7 @@ class Chunk:
     values: list[bytes]
     offsets: Sequence[int]  # One for each value, and one for what follows.
     first: int
-    skipped: DataLoss | None = None  # In a chunk with no values: the damaged record that came just before its end.
+    skipped: DataLoss | None = None  # The error of a damaged record that was skipped. The chunk then has no values.
 
     def position(self, index: int) -> Position:
         return Position(self.offsets[index], self.first + index)

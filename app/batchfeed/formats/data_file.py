@@ -12,7 +12,7 @@ from batchfeed.formats.streams import BLOCK_BYTES, Stream
 from batchfeed.schema.base import printable
 from batchfeed.schema.source import FileOptions
 
-# Archives hold data that is compressed already, or numbers; only a bomb shrinks by much more.
+# Archives hold numbers, or data that is compressed already. Only a decompression bomb grows by more than this.
 _MAX_ARCHIVE_RATIO = 200
 
 Error = TypeVar("Error", bound=BatchfeedError)
@@ -31,7 +31,7 @@ def place_in(chunk: Chunk, index: int) -> Place:
 
 
 class Fault(NamedTuple):
-    """Records that cannot be loaded, though the ones after them can. The error is the first one's."""
+    """A number of bad records, with the error of the first. The records after them can still be loaded."""
 
     error: BatchfeedError
     records: int = 1
@@ -42,7 +42,7 @@ class DataFile:
     stored: IO[bytes]
     stream: Stream
     options: FileOptions
-    components: Sequence[str] | None  # The queue's; None while they are being inferred.
+    components: Sequence[str] | None  # The names of the queue's components, or None while they are being inferred.
     on_note: Callable[[str], None]
     parsed_bytes: int = 0  # About how much has become records, uncompressed.
     fraction_read: float | None = None  # Set by formats that do not read `stream` from start to end.
@@ -78,14 +78,14 @@ class DataFile:
         return self.error(TooLarge, place, f"{what} is larger than --max-record-bytes {self.options.max_record_bytes}")
 
     def check_inflation(self, size: int) -> None:
-        """Refuse to copy a bomb to disk."""
+        """Refuse to go on unpacking a decompression bomb to disk."""
         stored = self.stream.stored_size or self.stream.stored_position
         if size > max(self.options.max_record_bytes, _MAX_ARCHIVE_RATIO * stored):
             raise self.oversized(Place(size), f"it must be unpacked, grows over {_MAX_ARCHIVE_RATIO} times, and")
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
-        """The uncompressed bytes, for a format that must jump. A pipe or a gzip file is copied to disk for it."""
+        """The uncompressed bytes, for a format that must seek. A pipe or a gzip file is first copied to disk."""
         if self.stream.compression == "NONE" and self.stream.stored_size is not None:
             self.stored.seek(0)
             yield self.stored

@@ -1,25 +1,25 @@
-"""Any file as records: which format it has, and which parser reads that."""
+"""Reads any file as records: detects its format, and calls that format's parser."""
 
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 
-from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv.layout import looks_delimited
 from batchfeed.formats.data_file import DataFile, Fault, Place, place_in
-from batchfeed.formats.examples.records import ExampleDecoder, without_record
+from batchfeed.formats.examples.files import example_records
 from batchfeed.formats.json.tables import json_tables
-from batchfeed.formats.line_tables import raw_table, text_tables
+from batchfeed.formats.line_tables import text_tables
 from batchfeed.formats.numpy.tables import NPY_MAGIC, npy_tables, npz_tables
-from batchfeed.formats.record_kinds import chunks_of, compression_of
+from batchfeed.formats.record_kinds import chunks_of, compression_of, key_of
 from batchfeed.formats.streams import Opener, open_stream
-from batchfeed.formats.table_records import note_left_out, records_of, rules_for
-from batchfeed.formats.tables import Tables
+from batchfeed.formats.table_records import records_of, rules_for
+from batchfeed.formats.tables import Table, Tables
 from batchfeed.formats.tfrecord.frames import looks_like_tfrecord
+from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Records
-from batchfeed.schema.feature import component_name
+from batchfeed.schema.base import printable
 from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.schema.reader import ReaderSpec
 from batchfeed.schema.source import FileOptions, Format
@@ -31,7 +31,7 @@ _SUFFIXES: dict[str, Format] = {
     "tfrecord": "tfrecord", "tfrecords": "tfrecord", "tfrec": "tfrecord",
 }  # fmt: skip
 _SUFFIX = re.compile(r"\.([a-z]+)(?:-\d+-of-\d+)?(?:\.(?:gz|gzip|z|zz|zlib))?$")
-_UNREAD = {
+_UNSUPPORTED = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
     b"BZh91AY": "compressed with bzip2",
@@ -55,7 +55,7 @@ def open_file(
 
 
 def format_of(file: DataFile) -> Format | None:
-    """What the options, the first bytes, the name or the content says, in that order. None with a reader."""
+    """The format, judged by the options, the first bytes, the name and then the content. None if a reader is given."""
     options = file.options
     if options.reader or options.format or options.has_features:
         return None if options.reader else options.format or "tfrecord"
@@ -65,7 +65,7 @@ def format_of(file: DataFile) -> Format | None:
     for magic, known in _MAGIC.items():
         if start.startswith(magic):
             return known
-    for magic, what in _UNREAD.items():
+    for magic, what in _UNSUPPORTED.items():
         if start.startswith(magic):
             raise file.refusal(f"it is {what}, which is not read; unpack it into a pipe, or save it as CSV or Parquet")
     if options.delimiter or options.header_line is not None:
@@ -91,11 +91,6 @@ def holds_examples(file: DataFile, format: Format | None) -> bool:
     return format == "tfrecord" or file.options.has_features
 
 
-def check_example_options(file: DataFile) -> None:
-    if file.options.fill or any(name != column for name, column in (file.options.columns or {}).items()):
-        raise file.refusal("features cannot be renamed or filled; give --features, with a default_value if need be")
-
-
 def chunks_in(file: DataFile) -> Iterator[Chunk]:
     """The raw records of a TFRecord file, or of the options' reader."""
     reader = file.options.reader or ReaderSpec.parse({"kind": "tfrecord"})
@@ -104,7 +99,7 @@ def chunks_in(file: DataFile) -> Iterator[Chunk]:
         reader = reader.model_copy(update={"max_record_bytes": limit})
     for chunk in chunks_of(reader, file.stream, skip_damaged=True):
         if chunk.skipped:
-            # A reader counts from 0, and a place from 1, so the next record's index is this one's number.
+            # `first` is the next record's index, from 0, and so also the damaged record's number, from 1.
             place = Place(chunk.skipped.details["offset"], "record", chunk.first)
             chunk.skipped = file.damage(place, "it fails its checksum")
         yield chunk
@@ -112,7 +107,7 @@ def chunks_in(file: DataFile) -> Iterator[Chunk]:
 
 def tables_in(file: DataFile, format: Format | None) -> Tables:
     if reader := file.options.reader:
-        return (Fault(chunk.skipped) if chunk.skipped else raw_table(file, reader, chunk) for chunk in chunks_in(file))
+        return (Fault(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks_in(file))
     if format in ("csv", "tsv"):
         need("pyarrow", "tables", "reading CSV")
         from batchfeed.formats.csv.tables import csv_tables
@@ -128,12 +123,27 @@ def tables_in(file: DataFile, format: Format | None) -> Tables:
     return npy_tables(file) if format == "npy" else npz_tables(file) if format == "npz" else text_tables(file)
 
 
+def _raw_table(file: DataFile, reader: ReaderSpec, chunk: Chunk) -> Table:
+    """A reader's records, as the columns `key` and `value`. A queue with one component gets the values alone."""
+    count = len(chunk.values)
+
+    def cells(name: str) -> ValueCells:
+        if name == "value":
+            return ValueCells(chunk.values)
+        return ValueCells([key_of(reader, printable(file.name), chunk, row) for row in range(count)])
+
+    alone = file.components is not None and len(file.components) == 1 and not file.options.columns
+    names = ["value"] if alone and "key" not in (file.components or ()) else ["key", "value"]
+    nbytes = sum(map(len, chunk.values)) + count
+    return Table(count, names, cells, lambda row: place_in(chunk, row), nbytes, named=False)
+
+
 def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | Fault | None, None, None]:
-    """Damage that nothing can be read beyond is raised. None comes between runs, even where they have no record."""
+    """Raises damage that ends the file. It yields None between runs, so the caller gets control even with no record."""
     format = format_of(file)
     rules = rules_for(resolve_components(queue), file.options)
     if holds_examples(file, format):
-        yield from _examples(file, queue)
+        yield from example_records(file, queue, chunks_in(file))
         return
     for table in tables_in(file, format):
         if isinstance(table, Fault):
@@ -142,45 +152,3 @@ def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | Fault | 
             yield from records_of(file, table, rules)
             file.parsed_bytes += table.nbytes
             yield None
-
-
-def _examples(file: DataFile, queue: QueueSpec) -> Iterator[Records | Fault | None]:
-    options = file.options
-    check_example_options(file)
-    given = options if options.has_features else queue
-    features = [given.features or {}, given.sequence_features or {}]
-    if options.columns:
-        taken = {component.name for component in queue.components}
-        features = [{name: each[name] for name in each if component_name(name) in taken} for each in features]
-    decoder = ExampleDecoder(queue.components, features[0], features[1])
-    for chunk in chunks_in(file):
-        file.parsed_bytes = chunk.offsets[0]
-        yield None
-        if chunk.skipped:
-            yield Fault(chunk.skipped)
-            continue
-        faults: dict[int, InvalidArgument] = {}
-        others = None if options.has_features or options.columns else set[bytes]()
-        try:
-            records = decoder.decode(chunk.values, others)
-        except InvalidArgument as error:
-            if "record" not in error.details:
-                raise file.refusal(str(error)) from None
-            if options.on_error == "skip":
-                records, faults = decoder.sift(chunk.values, others)
-            else:
-                faults = {error.details["record"]: error}
-                records = decoder.decode(chunk.values[: error.details["record"]], others)
-        if others:
-            names = sorted(name.decode(errors="backslashreplace") for name in others)
-            note_left_out(file, names, "list it with the other --features")
-        if not faults:
-            yield records
-            continue
-        first = min(faults)
-        cause = without_record(faults[first])
-        if "feature" in faults[first].details:
-            cause += "; pass --features for a new queue, or --on-error skip to leave such records out"
-        yield records.slice(0, first)
-        yield Fault(file.error(InvalidArgument, place_in(chunk, first), cause), len(faults))
-        yield records.slice(first, len(records))

@@ -1,4 +1,4 @@
-"""The components that fit a sample of some files."""
+"""Infers a queue's components from a sample of some files."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,26 +9,31 @@ import numpy as np
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
 from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.examples.files import check_example_options
 from batchfeed.formats.examples.inference import infer_features
 from batchfeed.formats.examples.records import without_record
-from batchfeed.formats.files import check_example_options, chunks_in, format_of, holds_examples, tables_in
+from batchfeed.formats.files import chunks_in, format_of, holds_examples, tables_in
 from batchfeed.formats.table_records import check_settings, find_name, listing, match_columns, setting_for
-from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, Finding, Table
+from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, CellGroup, Table
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import VARIABLE, Component
+from batchfeed.schema.component import Component
 from batchfeed.schema.dtypes import STRING_DTYPES
 from batchfeed.schema.feature import component_name, components_of
 from batchfeed.schema.queue import MAX_COMPONENTS
+from batchfeed.schema.shapes import VARIABLE
 from batchfeed.schema.source import FileOptions
 
 _MAX_EXAMPLES = 5000
-_MAX_ODD_EXAMPLES = 20
-_FAULT_BYTES = 2**10  # What a fault counts for, so that a file of nothing else is not read to its end.
+_MAX_BAD_EXAMPLES = 20
+_SKIP_ADVICE = "--on-error skip to leave such rows out"
+_BAD_RECORD_BYTES = 2**10  # A bad record counts as this much, so that sampling a file of only bad records ends early.
 
 _BothFeatures = tuple[dict[str, Any], dict[str, Any]]  # Features, and sequence features.
 
 
-class Sighting(NamedTuple):
+class SampledCell(NamedTuple):
+    """A cell of the sample, kept so that a message can point to it."""
+
     file: DataFile
     place: Place
     value: object
@@ -37,21 +42,21 @@ class Sighting(NamedTuple):
 @dataclass
 class _Column:
     counts: Counter[str] = field(default_factory=Counter)
-    first_of_dtype: dict[str, Sighting] = field(default_factory=dict)
-    first_of_shape: dict[tuple[int, ...], Sighting] = field(default_factory=dict)
+    first_of_dtype: dict[str, SampledCell] = field(default_factory=dict)
+    first_of_shape: dict[tuple[int, ...], SampledCell] = field(default_factory=dict)
     empty_rank: int = 0
 
-    def add(self, file: DataFile, table: Table, finding: Finding) -> None:
-        if finding.dtype == NOTHING:
-            self.empty_rank = max(self.empty_rank, len(finding.shape))
+    def add(self, file: DataFile, table: Table, group: CellGroup) -> None:
+        if group.dtype == NOTHING:
+            self.empty_rank = max(self.empty_rank, len(group.shape))
             return
-        self.counts[finding.dtype] += finding.cells
-        if finding.dtype == BLANK:
+        self.counts[group.dtype] += group.cells
+        if group.dtype == BLANK:
             return
-        if finding.dtype not in self.first_of_dtype or finding.shape not in self.first_of_shape:
-            sighting = Sighting(file, table.place(finding.row), finding.value)
-            self.first_of_dtype.setdefault(finding.dtype, sighting)
-            self.first_of_shape.setdefault(finding.shape, sighting)
+        if group.dtype not in self.first_of_dtype or group.shape not in self.first_of_shape:
+            cell = SampledCell(file, table.place(group.row), group.value)
+            self.first_of_dtype.setdefault(group.dtype, cell)
+            self.first_of_shape.setdefault(group.shape, cell)
 
 
 class Sample:
@@ -67,7 +72,7 @@ class Sample:
         self._file: DataFile | None = None
 
     def add(self, file: DataFile, max_bytes: int) -> None:
-        """Damage only ends the file's part in the sample. Loading reports it, after the good records."""
+        """Add up to `max_bytes` of the file. Damage only ends its sample, since loading will report it in its place."""
         limit = self.nbytes + max_bytes
         try:
             format = format_of(file)
@@ -85,13 +90,13 @@ class Sample:
         for chunk in () if self._options.has_features else chunks_in(file):
             self._damage = self._damage or chunk.skipped
             self._examples += chunk.values
-            yield chunk.offsets[-1] - chunk.offsets[0] + _FAULT_BYTES
+            yield chunk.offsets[-1] - chunk.offsets[0] + _BAD_RECORD_BYTES
 
     def _add_tables(self, file: DataFile, format: Any) -> Iterable[int]:
         for table in tables_in(file, format):
             if isinstance(table, Fault):
                 self._damage = self._damage or table.error
-                yield _FAULT_BYTES
+                yield _BAD_RECORD_BYTES
                 continue
             wanted = match_columns(file, table.names, table.named, table.sparse) if table.rows else {}
             if len(wanted.keys() | self._columns.keys()) > MAX_COMPONENTS:
@@ -100,8 +105,8 @@ class Sample:
                 # Another file may spell the name otherwise, but within one file x and X are two columns.
                 known = find_name(name, [each for each in self._columns if each not in wanted or each == name])
                 column = self._columns.setdefault(known or name, _Column())
-                for finding in table.cells(source).survey():
-                    column.add(file, table, finding)
+                for group in table.cells(source).summarize():
+                    column.add(file, table, group)
             yield table.nbytes
 
     def fields(self) -> dict[str, Any]:
@@ -122,16 +127,16 @@ class Sample:
         assert self._file is not None
         examples = self._examples[:: len(self._examples) // _MAX_EXAMPLES + 1]
         found: _BothFeatures = {}, {}
-        faults: list[InvalidArgument] = []
-        while len(faults) < _MAX_ODD_EXAMPLES:
+        errors: list[InvalidArgument] = []
+        while len(errors) < _MAX_BAD_EXAMPLES:
             try:
                 found = infer_features(examples)
                 break
-            except InvalidArgument as error:  # Loading will report it, with its place.
-                faults.append(error)
+            except InvalidArgument as error:  # Infer without this record. Loading will report it, with its place.
+                errors.append(error)
                 del examples[error.details["record"]]
         if not any(found):
-            raise self._file.refusal(_why_no_features(faults))
+            raise self._file.refusal(_why_no_features(errors))
         return found
 
     def _chosen(self, found: _BothFeatures, origin: str) -> _BothFeatures:
@@ -177,7 +182,7 @@ class Sample:
             return ()
         if others and self._options.on_error == "fail":
             cause = f"has rank {len(others[0])}, where earlier values have rank {len(shapes[0])}"
-            raise _doubt(column.first_of_shape[others[0]], name, cause, "--on-error skip to leave such rows out")
+            raise _ambiguous(column.first_of_shape[others[0]], name, cause, _SKIP_ADVICE)
         alike = [shape for shape in shapes if shape not in others]
         return tuple(sizes[0] if len(set(sizes)) == 1 else VARIABLE for sizes in zip(*alike, strict=True))
 
@@ -187,7 +192,7 @@ class Sample:
         if DIGITS in counts:
             file, _, value = column.first_of_dtype[DIGITS]
             if not isinstance(value, str):
-                raise _doubt(column.first_of_dtype[DIGITS], name, "fits no integer type", f"--dtype {name}=float64")
+                raise _ambiguous(column.first_of_dtype[DIGITS], name, "fits no integer type", f"--dtype {name}=float64")
             file.note(f"column {brief(name)} is text, since {brief(value)} would change as a number")
             return "text"
         if "string" in counts:
@@ -196,26 +201,24 @@ class Sample:
             kinds = (("text", "text"), ("bool", "bool"), (NON_FINITE, "float64"), (BLANK, "text"))
             return next(dtype for kind, dtype in kinds if kind in counts)
         dtype = _widest(numbers, NON_FINITE in counts, setting_for(name, self._options.fill))
-        strays = counts["text"] + counts["bool"]
-        if not strays:
+        non_numbers = counts["text"] + counts["bool"]
+        if not non_numbers:
             return dtype
-        total, stray = sum(numbers.values()), column.first_of_dtype["text" if "text" in counts else "bool"]
-        if total > strays and (strays <= 2 or total >= 9 * strays):
+        total, odd_cell = sum(numbers.values()), column.first_of_dtype["text" if "text" in counts else "bool"]
+        if total > non_numbers and (non_numbers <= 2 or total >= 9 * non_numbers):
             if self._options.on_error == "skip":
                 return dtype
-            raise _doubt(
-                stray, name, "is no number, unlike most of its column", "--on-error skip to leave such rows out"
-            )
-        if 2 * total >= strays:
-            stray.file.note(f"column {brief(name)} is text, since {brief(stray.value)} is no number")
+            raise _ambiguous(odd_cell, name, "is no number, unlike most of its column", _SKIP_ADVICE)
+        if 2 * total >= non_numbers:
+            odd_cell.file.note(f"column {brief(name)} is text, since {brief(odd_cell.value)} is no number")
         return "text"
 
 
-def _why_no_features(faults: Sequence[InvalidArgument]) -> str:
-    if blamed := [fault for fault in faults if "feature" in fault.details]:
+def _why_no_features(errors: Sequence[InvalidArgument]) -> str:
+    if of_features := [error for error in errors if "feature" in error.details]:
         advice = "pass --features, and --on-error skip to leave out the records that do not fit them"
-        return f"{without_record(blamed[0])}; {advice}"
-    why = f" ({without_record(faults[0])})" if faults else ""
+        return f"{without_record(of_features[0])}; {advice}"
+    why = f" ({without_record(errors[0])})" if errors else ""
     return f"it holds no Examples with features{why}; --reader tfrecord takes raw records"
 
 
@@ -226,7 +229,7 @@ def _widest(dtypes: Iterable[str], non_finite: bool, fill: Any) -> str:
     return "float64" if "int" in widest and (non_finite or fills_a_float) else widest
 
 
-def _doubt(sighting: Sighting, name: str, cause: str, otherwise: str) -> BatchfeedError:
-    file, place, value = sighting
+def _ambiguous(cell: SampledCell, name: str, cause: str, otherwise: str) -> BatchfeedError:
+    file, place, value = cell
     advice = f"pass --dtype {name}=text to keep every value as it is written, or {otherwise}"
     return file.error(InvalidArgument, place, f"column {brief(name)}: {brief(value)} {cause}; {advice}")

@@ -15,7 +15,7 @@ _MAX_CHUNK_RECORDS = 2**16
 
 
 def compression_of(spec: ReaderSpec) -> Compression | None:
-    """A whole file is given as it is stored."""
+    """A whole_file reader never decompresses: it gives each file as it is stored."""
     return "NONE" if spec.kind == "whole_file" else spec.compression
 
 

@@ -1,4 +1,4 @@
-"""The bytes of a file or pipe, decompressed in bounded memory, with every cut noticed."""
+"""The bytes of a file or pipe, decompressed in bounded memory. A compressed file that is cut short is an error."""
 
 import io
 import os
@@ -22,7 +22,7 @@ _INPUT_BYTES = 2**17
 _TRIAL_BYTES = 2**12
 _LARGEST_DEFLATE_RATIO = 1032
 _GZIP_MAGIC = b"\x1f\x8b\x08"
-_ZLIB_MARKS_THAT_ARE_NO_TEXT = (b"x\x01", b"x\x9c", b"x\xda")
+_BINARY_ZLIB_MARKS = (b"x\x01", b"x\x9c", b"x\xda")
 
 
 def damage(name: str, offset: int, cause: str) -> DataLoss:
@@ -30,9 +30,8 @@ def damage(name: str, offset: int, cause: str) -> DataLoss:
 
 
 def oversized(name: str, offset: int, what: str, limit: int) -> TooLarge:
-    return TooLarge(
-        f"{name!r}, offset {offset}: {what} is over max_record_bytes={limit}", file=printable(name), offset=offset
-    )
+    message = f"{name!r}, offset {offset}: {what} is over max_record_bytes={limit}"
+    return TooLarge(message, file=printable(name), offset=offset)
 
 
 def open_stream(source: Source, compression: Compression | None = None, *, name: str | None = None) -> "Stream":
@@ -177,7 +176,7 @@ class Stream(io.RawIOBase):
                 data = self._inflater.decompress(self._input, size)
             except zlib.error as error:
                 self._failure = f"it is damaged, or is not {self.compression} ({str(error).rpartition(': ')[2]})"
-                data = _salvage(before, self._input, size)
+                data = _inflate_to_error(before, self._input, size)
             self._input = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
             if data:
                 return data
@@ -188,8 +187,8 @@ class Stream(io.RawIOBase):
         raise damage(self.name, self._position + len(self._peeked), self._failure)
 
 
-def _salvage(inflater: Any, data: bytes, size: int) -> bytes:
-    """What inflates before an error. A call that fails gives nothing, so the step is halved until it is one byte."""
+def _inflate_to_error(inflater: Any, data: bytes, size: int) -> bytes:
+    """The bytes that inflate before the damage. zlib gives nothing when it fails, so ever smaller steps are tried."""
     output, step = b"", len(data)
     while step and data and len(output) < size:
         trial = inflater.copy()
@@ -202,18 +201,18 @@ def _salvage(inflater: Any, data: bytes, size: int) -> bytes:
 
 
 def _inflates(start: bytes) -> bool:
-    """ZLIB's two-byte mark also starts plain text, such as "x^2", so only a trial can tell."""
-    inflater, is_usual = zlib.decompressobj(), start[:2] in _ZLIB_MARKS_THAT_ARE_NO_TEXT
+    """Whether the bytes are ZLIB. Its two-byte mark also starts plain text, such as "x^2", so they are tried."""
+    inflater, is_usual = zlib.decompressobj(), start[:2] in _BINARY_ZLIB_MARKS
     try:
         inflater.decompress(start, BLOCK_BYTES)
     except zlib.error:
         # A damaged stream must not pass for plain bytes.
-        return is_usual and len(_salvage(zlib.decompressobj(), start, HEADER_BYTES)) == HEADER_BYTES
+        return is_usual and len(_inflate_to_error(zlib.decompressobj(), start, HEADER_BYTES)) == HEADER_BYTES
     return is_usual or inflater.eof or len(start) == _TRIAL_BYTES
 
 
 def _bytes_left(file: IO[bytes]) -> int | None:
-    """None unless the size is sure. A wrapper such as GzipFile has the descriptor of other bytes than it gives."""
+    """None unless the size is certain. A wrapper such as GzipFile has the descriptor of the compressed file."""
     if isinstance(file, io.BytesIO):
         start, end = file.tell(), file.seek(0, os.SEEK_END)
         return end - file.seek(start)

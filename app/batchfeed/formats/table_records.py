@@ -11,7 +11,7 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.data_file import DataFile, Fault
-from batchfeed.formats.tables import Misfits, Rule, Table
+from batchfeed.formats.tables import BadCells, ColumnRule, Table
 from batchfeed.records.records import Column, Records
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
@@ -50,7 +50,7 @@ def check_settings(options: FileOptions, components: Sequence[str]) -> None:
 
 
 def match_columns(file: DataFile, names: Sequence[str], named: bool = True, sparse: bool = False) -> dict[str, str]:
-    """Each component's column. While the components are being inferred, they are the columns that are wanted."""
+    """The column for each component. While components are being inferred, each wanted column stands for one."""
     chosen = file.options.columns or {}
     if file.components is None and not chosen:
         return {name: name for name in names}
@@ -75,7 +75,7 @@ def match_columns(file: DataFile, names: Sequence[str], named: bool = True, spar
 
 
 def note_left_out(file: DataFile, names: Sequence[str], how: str) -> None:
-    """It names no file, so that a thousand shards give one note and leave room for others."""
+    """The note names no file, so that a thousand shards give one note and do not crowd out the others."""
     file.on_note(
         f"the queue has no component for {listing(names)}, so that is left out; to have it in a new queue, {how}"
     )
@@ -85,7 +85,7 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(brief, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
 
 
-def rules_for(components: Sequence[ResolvedComponent], options: FileOptions) -> list[Rule]:
+def rules_for(components: Sequence[ResolvedComponent], options: FileOptions) -> list[ColumnRule]:
     check_settings(options, [component.name for component in components])
     rules = []
     for component in components:
@@ -95,7 +95,7 @@ def rules_for(components: Sequence[ResolvedComponent], options: FileOptions) -> 
                 f"--dtype {component.name}={dtype}, but the queue exists and that component is {component.dtype_name}; "
                 "delete the queue, or load into another"
             )
-        rules.append(Rule(component, None if fill is None else _read_fill(component, fill), dtype is not None))
+        rules.append(ColumnRule(component, None if fill is None else _read_fill(component, fill), dtype is not None))
     return rules
 
 
@@ -105,19 +105,14 @@ def _read_fill(component: ResolvedComponent, fill: Any) -> Any:
         with suppress(ValueError, RecursionError):
             fill = json.loads(fill)
     try:
-        to_tensor(
-            component, fill if isinstance(fill, list | dict) else np.full(_smallest(component), fill, object).tolist()
-        )
+        smallest = tuple(abs(size) for size in component.shape or ())
+        to_tensor(component, fill if isinstance(fill, list | dict) else np.full(smallest, fill, object).tolist())
     except InvalidArgument as error:
         raise InvalidArgument(f"--fill {component.name}: {error}") from None
     return fill
 
 
-def _smallest(component: ResolvedComponent) -> tuple[int, ...]:
-    return tuple(abs(size) for size in component.shape or ())
-
-
-def records_of(file: DataFile, table: Table, rules: Sequence[Rule]) -> Iterator[Records | Fault]:
+def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Iterator[Records | Fault]:
     """The records before the first row that does not fit, one fault for all such rows, and the other records."""
     if not table.rows:
         return
@@ -133,23 +128,20 @@ def records_of(file: DataFile, table: Table, rules: Sequence[Rule]) -> Iterator[
             try:
                 column = cells.convert(rule)
                 if causes := refusals(column):
-                    raise Misfits(list(causes), causes[min(causes)])
+                    raise BadCells(list(causes), causes[min(causes)])
                 converted.append(column)
                 kept.append(rows)
                 break
-            except Misfits as misfits:
-                if first is None or rows[misfits.rows[0]] < first[0]:
-                    first = int(rows[misfits.rows[0]]), f"column {brief(name)}: {misfits.cause}"
-                good[rows[misfits.rows]] = False
-                rest = np.delete(np.arange(len(rows)), misfits.rows)
+            except BadCells as bad:
+                if first is None or rows[bad.rows[0]] < first[0]:
+                    first = int(rows[bad.rows[0]]), f"column {brief(name)}: {bad.cause}"
+                good[rows[bad.rows]] = False
+                rest = np.delete(np.arange(len(rows)), bad.rows)
                 cells, rows = cells.take(rest), rows[rest]
     if first is None:
         yield Records(converted)
         return
-    columns = [
-        Records([column]).take(np.flatnonzero(good[rows])).columns[0]
-        for column, rows in zip(converted, kept, strict=True)
-    ]
+    columns = [column.take(np.flatnonzero(good[rows])) for column, rows in zip(converted, kept, strict=True)]
     records, (row, cause) = Records(columns), first
     yield records.slice(0, row)
     yield Fault(file.error(InvalidArgument, table.place(row), cause), table.rows - len(records))

@@ -1,4 +1,4 @@
-"""Runs of rows, which is what every format but TFRecord is parsed into."""
+"""Every format but TFRecord is parsed into a series of `Table`s, each a run of rows whose columns are `Cells`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +12,15 @@ from batchfeed.records.rows import Ints
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_array, cast_exactly
 
-# What a survey finds besides dtypes.
+# Besides dtypes, `Cells.summarize` can report these kinds of cell.
 DIGITS = "digits"  # Looks like a number, but would not survive as one: 007, or 30 digits.
 NON_FINITE = "non-finite"  # A word such as "nan", which is a float only among numbers.
 BLANK = "blank"  # An empty cell or "n/a", which is text unless the column has something else.
 NOTHING = "nothing"  # An empty list.
 
 
-class Finding(NamedTuple):
-    """Some cells of one kind, and the first of them."""
+class CellGroup(NamedTuple):
+    """The cells of a column that have one dtype and shape: how many there are, and the row and value of the first."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -30,14 +30,15 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
-    """How a column becomes a component. `declared` says that the user named its type, and accepts what that does."""
+class ColumnRule:
+    """How a column becomes a component. `declared` means that the user named its dtype, which allows conversions."""
 
     component: ResolvedComponent
     fill: Any = None
     declared: bool = False
 
     def empty(self, shown: str, whole: bool = True) -> str:
+        """The message for an empty cell. Like those of `inexact` and `unfit`, it ends in advice."""
         example = "[]" if whole and self.component.shape else "nan" if self.component.dtype.kind == "f" else "VALUE"
         return (
             f"{shown}; pass --fill {self.component.name}={example} to give such cells a value, "
@@ -56,15 +57,15 @@ class Rule:
 
     @property
     def rounds_integers(self) -> bool:
-        """No type is wider than float64, so naming it is the way to load large integers that stand among floats."""
+        """Declaring float64 allows rounding: no dtype is wider, so large integers among floats have no other way in."""
         return self.component.dtype_name == "float64" and self.declared
 
     def cast(self, array: Array) -> Array:
         return (cast_array if self.rounds_integers else cast_exactly)(array, self.component.dtype)
 
 
-class Misfits(Exception):
-    """Cells that cannot become their component. The cause is the first one's."""
+class BadCells(Exception):
+    """The rows whose cells cannot be converted, and the cause for the first of them."""
 
     def __init__(self, rows: Sequence[int] | Ints, cause: str) -> None:
         self.rows, self.cause = np.asarray(rows, np.int64), cause
@@ -73,11 +74,11 @@ class Misfits(Exception):
 class Cells(Protocol):
     """One column of a run of rows."""
 
-    def survey(self) -> list[Finding]:
-        """What the cells hold. Nulls are not told of."""
+    def summarize(self) -> list[CellGroup]:
+        """The kinds of value that the cells hold, leaving out nulls."""
 
-    def convert(self, rule: Rule) -> Column:
-        """Raises `Misfits`."""
+    def convert(self, rule: ColumnRule) -> Column:
+        """The cells as a column of the rule's component. Raises `BadCells` if some do not fit."""
 
     def take(self, rows: Ints) -> "Cells": ...
 
@@ -88,7 +89,7 @@ class Table:
     names: Sequence[str]
     cells: Callable[[str], Cells]
     place: Callable[[int], Place]
-    nbytes: int  # About how much of the file it took.
+    nbytes: int  # About how many bytes of the file the rows take.
     named: bool = True  # False if the names are made up, so that columns go to components by position.
     sparse: bool = False  # True if other rows may have columns that these lack.
 

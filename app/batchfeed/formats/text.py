@@ -1,4 +1,4 @@
-"""A text file as UTF-8, whatever it was saved as, in pieces that know where in the file they lie."""
+"""Reads a text file of any encoding as UTF-8, in pieces that know their line and offset in the file."""
 
 import codecs
 import re
@@ -19,14 +19,14 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _UNMARKED = {"utf-16-le": re.compile(rb"([^\0]\0){4}"), "utf-16-be": re.compile(rb"(\0[^\0]){4}")}
-# Western words have an accent here and there. Other scripts' code pages give runs of such bytes.
+# Windows-1252 text has single accented letters. Runs of high bytes, or bytes that it lacks, mean another code page.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 _CUT_CHARACTER = re.compile(rb"([\xc2\xc3]|[\xe0-\xf4][\x80-\xbf]+)\Z")
 _SAMPLE_BYTES = 2**16
 
-# Undecodable bytes become invalid UTF-8, so that the record which holds them is found and blamed.
-_SPOIL = "batchfeed.spoil"
-codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))
+# This error handler turns undecodable bytes into invalid UTF-8, so that the error can later name their record.
+_KEEP_INVALID = "batchfeed.keep_invalid"
+codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))
 
 
 def first_invalid(data: bytes) -> int | None:
@@ -76,8 +76,7 @@ class Text:
         self._file = file
         self._failure: DataLoss | None = None
         self._decoder: codecs.IncrementalDecoder | None = None
-        # None for as long as all has been ASCII.
-        self._encoding: str | None = None
+        self._encoding: str | None = None  # It stays None for as long as the text has been ASCII.
         self._line = 1
         self._offset = self._read_mark()
 
@@ -97,7 +96,7 @@ class Text:
     def _use(self, encoding: str) -> None:
         self._encoding = encoding
         if encoding != "utf-8":
-            self._decoder = codecs.getincrementaldecoder(encoding)(_SPOIL)
+            self._decoder = codecs.getincrementaldecoder(encoding)(_KEEP_INVALID)
 
     def more(self) -> bool:
         """Read on, or give False at the end. Call it when `data` holds no whole record."""
@@ -113,7 +112,7 @@ class Text:
         return True
 
     def fill(self, size: int) -> bytes:
-        """Read until `data` has that size, or the file ends. Damage is kept back until the text before it is used."""
+        """Read until `data` has that size, or the file ends. `more` raises any damage, once the text before is used."""
         blocks, total = [self.data], len(self.data)
         try:
             while total < size and not self.ended and self._failure is None:

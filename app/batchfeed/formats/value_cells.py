@@ -1,4 +1,4 @@
-"""Cells that are Python values, as JSON gives them. Other cells come here to have their misfits found."""
+"""Cells that are Python values, as JSON gives them. Other kinds of cell fall back on these to find the bad ones."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,13 +9,14 @@ from typing import Any, get_args
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import NON_FINITE, NOTHING, Finding, Misfits, Rule, integer_dtype
+from batchfeed.formats.tables import NON_FINITE, NOTHING, BadCells, CellGroup, ColumnRule, integer_dtype
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints, Rows
 from batchfeed.records.tensors import to_tensor
-from batchfeed.schema.component import MAX_RANK, VARIABLE, Component, ResolvedComponent
+from batchfeed.schema.component import Component, ResolvedComponent
 from batchfeed.schema.dtypes import NON_FINITE_SPELLINGS, DType, RoundedInteger
+from batchfeed.schema.shapes import MAX_RANK, VARIABLE
 
 _NON_FINITE = frozenset(NON_FINITE_SPELLINGS)
 
@@ -27,36 +28,36 @@ class ValueCells:
     def take(self, rows: Ints) -> "ValueCells":
         return ValueCells([self._values[row] for row in rows.tolist()])
 
-    def survey(self) -> list[Finding]:
+    def summarize(self) -> list[CellGroup]:
         values = self._values
         kinds = set(map(type, values))
         if kinds in ({int}, {float}, {bool}) or (kinds == {str} and _NON_FINITE.isdisjoint(values)):
-            return [Finding(_dtype_of(values), (), len(values), 0, values[0])]
+            return [CellGroup(_dtype_of(values), (), len(values), 0, values[0])]
         rows: dict[tuple[str, int], list[int]] = {}
         for row, value in enumerate(values):
             if value is not None:
                 leaves, rank = _leaves(value)
                 rows.setdefault((_dtype_of(leaves), rank), []).append(row)
         return [
-            Finding(dtype, (VARIABLE,) * rank, len(found), found[0], values[found[0]])
+            CellGroup(dtype, (VARIABLE,) * rank, len(found), found[0], values[found[0]])
             for (dtype, rank), found in rows.items()
         ]
 
-    def convert(self, rule: Rule) -> Column:
+    def convert(self, rule: ColumnRule) -> Column:
+        component = rule.component
         with suppress(InvalidArgument, UnicodeError):
-            if rule.component.is_string and rule.component.shape == () and set(map(type, self._values)) == {str}:
+            if component.is_string and component.shape == () and set(map(type, self._values)) == {str}:
                 strings = Rows.of(list(map(str.encode, self._values)))
-                return Column.of_strings(
-                    rule.component, np.empty((len(strings), 0), np.int64), strings.sizes, strings.packed()
-                )
-            return to_column(rule.component, list(self._values))
+                lengths = np.empty((len(strings), 0), np.int64)
+                return Column.of_strings(component, lengths, strings.sizes, strings.packed())
+            return to_column(component, list(self._values))
         values = [_adjusted(value, rule) for value in self._values]
-        objections = {row: found for row, value in enumerate(values) if (found := _objection(value, rule))}
-        if objections:
-            row, first = next(iter(objections.items()))
+        errors = {row: error for row, value in enumerate(values) if (error := _cell_error(value, rule))}
+        if errors:
+            row, first = next(iter(errors.items()))
             cause = first if isinstance(first, str) else rule.unfit(first, _fits_some_dtype(values[row], rule))
-            raise Misfits(list(objections), cause)
-        return to_column(rule.component, values)
+            raise BadCells(list(errors), cause)
+        return to_column(component, values)
 
 
 def _leaves(value: Any) -> tuple[list[Any], int]:
@@ -84,7 +85,7 @@ def _dtype_of(leaves: Sequence[Any]) -> str:
     if kinds <= {int, float, str} and _NON_FINITE.issuperset(leaf for leaf in leaves if isinstance(leaf, str)):
         return NON_FINITE if kinds == {str} else "float64"
     if 2 * sum(type(leaf) in (int, float) for leaf in leaves) >= len(leaves):
-        return "float64" if float in kinds else "int64"  # So that what is no number gets the blame.
+        return "float64" if float in kinds else "int64"  # The error will then name the element that is no number.
     return "string" if kinds & {bytes, dict} else "text"
 
 
@@ -94,8 +95,8 @@ def _each_leaf(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     return change(value)
 
 
-def _adjusted(value: Any, rule: Rule) -> Any:
-    """The value with nulls filled, and in the spelling of the type that the user declared."""
+def _adjusted(value: Any, rule: ColumnRule) -> Any:
+    """The value with its nulls filled, and converted between text and number if the user declared the dtype."""
     if value is None:
         return rule.fill if isinstance(rule.fill, list | dict) or not rule.component.shape else None
     if rule.fill is not None and not isinstance(rule.fill, list):
@@ -129,16 +130,14 @@ def _as_float(value: Any) -> Any:
     return value
 
 
-def _fits_some_dtype(value: Any, rule: Rule) -> bool:
-    for dtype in get_args(DType):
-        retyped = Rule(ResolvedComponent(Component(rule.component.name, dtype, rule.component.shape)), declared=True)
-        if _objection(_adjusted(value, retyped), retyped) is None:
-            return True
-    return False
+def _fits_some_dtype(value: Any, rule: ColumnRule) -> bool:
+    name, shape = rule.component.name, rule.component.shape
+    rules = (ColumnRule(ResolvedComponent(Component(name, dtype, shape)), declared=True) for dtype in get_args(DType))
+    return any(_cell_error(_adjusted(value, retyped), retyped) is None for retyped in rules)
 
 
-def _objection(value: Any, rule: Rule) -> str | InvalidArgument | None:
-    """A cause with its advice, or a refusal whose advice takes too long to find for every cell."""
+def _cell_error(value: Any, rule: ColumnRule) -> str | InvalidArgument | None:
+    """Why the value does not fit, if it does not. An exception still lacks its advice, which is slow to work out."""
     leaves, _ = _leaves(value)
     if any(leaf is None for leaf in leaves):
         return rule.empty("it is null or absent" if value is None else "it holds a null", whole=value is None)
@@ -147,5 +146,5 @@ def _objection(value: Any, rule: Rule) -> str | InvalidArgument | None:
     except RoundedInteger as error:
         return rule.inexact(error)
     except InvalidArgument as error:
-        return error.with_traceback(None)  # Its frames would be kept for every cell that does not fit.
+        return error.with_traceback(None)  # Otherwise the traceback's frames stay in memory for every bad cell.
     return None

@@ -14,7 +14,7 @@ from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_numbers, encode_string
 
 FILLER_ID = -1
-# Frameworks rebuild a mapping as `type(batch)(pairs)`. This default lets that call get far enough to be explained.
+# Frameworks rebuild a mapping as `type(batch)(pairs)`. With this default, that call gets an error that explains itself.
 _REQUIRED: Any = None
 
 
@@ -62,7 +62,7 @@ class _Arrays(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._arrays)
 
-    # A mapping's equality would ask arrays for a truth value.
+    # Mapping's own `==` would raise, because an array of comparisons has no truth value.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -102,7 +102,7 @@ class Batch(_Arrays):
         packings: Mapping[str, Packing] = _REQUIRED,
         padded_left: Collection[str] = _REQUIRED,
     ) -> None:
-        if arrays is _REQUIRED:  # A TypeError, on which a DataLoader falls back to a dict.
+        if arrays is _REQUIRED:  # It must be a TypeError, since that makes a DataLoader fall back to a dict.
             raise TypeError(
                 "a Batch of NumPy arrays cannot be rebuilt from its items: give a PyTorch framework a "
                 "batchfeed.torch.QueueDataset, or TensorBatch(batch)"
@@ -165,11 +165,10 @@ class Batch(_Arrays):
         return padded_shape(self._components[name], self._length_table(name))
 
     def __repr__(self) -> str:
-        shapes = ", ".join(
-            f"{name!r}: {component.dtype_name}{list(self._padded_shape(name))}"
-            for name, component in self._components.items()
+        shapes = (
+            f"{name!r}: {own.dtype_name}{list(self._padded_shape(name))}" for name, own in self._components.items()
         )
-        return f"Batch({{{shapes}}}, layout={self.layout!r}, step={self.step})"
+        return f"Batch({{{', '.join(shapes)}}}, layout={self.layout!r}, step={self.step})"
 
 
 def padded_shape(component: ResolvedComponent, lengths: Ints) -> tuple[int, ...]:

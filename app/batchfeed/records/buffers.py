@@ -1,4 +1,4 @@
-"""Large buffers are used again once nothing refers to them. Fresh pages cost several times the copy that fills them."""
+"""A pool of large buffers, each reused once nothing refers to it. Fresh pages cost more than filling them does."""
 
 import weakref
 from collections import deque
@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 _SMALLEST, _LARGEST = 2**20, 32 * 2**20
 _MOST_IDLE_BYTES = 128 * 2**20
 
-# A buffer comes back on any thread, even in the middle of a call here, so each step must be atomic and lock-free.
+# A finalizer may return a buffer on any thread, even in the middle of `allocate`, so each step is atomic and lock-free.
 _idle: deque[NDArray[np.uint8]] = deque()
 
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:
-    """Like `np.empty`, it holds whatever was there before."""
+    """A buffer that is not cleared, like the result of `np.empty`."""
     if not _SMALLEST <= nbytes <= _LARGEST:
         return np.empty(nbytes, np.uint8)
     block = _take(1 << (nbytes - 1).bit_length())
-    # With a memoryview in between, NumPy has every view refer to this array, and not to the block.
+    # Going through a memoryview makes `lent`, not `block`, the base of all views, so `lent` lives as long as they do.
     lent = np.frombuffer(block.data, np.uint8, nbytes)
     weakref.finalize(lent, _give_back, block).atexit = False
     return lent

@@ -1,7 +1,7 @@
 """Callers' records and columns as `Records`.
 
-Uniform input is converted a column at a time. Anything else, and anything wrong, goes record by record, which is
-what finds the record to blame.
+Uniform input is converted a whole column at a time. Other input is converted record by record, and so is input that
+fails, so that the error can name the record.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import Column, Records, blaming, check_lengths, record_bytes, refusal
+from batchfeed.records.records import Column, Records, check_lengths, errors_at, record_bytes, refusal
 from batchfeed.records.rows import Ints, Rows, are_large, as_bytes
 from batchfeed.records.tensors import as_array, cast_elements, is_array, snapshot, to_tensor
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import VARIABLE, ResolvedComponent
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
+from batchfeed.schema.shapes import VARIABLE
 
 Tensor = tuple[list[int], Array]
 
@@ -41,17 +42,15 @@ def from_records(components: Sequence[ResolvedComponent], records: Iterable[Any]
 
 
 def from_columns(components: Sequence[ResolvedComponent], values: Sequence[Any]) -> Records:
-    return matched([to_column(component, column) for component, column in zip(components, values, strict=True)])
+    return as_records([to_column(component, column) for component, column in zip(components, values, strict=True)])
 
 
-def matched(columns: Sequence[Column]) -> Records:
-    first = columns[0]
+def as_records(columns: Sequence[Column]) -> Records:
+    """The columns as records, after checking that all have the same number of them."""
+    name, count = columns[0].component.name, len(columns[0].lengths)
     for column in columns:
-        if len(column.lengths) != len(first.lengths):
-            raise refusal(
-                f"has {len(column.lengths)} records, but {first.component.name!r} has {len(first.lengths)}",
-                column.component,
-            )
+        if len(column.lengths) != count:
+            raise refusal(f"has {len(column.lengths)} records, but {name!r} has {count}", column.component)
     return Records(columns)
 
 
@@ -64,16 +63,13 @@ def split_record(components: Sequence[ResolvedComponent], record: Any, index: in
             return record
     elif len(components) == 1:
         return (record,)
-    raise refusal(
-        f"expected the components {[component.name for component in components]}, "
-        f"by name or as a list of {len(components)}, as in "
-        f"{{{components[0].name!r}: ...}}; got {brief(record)}",
-        record=index,
-    )
+    names = [component.name for component in components]
+    expected = f"the components {names}, by name or as a list of {len(names)}, as in {{{names[0]!r}: ...}}"
+    raise refusal(f"expected {expected}; got {brief(record)}", record=index)
 
 
 def _lacks_its_list(components: Sequence[ResolvedComponent], record: Sequence[Any]) -> bool:
-    """`[5]` where `[[5]]` was meant: a list is the record, and its items are the components."""
+    """Whether the caller wrote `[5]` for `[[5]]`. The outer list is the record, and its items are the components."""
     return len(components) == 1 and bool(components[0].shape) and isinstance(record[0], int | float | str)
 
 
@@ -91,7 +87,7 @@ def _by_name(components: Sequence[ResolvedComponent], values: Mapping[str, Any],
 
 
 def to_column(component: ResolvedComponent, values: Any) -> Column:
-    with blaming(component):
+    with errors_at(component):
         if is_array(values):
             values = as_array(values)
         if not isinstance(values, list | tuple | range | np.ndarray) or getattr(values, "ndim", 1) == 0:
@@ -103,16 +99,14 @@ def to_column(component: ResolvedComponent, values: Any) -> Column:
             return column
     tensors = []
     for index, value in enumerate(values):
-        with blaming(component, index):
+        with errors_at(component, index):
             tensors.append(to_tensor(component, value))
     return join_tensors(component, tensors)
 
 
 def join_tensors(component: ResolvedComponent, tensors: Sequence[Tensor]) -> Column:
-    lengths = np.array([lengths for lengths, _ in tensors], np.int64).reshape(
-        len(tensors), len(component.variable_axes)
-    )
-    return _join_arrays(component, lengths, [elements for _, elements in tensors])
+    table = np.array([lengths for lengths, _ in tensors], np.int64).reshape(len(tensors), len(component.variable_axes))
+    return _join_arrays(component, table, [elements for _, elements in tensors])
 
 
 def _convert_uniform(component: ResolvedComponent, values: Sequence[Any] | Array) -> Column | None:
@@ -120,17 +114,16 @@ def _convert_uniform(component: ResolvedComponent, values: Sequence[Any] | Array
     if isinstance(values, np.ndarray):
         lengths = np.tile(np.array(component.lengths_of(values.shape[1:]), np.int64), (count, 1))
         check_lengths(component, lengths[:1])
-        return _column(component, lengths, cast_elements(component, values.ravel()))
+        return Column.of_elements(component, lengths, cast_elements(component, values.ravel()))
     if component.shape == ():
-        return _column(component, np.empty((count, 0), np.int64), cast_elements(component, values))
+        return Column.of_elements(component, np.empty((count, 0), np.int64), cast_elements(component, values))
     kinds = set(map(type, values))
     if kinds == {list} and component.shape == (VARIABLE,):
         lengths = np.fromiter(map(len, values), np.int64, count).reshape(count, 1)
-        return _column(component, lengths, cast_elements(component, list(chain.from_iterable(values))))
+        return Column.of_elements(component, lengths, cast_elements(component, list(chain.from_iterable(values))))
     if len(kinds) == 1 and is_array(values[0]) and component.shape and not component.is_string:
-        return _convert_arrays(
-            component, component.shape, values if kinds == {np.ndarray} else list(map(as_array, values))
-        )
+        arrays = values if kinds == {np.ndarray} else list(map(as_array, values))
+        return _convert_arrays(component, component.shape, arrays)
     return None
 
 
@@ -147,11 +140,11 @@ def _convert_arrays(component: ResolvedComponent, declared: tuple[int, ...], arr
 
 
 def _join_arrays(component: ResolvedComponent, lengths: Ints, arrays: Sequence[Array]) -> Column:
-    """Arrays that share a dtype. Large ones are left where they are, to be sent from there."""
+    """Join arrays of one dtype into a column. Large ones are not copied, but sent from where they lie."""
     if not arrays:
-        return _column(component, lengths, np.empty(0, component.dtype))
+        return Column.of_elements(component, lengths, np.empty(0, component.dtype))
     if component.is_string:
-        return _column(component, lengths, np.concatenate(arrays))
+        return Column.of_elements(component, lengths, np.concatenate(arrays))
     sizes = record_bytes(component, lengths)
     if are_large(int(sizes.sum()), len(arrays)):
         if arrays[0].dtype != component.dtype:
@@ -162,10 +155,3 @@ def _join_arrays(component: ResolvedComponent, lengths: Ints, arrays: Sequence[A
     except (TypeError, ValueError):  # One is not contiguous, or their dtype has no buffer.
         joined = np.concatenate(arrays, axis=None)
     return Column(component, lengths, Rows(sizes, as_bytes(cast_elements(component, joined))))
-
-
-def _column(component: ResolvedComponent, lengths: Ints, elements: Array) -> Column:
-    if not component.is_string:
-        return Column.of_numbers(component, lengths, elements)
-    strings = Rows.of(elements.tolist())
-    return Column.of_strings(component, lengths, strings.sizes, strings.packed())

@@ -11,29 +11,29 @@ from batchfeed.records.convert import join_tensors, split_record
 from batchfeed.records.records import Column, Records, refusal, too_large
 from batchfeed.records.rows import Rows
 from batchfeed.records.tensors import to_tensor
-from batchfeed.schema.component import VARIABLE, ResolvedComponent
+from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.shapes import VARIABLE
 
-# A value's lengths, its size, and a copy: bytes for numbers, and an array of bytes for strings.
-Kept = tuple[Sequence[int], int, Any]
+# A value's lengths, its size in bytes, and its copy. The copy is `bytes` for numbers, or an array of them for strings.
+Copied = tuple[Sequence[int], int, Any]
 
 
-class _Keeper:
-    """Copies one component's values. Those that plainly fit skip the conversion, which costs ten times the copy."""
+class _ValueCopier:
+    """Copies one component's values. A value of the exact type and shape skips the conversion, which is 10x slower."""
 
     def __init__(self, component: ResolvedComponent) -> None:
         self.component = component
         is_plain = not component.is_string and component.pipeline is None
         self._is_sequence = is_plain and component.variable_axes == [0]
-        # The shape of an array that fits, after its first axis if that varies.
+        # The shape that an array must have, leaving out its first axis if that is variable.
         self._fixed = tuple(size for size in component.shape or () if size != VARIABLE)
         self._takes_arrays = self._is_sequence or (is_plain and not component.variable_axes)
         is_scalar = is_plain and component.shape == ()
         self._scalar_type = component.dtype.type if is_scalar else None
-        self._pack_int = (
-            struct.Struct(component.dtype.char).pack if is_scalar and component.dtype.kind in "iu" else None
-        )
+        is_integer = is_scalar and component.dtype.kind in "iu"
+        self._pack_int = struct.Struct(component.dtype.char).pack if is_integer else None
 
-    def keep(self, value: Any) -> Kept:
+    def copy(self, value: Any) -> Copied:
         kind = type(value)
         if kind is np.ndarray and self._takes_arrays and value.dtype == self.component.dtype and value.size:
             shape = value.shape
@@ -47,10 +47,10 @@ class _Keeper:
             try:
                 return (), self.component.fixed_bytes, self._pack_int(value)
             except struct.error:
-                pass  # The conversion says why.
+                pass  # The integer is out of range, and the conversion below words the error.
         return self._convert(value)
 
-    def _convert(self, value: Any) -> Kept:
+    def _convert(self, value: Any) -> Copied:
         component = self.component
         lengths, elements = to_tensor(component, value)
         if component.pipeline is not None:
@@ -60,7 +60,7 @@ class _Keeper:
             return lengths, elements.nbytes + sum(map(len, elements)), elements.copy()
         return lengths, elements.nbytes, elements.tobytes()
 
-    def column(self, values: Sequence[Kept]) -> Column:
+    def column(self, values: Sequence[Copied]) -> Column:
         component, (lengths, sizes, copies) = self.component, zip(*values, strict=True)
         if component.is_string:
             return join_tensors(component, list(zip(lengths, copies, strict=True)))
@@ -71,25 +71,25 @@ class _Keeper:
 class RecordBuffer:
     def __init__(self, components: Sequence[ResolvedComponent], max_bytes: int | None) -> None:
         self._components = components
-        self._keepers = [_Keeper(component) for component in components]
+        self._copiers = [_ValueCopier(component) for component in components]
         self._max_bytes = max_bytes
-        self._records: list[list[Kept]] = []
+        self._records: list[list[Copied]] = []
         self.count = self.nbytes = 0
 
     def add(self, record: Any, index: int) -> None:
         values, nbytes = [], 0
-        for keeper, value in zip(self._keepers, split_record(self._components, record, index), strict=True):
+        for copier, value in zip(self._copiers, split_record(self._components, record, index), strict=True):
             try:
-                values.append(kept := keeper.keep(value))
+                values.append(copied := copier.copy(value))
             except InvalidArgument as error:
-                raise refusal(error, keeper.component, index) from None
-            nbytes += kept[1]
+                raise refusal(error, copier.component, index) from None
+            nbytes += copied[1]
         if self._max_bytes is not None and nbytes > self._max_bytes:
             raise too_large(index, nbytes, f"max_bytes={self._max_bytes}")
         self._records.append(values)
         self.count, self.nbytes = len(self._records), self.nbytes + nbytes
 
     def records(self) -> Records:
-        """There must be some."""
-        columns = zip(self._keepers, zip(*self._records, strict=True), strict=True)
-        return Records([keeper.column(values) for keeper, values in columns])
+        """The records added so far, of which there must be at least one."""
+        columns = zip(self._copiers, zip(*self._records, strict=True), strict=True)
+        return Records([copier.column(values) for copier, values in columns])

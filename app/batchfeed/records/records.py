@@ -10,8 +10,9 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.records.rows import Ints, Rows, as_bytes, largest, offsets_of, repeated
-from batchfeed.schema.component import MAX_ELEMENTS, ResolvedComponent
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
+from batchfeed.schema.shapes import MAX_ELEMENTS
 
 SIZE_BYTES = 8
 
@@ -28,14 +29,15 @@ def too_large(record: int, nbytes: int, setting: str) -> TooLarge:
 
 
 def check_each_within(records: "Records", most_bytes: int, setting: str) -> None:
-    """Refuse the first record that could never fit."""
+    """Refuse the first record that is larger than `most_bytes` by itself."""
     if len(records) and records.nbytes > most_bytes and (sizes := records.sizes()).max() > most_bytes:
         record = int((sizes > most_bytes).argmax())
         raise too_large(record, int(sizes[record]), setting)
 
 
 @contextmanager
-def blaming(component: ResolvedComponent, record: int | None = None) -> Iterator[None]:
+def errors_at(component: ResolvedComponent, record: int | None = None) -> Iterator[None]:
+    """Add the component and the record to an `InvalidArgument` that does not yet say where it arose."""
     try:
         yield
     except InvalidArgument as error:
@@ -62,7 +64,7 @@ def _variable_elements(component: ResolvedComponent, lengths: Ints) -> Ints:
 
 
 def check_lengths(component: ResolvedComponent, lengths: Ints) -> None:
-    """Refuse lengths that no record can have. Empty axes count as 1, since padding would fill them."""
+    """Refuse negative or huge lengths. An empty axis counts as 1, because padding would fill it."""
     if not lengths.size or (
         lengths.item(lengths.argmin()) >= 0
         and max(1, largest(lengths)) ** lengths.shape[1] * component.fixed_elements <= MAX_ELEMENTS
@@ -100,6 +102,14 @@ class Column:
         record_sizes = np.diff(offsets_of(sizes)[offsets_of(counts)])
         return cls(component, lengths, Rows(record_sizes, data), Rows(counts * SIZE_BYTES, as_bytes(sizes)))
 
+    @classmethod
+    def of_elements(cls, component: ResolvedComponent, lengths: Ints, elements: Array) -> Self:
+        """The inverse of `elements`, except that text must be given as `bytes`."""
+        if not component.is_string:
+            return cls.of_numbers(component, lengths, elements)
+        strings = Rows.of(elements.tolist())
+        return cls.of_strings(component, lengths, strings.sizes, strings.packed())
+
     @property
     def parts(self) -> tuple[Rows, ...]:
         return (self.values,) if self.sizes is None else (self.values, self.sizes)
@@ -114,6 +124,9 @@ class Column:
         sizes = None if self.sizes is None else self.sizes.slice(start, stop)
         return Column(self.component, self.lengths[start:stop], self.values.slice(start, stop), sizes)
 
+    def take(self, indices: Ints) -> "Column":
+        return Column(self.component, self.lengths[indices], *(part.take(indices) for part in self.parts))
+
     def elements(self) -> Array:
         """Every record's elements, end to end."""
         if self.sizes is None:
@@ -123,6 +136,13 @@ class Column:
     def arrays(self) -> list[Array]:
         """Each record's value, in its own shape."""
         return split_elements(self.component, self.lengths, self.elements())
+
+    def padded(self, shape: tuple[int, ...], left: bool) -> Array:
+        """An array of `shape` with one record in each row, and the pad value everywhere else."""
+        padded = np.full(shape, self.component.fill, self.component.dtype)
+        for row, array in enumerate(self.arrays()):
+            padded[row, ...][self.component.place_of(array.shape, shape[1:], left)] = array
+        return padded
 
 
 def split_elements(component: ResolvedComponent, lengths: Ints, elements: Array) -> list[Array]:
@@ -154,7 +174,7 @@ class Records:
         return nbytes
 
     def sizes(self) -> Ints:
-        """The bytes that each record counts for."""
+        """Each record's size in bytes, as it counts towards `max_bytes`."""
         sizes: Ints = np.add.reduce([part.sizes for column in self.columns for part in column.parts])
         return sizes
 
@@ -177,10 +197,7 @@ class Records:
             start = stop
 
     def take(self, indices: Ints) -> "Records":
-        columns = [
-            Column(column.component, column.lengths[indices], *(part.take(indices) for part in column.parts))
-            for column in self.columns
-        ]
+        columns = [column.take(indices) for column in self.columns]
         return Records(columns, None if self.ids is None else self.ids[indices])
 
 

@@ -1,4 +1,4 @@
-"""A run of byte strings, one for each record, that is copied only when its other form is needed."""
+"""A run of byte strings, one for each record, kept packed or apart and copied only to change between the two."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -14,9 +14,9 @@ Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 Buffer = Any  # Anything flat with the buffer protocol. NumPy's stubs declare that protocol only from Python 3.12.
 
-# From this size up, a row costs more to copy than to handle alone.
+# From this size up, copying a row costs more than handling it as a buffer of its own.
 LARGE_ROW = 32 * 1024
-# A join passes over its rows three times, and stored rows lie all over memory.
+# `bytes.join` passes over its rows three times, and stored rows are scattered. This many stay in the CPU's cache.
 ROWS_IN_CACHE = 256
 
 
@@ -26,7 +26,7 @@ def as_bytes(array: NDArray[Any]) -> Bytes:
 
 
 def detached(view: NDArray[Any]) -> NDArray[Any]:
-    """A small view is copied, so that a caller who keeps the labels does not keep the whole answer they came in."""
+    """Copy a small view, so that a caller who keeps only the labels does not keep the whole answer in memory."""
     return view.copy() if view.nbytes < 8 * LARGE_ROW else view
 
 
@@ -36,15 +36,22 @@ def offsets_of(sizes: Ints) -> Ints:
     return offsets
 
 
+def positions_in(counts: Ints) -> Ints:
+    """For runs of these lengths laid end to end, each element's index in its own run."""
+    starts = offsets_of(counts)
+    positions: Ints = np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
+    return positions
+
+
 def repeated(number: int, count: int) -> Ints:
-    """`np.full` without its Python layer, for what runs in every request."""
+    """A quicker `np.full`, without its Python wrapper, for code that runs in every request."""
     numbers = np.empty(count, np.int64)
     numbers.fill(number)
     return numbers
 
 
 def largest(numbers: Ints) -> int:
-    """Of at least one. For a batch's worth, Python is faster than NumPy."""
+    """The maximum of a non-empty array. Python's `max` is faster than NumPy's for as few as a batch has."""
     most: int = max(numbers.ravel().tolist()) if numbers.size <= 128 else numbers.item(numbers.argmax())
     return most
 
@@ -54,12 +61,12 @@ def are_large(nbytes: int, count: int) -> bool:
 
 
 def cut_copies(data: memoryview, sizes: Iterable[int]) -> Iterable[bytes]:
-    """For small rows, a copy is cheaper to make than a view."""
+    """Cut `data` into rows of these sizes. They are copies, which for small rows are cheaper to make than views."""
     return map(io.BytesIO(data).read, sizes)
 
 
 def drop_bytes(backwards: list[memoryview], nbytes: int) -> None:
-    """Take what has been sent or received off pieces that are listed last first."""
+    """Remove the `nbytes` that were sent or received from the start of some buffers, which are listed last first."""
     while backwards and nbytes >= len(backwards[-1]):
         nbytes -= len(backwards.pop())
     if nbytes:
@@ -143,7 +150,7 @@ class Rows:
         return list(self._as_bytes())
 
     def to_keep(self) -> Iterable[Buffer]:
-        """A buffer for each row that neither changes nor keeps its neighbours' memory."""
+        """A buffer for each row that is safe to store: it never changes, and keeps no other row's memory alive."""
         return self._data if self._are_own else self._as_bytes()
 
     def _as_bytes(self) -> Iterable[bytes]:

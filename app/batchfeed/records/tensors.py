@@ -1,4 +1,4 @@
-"""One caller's value, be it an array, nested lists or JSON, as a checked tensor of a component."""
+"""Converts one value from a caller (an array, nested lists or JSON) into a checked tensor of a component."""
 
 import math
 import sys
@@ -10,8 +10,9 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import MAX_ELEMENTS, MAX_RANK, ResolvedComponent
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_exactly, cast_numbers, encode_string, numpy_dtype
+from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK
 
 _NESTING = (list, tuple, range)
 _UNCHANGING = frozenset({int, float, bool, str, bytes})
@@ -25,7 +26,7 @@ def as_array(value: Any) -> Array:
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgument("the array has masked elements; fill them first")
     try:
-        # If a tensor exists, PyTorch has been imported.
+        # PyTorch is not imported here: if the value is one of its tensors, the caller has imported it already.
         if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
             if value.dtype == torch.bfloat16:
                 return np.asarray(value.detach().view(torch.int16).numpy(force=True)).view(numpy_dtype("bfloat16"))
@@ -36,7 +37,7 @@ def as_array(value: Any) -> Array:
 
 
 def snapshot(value: Any, depth: int = 0) -> Any:
-    """The value as it is now, whatever its owner writes into it later. What is wrong with it stays wrong."""
+    """A copy that the value's owner cannot change later. It checks nothing, so an invalid value stays invalid."""
     if type(value) in _UNCHANGING or depth > MAX_RANK + 1:
         return value
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -54,7 +55,7 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     try:
         array = as_array(value)
     except InvalidArgument:
-        return value  # The conversion refuses it, and names its record.
+        return value  # The conversion will refuse it later, when the error can name its record.
     if array.dtype != object:
         return array.copy()
     return np.fromiter((snapshot(item, depth + 1) for item in array.flat), object, array.size).reshape(array.shape)
@@ -63,9 +64,8 @@ def snapshot(value: Any, depth: int = 0) -> Any:
 def cast_elements(component: ResolvedComponent, elements: Sequence[Any] | Array) -> Array:
     """Flat elements in the component's dtype; strings as an object array of `bytes`."""
     if component.is_string:
-        return np.fromiter(
-            (encode_string(element, component.dtype_name) for element in elements), object, len(elements)
-        )
+        strings = (encode_string(element, component.dtype_name) for element in elements)
+        return np.fromiter(strings, object, len(elements))
     if isinstance(elements, np.ndarray):
         return cast_exactly(elements, component.dtype)
     return cast_numbers(elements, component.dtype)

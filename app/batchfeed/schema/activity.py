@@ -1,4 +1,4 @@
-"""What the status page and the commands are told. However large a queue is, these documents stay small."""
+"""The documents behind the status page and the status commands. They stay small however large a queue is."""
 
 from typing import Literal
 

@@ -2,11 +2,20 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    Strict,
+    ValidationError,
+    WrapValidator,
+)
 
 from batchfeed.errors import InvalidArgument
 
@@ -14,6 +23,7 @@ DEFAULT_CONTAINER = "default"
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 MAX_INT64 = 2**63 - 1
 MAX_RECORDS = 2**31 - 1
+ABSENT: Any = object()  # The default of a constructor's argument, so that pydantic reports it missing or fills it in.
 
 _NAME = re.compile(NAME_PATTERN)
 _BRIEF = reprlib.Repr()
@@ -27,7 +37,7 @@ def brief(value: object) -> str:
 
 
 def printable(text: object) -> str:
-    """Text that can be sent: a lone surrogate, as in an undecodable file name, is spelled out."""
+    """Text that can be encoded as UTF-8: a lone surrogate, as in an undecodable file name, is escaped."""
     return str(text).encode(errors="backslashreplace").decode()
 
 
@@ -55,6 +65,22 @@ Count = Annotated[int, Field(strict=True, ge=0, le=MAX_INT64), BeforeValidator(p
 Positive = Annotated[int, Field(strict=True, ge=1, le=MAX_INT64), BeforeValidator(plain_number)]
 
 
+def counted_as(plural: str) -> WrapValidator:
+    """Word the refusal of a long list as "40 axes are over the limit". It goes after the `Field(max_length=...)`."""
+
+    def validate(value: object, handler: Callable[[object], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if problem["type"] != "too_long" or problem["loc"]:
+                raise
+            count = problem["ctx"]["actual_length"] or "the"  # pydantic does not count an iterator to its end.
+            raise InvalidArgument(f"{count} {plural} are over the limit of {problem['ctx']['max_length']}") from None
+
+    return WrapValidator(validate)
+
+
 def describe(error: ValidationError) -> str:
     problems = []
     for problem in error.errors(include_url=False)[:5]:
@@ -72,7 +98,7 @@ class Spec(BaseModel):
 
     def __init__(self, /, **fields: Any) -> None:
         try:
-            super().__init__(**fields)
+            super().__init__(**{key: value for key, value in fields.items() if value is not ABSENT})
         except ValidationError as error:
             raise InvalidArgument(describe(error)) from None
 
@@ -94,6 +120,6 @@ class Spec(BaseModel):
 
 
 class Document(BaseModel):
-    """Something the service tells. An unknown field is ignored, so that old clients can read new servers."""
+    """Something the service reports. An unknown field is ignored, so that old clients can read new servers."""
 
     model_config = ConfigDict(frozen=True)

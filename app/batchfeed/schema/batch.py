@@ -105,12 +105,12 @@ class ConsumerSpec(BatchSpec):
 
     @property
     def step_size(self) -> int:
-        """The records in a step; where that varies, the fewest."""
+        """The number of records in a step, or the least number if `max_tokens` makes it vary."""
         return self.world_size * (1 if self.max_tokens else self.batch_size or 1)
 
     @property
     def least_draw(self) -> int:
-        """What must be ready at once. A window is gathered bit by bit, so it can outgrow the queue's capacity."""
+        """How many records must be ready at once. A window is gathered in parts, so it may exceed the capacity."""
         return 1 if self.is_length_aware else self.step_size
 
     @property

@@ -9,8 +9,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import Spec, brief
-from batchfeed.schema.counts import counted_as
+from batchfeed.schema.base import ABSENT, Spec, brief, counted_as
 from batchfeed.schema.dtypes import (
     STRING_DTYPES,
     Array,
@@ -26,11 +25,7 @@ from batchfeed.schema.pipeline import MAX_STEPS, AugmentationStep, Pipeline, Pre
 from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Shape
 from batchfeed.schema.steps import Tensor
 
-__all__ = ["DEFAULT_INPUT_NAME", "MAX_ELEMENTS", "MAX_RANK", "VARIABLE", "Component", "ResolvedComponent", "Shape"]
-
 DEFAULT_INPUT_NAME = "InputData"
-
-_ABSENT: Any = object()
 
 
 class Component(Spec):
@@ -52,8 +47,8 @@ class Component(Spec):
     def __init__(
         self,
         /,
-        name: str = _ABSENT,
-        dtype: str | type | np.dtype[Any] = _ABSENT,
+        name: str = ABSENT,
+        dtype: str | type | np.dtype[Any] = ABSENT,
         shape: Sequence[int | None] | None = (),
         pad_value: Any = None,
         *,
@@ -61,10 +56,9 @@ class Component(Spec):
         data_augmentation: Iterable[Any] | None = None,
         **unknown: Any,
     ) -> None:
-        given = {"name": name, "dtype": dtype, "shape": shape, "pad_value": pad_value, **unknown}
         pipelines = {"data_preprocessing": data_preprocessing, "data_augmentation": data_augmentation}
-        given |= {key: steps for key, steps in pipelines.items() if steps is not None}
-        super().__init__(**{key: value for key, value in given.items() if value is not _ABSENT})
+        given = {key: steps for key, steps in pipelines.items() if steps is not None}
+        super().__init__(name=name, dtype=dtype, shape=shape, pad_value=pad_value, **unknown, **given)
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
         return [(key, value) for key, value in super().__repr_args__() if key == "shape" or value != ()]
@@ -92,7 +86,7 @@ class Component(Spec):
         if pipeline.padding is not None and pipeline.padding.value is not None:
             pad_value = pipeline.padding.value
         if type(pad_value) is int and pad_value.bit_length() < 1024 and is_float(numpy_dtype(dtype)):
-            pad_value = float(pad_value)  # Steps convert, and so may round, as they do with the records.
+            pad_value = float(pad_value)  # The steps may round a record's integers, so they may round this one too.
         return Component(self.name, dtype, shape, pad_value)
 
     @model_validator(mode="after")
@@ -121,7 +115,7 @@ class Component(Spec):
     @field_validator("pad_value")
     @classmethod
     def _spell_as_json(cls, value: Any, info: ValidationInfo) -> Any:
-        """One spelling for each value makes equal specs compare equal, NaN included."""
+        """Keep the value in one JSON form, so that equal specs compare equal even if it is NaN."""
         dtype = info.data.get("dtype")
         if dtype is None:
             return None
@@ -155,12 +149,11 @@ class ResolvedComponent:
         self.fill = self._fill(component)
         self.fill_bytes = b"" if self.is_string else self.fill.tobytes()
         self.pipeline = _pipeline_of(component)
-        self._delivered = (
-            [ResolvedComponent(component.delivered(training)) for training in (False, True)] if self.pipeline else []
-        )
+        modes = (False, True) if self.pipeline else ()
+        self._delivered = [ResolvedComponent(component.delivered(training)) for training in modes]
 
     def delivered(self, training: bool) -> "ResolvedComponent":
-        """The form that comes out of the pipeline, and has none itself."""
+        """The component as it comes out of the pipeline. The result has no pipeline of its own."""
         return self._delivered[training] if self._delivered else self
 
     def _fill(self, component: Component) -> Array:
@@ -192,8 +185,7 @@ class ResolvedComponent:
             if len(shape) > MAX_RANK:
                 raise InvalidArgument(f"rank {len(shape)} is above the limit of {MAX_RANK}")
             return [*shape, *[-1] * (MAX_RANK - len(shape))]
-        if len(shape) != len(self.shape) or any(
-            declared not in (size, VARIABLE) for size, declared in zip(shape, self.shape, strict=True)
-        ):
+        pairs = zip(shape, self.shape, strict=False)
+        if len(shape) != len(self.shape) or any(declared not in (size, VARIABLE) for size, declared in pairs):
             raise InvalidArgument(f"shape {list(shape)} does not fit {list(self.shape)}")
         return [shape[axis] for axis in self.variable_axes]

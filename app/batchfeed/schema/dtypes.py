@@ -30,7 +30,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype in STRING_DTYPES:
         return np.dtype(object)
     if dtype == "bfloat16":
-        import ml_dtypes  # It can take longer to import than all the rest together.
+        import ml_dtypes  # Imported late, because it can take longer than all other imports together.
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
@@ -46,8 +46,12 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def first_gap(dtype: np.dtype[Any]) -> int:
-    """A float type holds every integer up to this one, and not the next."""
+    """Where a float type has its first gap: it holds every integer up to this one, but not the next."""
     return 2**8 if is_bfloat16(dtype) else 2 << np.finfo(dtype).nmant
+
+
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def dtype_name(dtype: object) -> object:
@@ -89,7 +93,7 @@ def cast_array(array: Array, target: np.dtype[Any]) -> Array:
         if is_float(target):
             changed = np.isfinite(source) & ~np.isfinite(result)
         else:
-            low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+            low, high = integer_range(target)
             if source.dtype.kind == "f":
                 source = source.astype(np.float64)
                 # From 2^53 on, a float may be an integer that a parser has already rounded.
@@ -113,7 +117,7 @@ def cast_numbers(values: Sequence[Any], target: np.dtype[Any]) -> Array:
         if kinds <= {int, float} and is_float(target):
             return _cast_to_floats(values, target) if int in kinds else cast_array(np.array(values), target)
     except OverflowError:
-        pass  # The loop below names the value.
+        pass  # Checking the values one by one, below, finds which of them is too large.
     numbers = [_number(value, target) for value in values]
     return _cast_to_floats(numbers, target) if is_float(target) else np.array(numbers, target)
 
@@ -129,7 +133,7 @@ def _cast_to_floats(numbers: Sequence[float], target: np.dtype[Any]) -> Array:
 
 
 def _scalar(value: Any) -> Any:
-    """A NumPy scalar as Python's, unless that would make a plain value of a date or of a masked element."""
+    """A NumPy scalar as a Python value. Dates and masked elements stay as they are, so that they are refused."""
     plain = (isinstance(value, np.generic) or type(value) is np.ndarray) and value.dtype.kind not in "mM"
     return value.item() if plain and value.ndim == 0 else value
 
@@ -147,7 +151,7 @@ def _number(value: Any, target: np.dtype[Any]) -> float:
     elif isinstance(value, float):
         return int(cast_array(np.array(value), target))
     elif isinstance(value, int):
-        low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+        low, high = integer_range(target)
         if low <= value <= high:
             return value
     raise _does_not_fit(value, target)

@@ -8,9 +8,8 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import Flag, Integer, Positive, Spec, brief
+from batchfeed.schema.base import ABSENT, Flag, Integer, Positive, Spec, brief, counted_as
 from batchfeed.schema.component import Component
-from batchfeed.schema.counts import counted_as
 from batchfeed.schema.dtypes import (
     STRING_DTYPES,
     Array,
@@ -26,15 +25,9 @@ from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Dimension,
 ListType = Literal["int64", "float32", "string"]
 STEP_LENGTHS = "/lengths"
 
-_ABSENT: Any = object()
-
-
-def _given(**fields: Any) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not _ABSENT}
-
 
 def _type_name(dtype: object) -> object:
-    """TensorFlow's dtypes are taken too."""
+    """The name of a NumPy, Python or TensorFlow dtype."""
     return getattr(dtype, "name", dtype) if hasattr(dtype, "as_numpy_dtype") else dtype_name(dtype)
 
 
@@ -58,8 +51,8 @@ class DecodeRaw(Spec):
     shape: Shape = Field((VARIABLE,), description="At most one dimension may be variable.")
     little_endian: Flag = True
 
-    def __init__(self, /, dtype: Any = _ABSENT, shape: Sequence[int | None] = _ABSENT, **options: Any) -> None:
-        super().__init__(**_given(dtype=dtype, shape=shape), **options)
+    def __init__(self, /, dtype: Any = ABSENT, shape: Sequence[int | None] = ABSENT, **options: Any) -> None:
+        super().__init__(dtype=dtype, shape=shape, **options)
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
@@ -79,8 +72,8 @@ class DecodeImage(Spec):
         (VARIABLE, VARIABLE), description="The height and width that every image must have. Nothing is resized."
     )
 
-    def __init__(self, /, channels: int = _ABSENT, size: Sequence[int | None] = _ABSENT, **options: Any) -> None:
-        super().__init__(**_given(channels=channels, size=size), **options)
+    def __init__(self, /, channels: int = ABSENT, size: Sequence[int | None] = ABSENT, **options: Any) -> None:
+        super().__init__(channels=channels, size=size, **options)
 
     @property
     def dtype(self) -> DType:
@@ -99,7 +92,7 @@ def _elements(value: Any, dtype: ListType) -> Array:
 
 
 def _spell_default(value: Any, dtype: ListType | None, shape: tuple[int, ...] | None) -> Any:
-    """One spelling for each default makes equal specs compare equal. It is reshaped, never broadcast."""
+    """The default in one JSON form, so that equal specs compare equal. It is reshaped, but never broadcast."""
     if value is None or dtype is None or shape is None:
         return None
     elements = _elements(value, dtype)
@@ -114,8 +107,8 @@ class VarLenFeature(Spec):
     kind: Literal["VarLenFeature"] = "VarLenFeature"
     dtype: FeatureType
 
-    def __init__(self, /, dtype: Any = _ABSENT, **options: Any) -> None:
-        super().__init__(**_given(dtype=dtype), **options)
+    def __init__(self, /, dtype: Any = ABSENT, **options: Any) -> None:
+        super().__init__(dtype=dtype, **options)
 
 
 class FixedLenFeature(Spec):
@@ -130,9 +123,9 @@ class FixedLenFeature(Spec):
     )
 
     def __init__(
-        self, /, shape: Sequence[int] = _ABSENT, dtype: Any = _ABSENT, default_value: Any = None, **options: Any
+        self, /, shape: Sequence[int] = ABSENT, dtype: Any = ABSENT, default_value: Any = None, **options: Any
     ) -> None:
-        super().__init__(**_given(shape=shape, dtype=dtype), default_value=default_value, **options)
+        super().__init__(shape=shape, dtype=dtype, default_value=default_value, **options)
 
     @field_validator("default_value")
     @classmethod
@@ -144,6 +137,9 @@ class FixedLenFeature(Spec):
         if self.decode and (self.dtype, self.shape) != ("string", ()):
             raise InvalidArgument("decode needs a single string: dtype 'string' and shape []")
         return self
+
+    def default_elements(self) -> Array:
+        return _elements(self.default_value, self.dtype)
 
 
 class FixedLenSequenceFeature(Spec):
@@ -158,19 +154,23 @@ class FixedLenSequenceFeature(Spec):
     def __init__(
         self,
         /,
-        shape: Sequence[int] = _ABSENT,
-        dtype: Any = _ABSENT,
+        shape: Sequence[int] = ABSENT,
+        dtype: Any = ABSENT,
         allow_missing: bool = False,
         default_value: Any = None,
         **options: Any,
     ) -> None:
-        given = _given(shape=shape, dtype=dtype, allow_missing=allow_missing, default_value=default_value)
-        super().__init__(**given, **options)
+        super().__init__(shape=shape, dtype=dtype, allow_missing=allow_missing, default_value=default_value, **options)
 
     @field_validator("default_value")
     @classmethod
     def _check_default(cls, value: Any, info: ValidationInfo) -> Any:
         return _spell_default(value, info.data.get("dtype"), ())
+
+    def pad_value(self) -> Any:
+        if self.default_value is None:
+            return b"" if self.dtype == "string" else 0
+        return _elements(self.default_value, self.dtype)[0]
 
 
 Feature = VarLenFeature | FixedLenFeature | FixedLenSequenceFeature
@@ -178,7 +178,7 @@ _KINDS = tuple(kind.__name__ for kind in get_args(Feature))
 
 
 def _with_kind(feature: Any) -> Any:
-    """TensorFlow's features, which are named tuples, are taken too."""
+    """Convert TensorFlow's own features, which are named tuples, and refuse what is not a feature."""
     if isinstance(feature, Feature):
         return feature
     if isinstance(feature, tuple) and hasattr(feature, "_asdict"):
@@ -215,14 +215,9 @@ class FeatureSpec(Spec):
                 raise InvalidArgument(f"sequence_features: {brief(name)} cannot have a default_value")
         return self
 
-
-def feature_spec(features: object, sequence_features: object = None) -> FeatureSpec:
-    return FeatureSpec.parse({"features": features, "sequence_features": sequence_features})
-
-
-def default_of(feature: FixedLenFeature | FixedLenSequenceFeature) -> Array | None:
-    """The default's flat elements."""
-    return None if feature.default_value is None else _elements(feature.default_value, feature.dtype)
+    @classmethod
+    def of(cls, features: object, sequence_features: object = None) -> Self:
+        return cls.parse({"features": features, "sequence_features": sequence_features})
 
 
 def component_name(feature_name: str) -> str:
@@ -242,7 +237,7 @@ def component_of(name: str, feature: Feature) -> Component:
 def components_of(
     features: Mapping[str, Feature] | None, sequence_features: Mapping[str, Feature] | None = None
 ) -> tuple[Component, ...]:
-    """A record is rectangular, so steps of varying length are padded, and their lengths make a second component."""
+    """A record's tensor is rectangular, so steps of varying length are padded and get a component of their lengths."""
     components = [component_of(name, feature) for name, feature in (features or {}).items()]
     for name, feature in (sequence_features or {}).items():
         if isinstance(feature, VarLenFeature):
@@ -254,7 +249,7 @@ def components_of(
 
 
 def check_fit(components: Sequence[Component], spec: FeatureSpec) -> None:
-    """Each feature needs a component. That may narrow the type or fix the shape, which each record must then fit."""
+    """Check that each feature has a component. The component may have a narrower type, or fix a variable axis."""
     declared = {component.name: component for component in components}
     made = components_of(spec.features, spec.sequence_features)
     names = [component.name for component in made]
@@ -268,10 +263,10 @@ def check_fit(components: Sequence[Component], spec: FeatureSpec) -> None:
         if (own.dtype in STRING_DTYPES) != (component.dtype in STRING_DTYPES):
             raise InvalidArgument(f"features: {own.name!r} gives {own.dtype}, but its component is {component.dtype}")
         ours, theirs = own.shape or (), component.shape
-        if theirs is not None and (
-            len(ours) != len(theirs)
-            or any(a != b and VARIABLE not in (a, b) for a, b in zip(ours, theirs, strict=True))
-        ):
+        if theirs is None:
+            continue
+        fixed_sizes_differ = any(a != b and VARIABLE not in (a, b) for a, b in zip(ours, theirs, strict=False))
+        if len(ours) != len(theirs) or fixed_sizes_differ:
             raise InvalidArgument(
                 f"features: {own.name!r} gives shape {list(ours)}, but its component has {list(theirs)}"
             )
@@ -284,9 +279,4 @@ def declare_components(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     spec = FeatureSpec(**given)
     components = fields.get("components") or components_of(spec.features, spec.sequence_features)
-    return {
-        **fields,
-        "components": components,
-        "features": spec.features or None,
-        "sequence_features": spec.sequence_features or None,
-    }
+    return fields | {key: value or None for key, value in spec} | {"components": components}

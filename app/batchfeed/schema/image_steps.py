@@ -1,4 +1,4 @@
-"""The steps that take a record for an image: height x width, or height x width x channels. They keep its dtype."""
+"""The steps that treat a record as an image: height x width, or height x width x channels. They keep its dtype."""
 
 import math
 from typing import Annotated, Literal
@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import Count, Positive
-from batchfeed.schema.counts import counted_as
+from batchfeed.schema.base import Count, Positive, counted_as
 from batchfeed.schema.shapes import VARIABLE
 from batchfeed.schema.steps import Real, Step, Tensor, check_numeric
 
@@ -63,7 +62,7 @@ class Resize(ImageStep):
         return self.shape
 
     def working_size(self, tensor: Tensor) -> int:
-        # One axis is resized at a time.
+        # One axis is resized at a time, so the image in between may have the larger size on both axes.
         return math.prod(map(max, tensor.shape, self.output(tensor).shape))
 
 

@@ -9,8 +9,8 @@ from batchfeed.errors import InvalidArgument, ResourceExhausted, TooLarge
 from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Spec, brief
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-# The most that the wire and stored formats can hold, so the limits on these can only be lowered.
-_FORMAT_COMPONENTS, _FORMAT_RANK, _PARSER_DEPTH = 1024, 32, 512
+# The wire format, the stored format and the JSON parser can take no more, so these three limits can only be lowered.
+_MAX_COMPONENTS, _MAX_RANK, _MAX_DEPTH = 1024, 32, 512
 
 Size = Annotated[ByteSize, Field(ge=1, le=MAX_INT64), AfterValidator(int)]
 Many = Annotated[int, Field(ge=1, le=MAX_RECORDS)]
@@ -27,11 +27,9 @@ class Limits(Spec):
     batch_bytes: Size = Field(default=ByteSize(2 * GIB), description="A batch after padding, packing or transforms")
     batch_records: Many = Field(default=2**20, description="n, or a batch size")
     header_bytes: Size = Field(default=ByteSize(64 * KIB), description="A request's URL and headers")
-    json_depth: int = Field(default=64, ge=1, le=_PARSER_DEPTH, description="Nesting of JSON arrays and objects")
-    components: int = Field(
-        default=_FORMAT_COMPONENTS, ge=1, le=_FORMAT_COMPONENTS, description="Components of a queue"
-    )
-    rank: int = Field(default=_FORMAT_RANK, ge=1, le=_FORMAT_RANK, description="Axes of a record's tensor")
+    json_depth: int = Field(default=64, ge=1, le=_MAX_DEPTH, description="Nesting of JSON arrays and objects")
+    components: int = Field(default=_MAX_COMPONENTS, ge=1, le=_MAX_COMPONENTS, description="Components of a queue")
+    rank: int = Field(default=_MAX_RANK, ge=1, le=_MAX_RANK, description="Axes of a record's tensor")
     queues: Many = Field(default=10_000, description="Queues of the server")
     readers: Many = Field(default=1_000, description="Readers of a container")
     sources: Many = Field(default=1_000, description="Sources of a container")
@@ -61,7 +59,7 @@ class Limits(Spec):
             raise InvalidArgument(f"--limit {error}") from None
 
     def setting(self, name: str) -> str:
-        """A limit as the operator would write it, for messages."""
+        """The limit as an operator would write it on the command line, for use in messages."""
         value = getattr(self, name)
         return f"--limit {name}={value:g}" if isinstance(value, float) else f"--limit {name}={value}"
 
@@ -75,7 +73,7 @@ class Limits(Spec):
             raise self.too_large(name, f"{what} is {size}")
 
     def check_room(self, name: str, existing: int) -> None:
-        """Refuse one more queue, reader, source, consumer or waiter."""
+        """Refuse one more queue, reader, source, consumer or waiter if `existing` has reached the limit."""
         if existing >= getattr(self, name):
             raise ResourceExhausted(
                 f"there are {existing} {name} already, which is all that the server's {self.setting(name)} allows",

@@ -15,7 +15,7 @@ from batchfeed.schema.steps import Custom, RandomReverse, SequencePadding, Step,
 
 MAX_STEPS = 64
 MAX_WORKING_SIZE = 2**26
-_OUTCOMES_KEPT = 4096
+_MAX_CACHED = 4096
 
 PreprocessingStep = Annotated[
     steps.Samplewise | steps.FeaturewiseZeroCenter | steps.FeaturewiseStdnorm | ZcaWhitening | steps.ImageNormalization
@@ -31,9 +31,9 @@ AugmentationStep = Annotated[
 
 class Stage(NamedTuple):
     step: Step
-    number: int  # Its place in training, which keys its random choices.
-    statistic: str | None  # The name of what is fitted for it.
-    given: Array | None  # Or else the value that it was given.
+    number: int  # The step's index in the training pipeline, which is part of the seed of its random choices.
+    statistic: str | None  # The name of the statistic that is fitted for the step, if one is.
+    given: Array | None  # The statistic's value, if the user gave it.
 
 
 class Outcome(NamedTuple):
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 
 
 def converted(values: Array, dtype: DType) -> Array:
-    """`pad_sequences`' conversion: floats are cut toward zero, and what is out of range is refused."""
+    """Convert as `pad_sequences` does, cutting floats toward zero, but refuse a value that is out of range."""
     target = numpy_dtype(dtype)
     cut = is_float(values.dtype) and not is_float(target)
     return cast_array(np.trunc(values.astype(np.float64)) if cut else values, target)
@@ -79,16 +79,16 @@ class Pipeline:
         return stage.step.fitted_shape(self.outcome(True, before=stage).tensor)
 
     def lengths_are_known(self, training: bool) -> bool:
-        """Whether a delivered length follows from the stored one."""
+        """Whether a record's length after the steps can be worked out without running them."""
         return not any(step.shape is not None for step in self.custom(training))
 
     def outcome(self, training: bool, shape: tuple[int, ...] | None = None, before: Stage | None = None) -> Outcome:
-        """What becomes of a record of this shape, by default the declared one: in the end, or before a stage."""
+        """The result for a record of `shape` (by default the declared one), at the end or just `before` a stage."""
         if before is not None:
             return self._follow(training, shape, before)
         if (outcome := self._outcomes.get((training, shape))) is None:
             outcome = self._follow(training, shape, None)
-            if len(self._outcomes) < _OUTCOMES_KEPT:
+            if len(self._outcomes) < _MAX_CACHED:
                 self._outcomes[training, shape] = outcome
         return outcome
 
@@ -130,7 +130,7 @@ class Pipeline:
             for tensor, _ in (self.outcome(training, before=stage), self.outcome(training)):
                 if tensor.shape[:1] != (VARIABLE,):
                     raise InvalidArgument(f"sequence_padding needs a variable first axis, not {list(tensor.shape)}")
-        # Otherwise the stored values would not tell whether the conversion can fail.
+        # An enqueue checks the conversion on the stored values, so no step before it may change them.
         if padding.dtype and not all(isinstance(each.step, RandomReverse) for each in self._stages[: stage.number]):
             raise InvalidArgument("sequence_padding with a dtype must come before every step but random_reverse")
 

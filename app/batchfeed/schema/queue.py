@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec
-from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, ResolvedComponent, Shape
-from batchfeed.schema.counts import counted_as
+from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec, counted_as
+from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, ResolvedComponent
 from batchfeed.schema.dtypes import DType, dtype_name
 from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
+from batchfeed.schema.shapes import Shape
 from batchfeed.schema.steps import MAX_ZCA_FEATURES
 
 UNBOUNDED = -1
@@ -122,10 +122,8 @@ class QueueSpec(Spec):
         [(name, uses)] = Counter(component.name for component in self.components).most_common(1)
         if uses > 1:
             raise InvalidArgument(f"components: the name {name!r} is used {uses} times")
-        if self.min_after_dequeue >= record_limit(self):
-            raise InvalidArgument(
-                f"min_after_dequeue ({self.min_after_dequeue}) must be below capacity ({record_limit(self)})"
-            )
+        if self.min_after_dequeue >= (limit := record_limit(self)):
+            raise InvalidArgument(f"min_after_dequeue ({self.min_after_dequeue}) must be below capacity ({limit})")
         first = self.components[0]
         if self.kind == "priority" and (first.dtype, first.shape) != ("int64", ()):
             raise InvalidArgument(f"a priority queue's first component, {first.name!r}, must be an int64 scalar")
@@ -143,10 +141,9 @@ def _check_pipelines(components: tuple[ResolvedComponent, ...]) -> None:
         raise InvalidArgument(
             f"the fitted statistics would be {numbers} numbers, over the limit of {MAX_FITTED_NUMBERS}"
         )
-    # Custom steps run on records that a consumer holds, and a consumer needs shapes.
-    if any(pipeline.custom(True) for pipeline in pipelines) and any(
-        component.shape is None for component in components
-    ):
+    # Custom steps run in a client, on records that it holds through a consumer, and a consumer needs declared shapes.
+    has_custom_step = any(pipeline.custom(True) for pipeline in pipelines)
+    if has_custom_step and any(component.shape is None for component in components):
         raise InvalidArgument("a queue with a custom step needs a declared shape for every component")
 
 

@@ -1,4 +1,4 @@
-"""A reader's spec, its saved state, and what it tells of itself."""
+"""A reader's spec, its saved state, and the documents that report on it."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -63,7 +63,7 @@ class ReaderSpec(Spec):
         if self.kind == "fixed_length":
             if self.record_bytes is None:
                 raise InvalidArgument("a fixed_length reader needs record_bytes")
-            # The footer is found only by reading that far beyond each record.
+            # A record is known not to be part of the footer only after reading a footer's length beyond it.
             if self.record_bytes + self.footer_bytes > self.max_record_bytes:
                 raise InvalidArgument(f"record_bytes and footer_bytes exceed max_record_bytes={self.max_record_bytes}")
         return self
@@ -75,7 +75,7 @@ class SharedReaderSpec(ReaderSpec):
     durable: Flag = Field(False, description="Give records only once the new position is on disk.")
 
 
-# Spelled as any `string` value is in JSON, since a file's name need not be UTF-8.
+# A file's name need not be UTF-8, so a work item has the JSON form of a `string` value: text, or {"b64": ...}.
 WorkItem = Annotated[str | dict[str, str], BeforeValidator(lambda item: json_value(encode_string(item, "string")))]
 
 

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from batchfeed.schema.base import MAX_RECORDS, Integer
-from batchfeed.schema.counts import counted_as
+from batchfeed.schema.base import MAX_RECORDS, Integer, counted_as
 
 VARIABLE = -1
 MAX_RANK = 32

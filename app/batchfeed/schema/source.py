@@ -1,4 +1,4 @@
-"""How files are read, the spec of a source, and what a source tells of itself."""
+"""The options for reading files, the spec of a source, and the documents that report on a source."""
 
 import codecs
 from collections.abc import Mapping
@@ -81,7 +81,7 @@ class FileOptions(Spec):
     @classmethod
     def _check_encoding(cls, encoding: str | None) -> str | None:
         try:
-            # Codecs such as zlib and unicode_escape are no character sets.
+            # Python also has codecs that are not character sets, such as zlib and unicode_escape. They fail this test.
             if encoding is None or (b"\\n\0\0".decode(encoding, "replace") != "\n\0\0"):
                 return encoding and codecs.lookup(encoding).name
         except (LookupError, ValueError):

@@ -1,4 +1,4 @@
-"""What the service tells of its queues, producers and consumers."""
+"""The documents in which the service reports on its queues, producers and consumers."""
 
 from typing import Literal
 

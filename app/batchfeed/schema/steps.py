@@ -1,4 +1,4 @@
-"""The steps of a pipeline, as data. Each says what it makes of a record's shape and dtype, or why it cannot."""
+"""The steps of a pipeline, as data. Each works out the shape and dtype that it gives, or refuses those it gets."""
 
 import math
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from batchfeed.schema.shapes import VARIABLE, Shape
 
 EPSILON = 1e-8
 MAX_ZCA_FEATURES = 4096
-# A spec travels with every status document. Larger statistics are given to the queue instead.
+# The spec is part of every status document, so it must stay small. Larger statistics are set on the queue instead.
 MAX_GIVEN_NUMBERS = 2**15
 
 
 class Tensor(NamedTuple):
-    """What is known of a record between two steps."""
+    """The dtype and shape of a record between two steps."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -57,10 +57,8 @@ Real = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False), BeforeVal
 
 
 class Step(Spec):
-    # The module that it loads.
-    library: ClassVar[str | None] = None
-    # The field that is fitted if it is not given.
-    statistic: ClassVar[str | None] = None
+    library: ClassVar[str | None] = None  # The optional module that the step imports when it runs.
+    statistic: ClassVar[str | None] = None  # The name of the field that is fitted unless the user gives it.
 
     method: str
 
@@ -68,7 +66,7 @@ class Step(Spec):
         return tensor
 
     def working_size(self, tensor: Tensor) -> int:
-        """The most elements that it holds of one record."""
+        """The most elements that the step holds in memory for one record."""
         return abs(math.prod(tensor.shape))
 
     def fitted_shape(self, tensor: Tensor) -> tuple[int, ...]:
@@ -100,7 +98,7 @@ class ImageNormalization(Arithmetic):
 
 
 def _channels(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """An image's channel axis. Height x width has none: its last axis is the width."""
+    """The size of an image's channel axis, as a shape. It is empty for an image of height x width."""
     if len(shape) < 2:
         raise InvalidArgument(f"per_channel is for images, and the shape is {list(shape)}")
     return shape[2:][-1:]
@@ -125,7 +123,7 @@ class Samplewise(Arithmetic):
         return super().output(tensor)
 
     def reduced_axes(self, shape: tuple[int, ...]) -> int:
-        """Over how many of a record's axes, from the first, the mean or deviation is taken."""
+        """How many of a record's leading axes the mean or deviation is taken over."""
         if self.per_channel:
             return len(shape) - len(_channels(shape))
         return len(shape[:1] if self.per_column else shape)

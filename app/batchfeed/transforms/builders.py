@@ -36,7 +36,7 @@ class _Builder:
             given = TypeAdapter(list[self._step_type]).validate_python(steps) if steps else []  # type: ignore[name-defined]
         except ValidationError as error:
             raise InvalidArgument(describe(error)) from None
-        # Subclasses written for TFLearn append a function to the one, and its arguments to the other.
+        # Subclasses written for TFLearn append a function to `methods` and its arguments to `args`.
         self.methods: list[Step | Callable[..., Any]] = given
         self.args: list[Sequence[Any] | None] = [None] * len(given)
 
@@ -49,10 +49,7 @@ class _Builder:
         if len(self.methods) != len(self.args):
             raise InvalidArgument("each of `methods` needs an entry in `args`: a list of arguments, or None")
         for method, arguments in zip(self.methods, self.args, strict=True):
-            if isinstance(method, Step):
-                yield method
-            else:
-                yield _custom(OnBatch(method, tuple(arguments or ())))
+            yield method if isinstance(method, Step) else _custom(OnBatch(method, tuple(arguments or ())))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({[step.model_dump() for step in self]})"

@@ -1,4 +1,4 @@
-"""What is refused beforehand, so that a pipeline cannot fail on records that a queue has taken."""
+"""Checks that are made in advance, so that a pipeline cannot fail on records that a queue has already taken."""
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ from batchfeed.transforms.run import shapes_of
 
 
 def check_records(records: Records) -> None:
-    """Refuse records among which is one that its component's steps cannot take."""
+    """Refuse the records if a component's steps cannot take one of them."""
     for column in records.columns:
         if causes := refusals(column):
             raise refusal(causes[first := min(causes)], column.component, first)
@@ -45,7 +45,7 @@ def _cause(check: Callable[[Any], None], value: Any) -> str:
 
 
 def check_runnable(components: Sequence[ResolvedComponent], training: bool, fitting_only: bool = False) -> None:
-    """Refuse pipelines that this process lacks a function or a library for. Nothing is loaded."""
+    """Refuse pipelines whose function or library this process lacks. No library is imported to find out."""
     for component in components:
         if (pipeline := component.pipeline) is None:
             continue

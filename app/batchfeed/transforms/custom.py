@@ -41,7 +41,7 @@ def absent(step: Custom, component: str) -> InvalidArgument:
 
 
 def call(step: Custom, component: str, batch: Array, declared: Tensor, seeds: Array, ids: Ints) -> list[Array]:
-    """Each record's new value, which must be as `declared`."""
+    """Call the step's function, and check that each record it gives has the `declared` dtype and shape."""
     if step.function is None:
         raise absent(step, component)
 
@@ -55,7 +55,8 @@ def call(step: Custom, component: str, batch: Array, declared: Tensor, seeds: Ar
         raise failure(f"raised {type(error).__name__}: {error}") from error
     try:
         values = to_column(ResolvedComponent(Component(component, *declared)), result).arrays()
-        if step.shape is None and any(value.shape != declared.shape for value in values):  # A size of 0 reads as any.
+        # `Component` reads a size of 0 as variable, so the conversion alone would miss a change along an empty axis.
+        if step.shape is None and any(value.shape != declared.shape for value in values):
             raise InvalidArgument("a record changed its shape")
     except InvalidArgument as error:
         raise failure(

@@ -1,4 +1,4 @@
-"""Random choices as a function of the record's id, so that they are the same whoever makes them, in whatever batch."""
+"""Random choices that are a function of the record's id, so they are the same in any process and in any batch."""
 
 import hashlib
 from functools import lru_cache
@@ -23,7 +23,7 @@ def _start(key: str) -> Array:
 
 
 def random_bits(key: str, ids: Ints) -> Array:
-    """Two independent 64-bit words for each id: those at its place in the SplitMix64 stream that `key` starts."""
+    """Two independent 64-bit words for each id, taken at that index of the SplitMix64 stream which `key` seeds."""
     bits: Array = _start(key) + ids.astype(np.uint64) * _STRIDE
     for shift, factor in _ROUNDS:
         bits ^= bits >> shift
@@ -33,7 +33,7 @@ def random_bits(key: str, ids: Ints) -> Array:
 
 
 def choose(step: Step, key: str, ids: Ints) -> Array | None:
-    """Each record's choice, if the step makes one. NaN leaves a record alone."""
+    """Each record's random choice, or None if the step is not random. NaN means that the record stays unchanged."""
     if not step.method.startswith(("random_", "custom")):
         return None
     bits = random_bits(key, ids)
@@ -41,13 +41,13 @@ def choose(step: Step, key: str, ids: Ints) -> Array | None:
         return bits
     uniform: Array = (bits >> 11) * 2.0**-53
     if isinstance(step, image_steps.RandomCrop):
-        return uniform  # Parts of the margins, which depend on the image.
-    heads, amount = uniform[:, 0] < 0.5, uniform[:, 1]
+        return uniform  # Fractions of the margins, since the margins themselves depend on the image's size.
+    applies, amount = uniform[:, 0] < 0.5, uniform[:, 1]
     match step:
         case image_steps.RandomQuarterTurns():
             return np.array(step.rotations).take((amount * len(step.rotations)).astype(np.int64))
         case image_steps.RandomRotation():
-            return np.where(heads, (2 * amount - 1) * step.max_angle, np.nan)
+            return np.where(applies, (2 * amount - 1) * step.max_angle, np.nan)
         case image_steps.RandomBlur():
-            return np.where(heads, amount * step.sigma_max, np.nan)
-    return heads
+            return np.where(applies, amount * step.sigma_max, np.nan)
+    return applies

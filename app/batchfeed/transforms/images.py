@@ -7,7 +7,7 @@ import numpy as np
 
 from batchfeed.extras import need
 from batchfeed.records.rows import as_bytes
-from batchfeed.schema.dtypes import Array, is_float
+from batchfeed.schema.dtypes import Array, integer_range, is_float
 from batchfeed.schema.image_steps import Resize
 
 
@@ -20,8 +20,8 @@ def crop_center(images: Array, shape: tuple[int, int]) -> Array:
     return np.ascontiguousarray(images[:, top : top + shape[0], left : left + shape[1]])
 
 
-def crop(images: Array, shape: tuple[int, int], padding: int, parts: Array) -> Array:
-    """`parts`, from 0 up to 1, say how far down and across each crop lies."""
+def crop(images: Array, shape: tuple[int, int], padding: int, fractions: Array) -> Array:
+    """`fractions`, from 0 up to 1, say how far down and across each image its crop lies."""
     count, height, width, *channels = images.shape
     images = np.ascontiguousarray(images)
     if padding:
@@ -29,13 +29,13 @@ def crop(images: Array, shape: tuple[int, int], padding: int, parts: Array) -> A
         _windows(padded, height, width)[:, padding, padding] = _windows(images, height, width)[:, 0, 0]
         images = padded
     windows = _windows(images, *shape)
-    tops, lefts = (parts * windows.shape[1:3]).astype(np.int64).T
+    tops, lefts = (fractions * windows.shape[1:3]).astype(np.int64).T
     crops: Array = np.ascontiguousarray(windows[np.arange(count), tops, lefts])
     return crops.view(images.dtype).reshape(count, *shape, *channels)
 
 
 def _windows(images: Array, height: int, width: int) -> Array:
-    """Every crop of contiguous images, by image, top and left. A row is one element, to be copied in one piece."""
+    """A view of every possible crop, indexed by image, top and left. Each row is one element, so it is copied whole."""
     count, rows, columns, *channels = images.shape
     pixel = images.itemsize * math.prod(channels)
     line = columns * pixel
@@ -85,7 +85,7 @@ def blur(images: Array, sigmas: Array) -> Array:
 def resize(images: Array, step: Resize) -> Array:
     if images.shape[1:3] == step.shape:
         return images
-    if step.interpolation == "nearest":  # By index, so that labels and wide integers stay exact.
+    if step.interpolation == "nearest":  # Indexing, unlike Pillow, keeps labels and wide integers exact.
         for axis, size in enumerate(step.shape, 1):
             images = images.take((2 * np.arange(size) + 1) * images.shape[axis] // (2 * size), axis)
         return images
@@ -110,7 +110,7 @@ def _real(images: Array) -> Array:
 def _like(values: Array, images: Array) -> Array:
     """Interpolated values in the images' dtype. Integers are rounded, and kept in range."""
     if not is_float(images.dtype):
-        low, high = (0, 1) if images.dtype == bool else (np.iinfo(images.dtype).min, np.iinfo(images.dtype).max)
-        # As a float, the greatest wide integer rounds up, and out of range.
+        low, high = integer_range(images.dtype)
+        # The bound is just under `high + 1`, because a wide `high` would itself be rounded up and out of range.
         values = np.clip(np.rint(values), low, np.nextafter(values.dtype.type(high + 1), 0))
     return values.astype(images.dtype, order="C", copy=False)

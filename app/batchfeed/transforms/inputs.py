@@ -5,7 +5,8 @@ from typing import Any
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import DEFAULT_INPUT_NAME, VARIABLE, Component
+from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component
+from batchfeed.schema.shapes import VARIABLE
 
 
 def input_data(

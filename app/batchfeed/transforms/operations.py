@@ -1,4 +1,4 @@
-"""What each step does to records of one shape, which lie along a first axis and may be overwritten."""
+"""What each step does to a batch of records of one shape. A step may overwrite the batch."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from batchfeed.schema.pipeline import converted
 from batchfeed.schema.steps import EPSILON, Step
 from batchfeed.transforms import images
 
-_LONG_ROW = 8192  # Shorter rows go through the buffer of a ufunc.
+_LONG_ROW = 8192  # A ufunc copies shorter rows through its buffer, which is slower.
 
 
 def operate(step: Step, batch: Array, choices: Any, statistic: Any) -> Array:
@@ -71,7 +71,7 @@ def _calculate(step: steps.Arithmetic, batch: Array, statistic: Any) -> Array:
 
 
 def _broadcast(operation: np.ufunc, batch: Array, statistic: Array) -> None:
-    """In place. NumPy is several times faster if the statistic is first repeated into a long row."""
+    """Apply the statistic in place. NumPy is several times faster if it is first repeated into a long row."""
     if statistic.size == 1 or statistic.shape != batch.shape[-statistic.ndim :]:
         operation(batch, statistic, out=batch)
         return

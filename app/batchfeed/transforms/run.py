@@ -10,7 +10,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records
-from batchfeed.records.rows import Ints, Rows, as_bytes
+from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
@@ -22,30 +22,32 @@ from batchfeed.transforms.operations import operate
 
 Statistics = Mapping[str, Mapping[str, Array]]
 
-# Records are worked on in runs of about this many values, which bounds the memory beside the result.
+# Records are transformed in runs of about this many values, which bounds the temporary memory.
 _RUN_SIZE = 2**20
 
 
 @dataclass(frozen=True)
 class Constants:
-    """What a queue's transforms depend on besides the record: the key of its random choices, and its statistics."""
+    """What a queue's transforms depend on besides the record: the seed of the random choices, and the statistics."""
 
     key: str = ""
     statistics: Statistics = field(default_factory=dict)
 
 
 class Group(NamedTuple):
-    rows: Ints  # Which of the column's records these are.
+    """Records of one shape, stacked."""
+
+    rows: Ints  # The records' indices in their column.
     values: Array
 
 
 def transform(records: Records, training: bool, constants: Constants) -> Records:
-    """The records in their delivered forms. These have no pipeline, so a second call changes nothing."""
+    """The records after their pipelines. The resulting components have none, so a second call changes nothing."""
     assert records.ids is not None
     columns = []
     for column in records.columns:
         if column.component.pipeline is not None:
-            groups = flow(column, records.ids, training, constants)
+            groups = run_stages(column, records.ids, training, constants)
             column = _column_of(column.component.delivered(training), list(groups), len(records))
         columns.append(column)
     return Records(columns, records.ids)
@@ -74,10 +76,10 @@ def transformed_bytes(column: Column, training: bool) -> int:
     return int(np.array(sizes, np.int64)[which].sum()) * delivered.dtype.itemsize
 
 
-def flow(
+def run_stages(
     column: Column, ids: Ints, training: bool, constants: Constants, until: Stage | None = None
 ) -> Iterator[Group]:
-    """The records as they leave the pipeline, or as they reach one of its stages."""
+    """Run the column's pipeline, to its end or `until` a stage, and give the records in groups of one shape."""
     component, pipeline = column.component, column.component.pipeline
     assert pipeline is not None
     stages = [stage for stage in pipeline.stages(training) if until is None or stage.number < until.number]
@@ -100,7 +102,7 @@ def flow(
 def _check_shapes(
     stage: Stage, component: ResolvedComponent, tensor: Tensor, groups: Sequence[Group], ids: Ints
 ) -> None:
-    """The shapes that a custom step gives could not be checked when the records were enqueued."""
+    """Check that a stage can take what a custom step gave, which could not be known when the records were enqueued."""
     for rows, values in groups:
         try:
             stage.step.output(tensor._replace(shape=values.shape[1:]))
@@ -132,7 +134,7 @@ def _singly(rows: Ints, values: Iterable[Array]) -> Iterator[Group]:
 
 def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
     """Copies of the records, in consecutive runs, each grouped by shape. A custom step gets the whole batch."""
-    component, pipeline, count = column.component, column.component.pipeline, len(column.lengths)
+    pipeline, count = column.component.pipeline, len(column.lengths)
     assert pipeline is not None
     if not count:
         return
@@ -141,7 +143,7 @@ def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
     size = count if pipeline.custom(training) else max(1, _RUN_SIZE // max(1, largest))
     for start in range(0, count, size):
         rows = np.arange(start, min(start + size, count))
-        run = Column(component, column.lengths[rows], *(part.slice(start, start + len(rows)) for part in column.parts))
+        run = column.slice(start, start + len(rows))
         if len(shapes) == 1:
             yield [Group(rows, _own_elements(run).reshape(len(rows), *shapes[0]))]
         else:
@@ -149,7 +151,7 @@ def _runs(column: Column, training: bool) -> Iterator[list[Group]]:
 
 
 def _own_elements(column: Column) -> Array:
-    """Steps may overwrite these. Rows that lie apart are copied by being joined."""
+    """A copy of the elements, for steps to overwrite. If the rows are not packed, joining them has made the copy."""
     elements = column.elements()
     return elements.copy() if column.values.is_packed else elements
 
@@ -174,9 +176,7 @@ def _column_of(component: ResolvedComponent, groups: Sequence[Group], count: int
         values = _merged(groups)[0].values
         if component.is_string:
             return to_column(component, values)
-        return Column(
-            component, np.empty((count, 0), np.int64), Rows(np.full(count, values[0].nbytes), as_bytes(values))
-        )
+        return Column.of_numbers(component, np.empty((count, 0), np.int64), values)
     arrays: list[Array | None] = [None] * count
     for group in groups:
         for place, row in enumerate(group.rows.tolist()):

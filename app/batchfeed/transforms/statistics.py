@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import Records, blaming
+from batchfeed.records.records import Records, errors_at
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import Pipeline, Stage
 from batchfeed.schema.steps import EPSILON, ZcaWhitening, finite_numbers
-from batchfeed.transforms.run import Constants, Statistics, flow
+from batchfeed.transforms.run import Constants, Statistics, run_stages
 
 _log = logging.getLogger("batchfeed")
 
@@ -33,14 +33,14 @@ def unfitted_error(queue: str) -> InvalidArgument:
 
 
 def fit(records: Records, key: str) -> Fitted:
-    """Each step's statistic, over what reaches it in training. NaN and infinity are left out."""
+    """Fit each step's statistic on the values that reach the step in training. NaN and infinity are left out."""
     assert records.ids is not None
     fitted: Fitted = {}
     for column in records.columns:
         if (pipeline := column.component.pipeline) is None:
             continue
         for stage in pipeline.fitted:
-            batches = (group.values for group in flow(column, records.ids, True, Constants(key, fitted), stage))
+            batches = (group.values for group in run_stages(column, records.ids, True, Constants(key, fitted), stage))
             shape = pipeline.fitted_shape(stage)
             with np.errstate(all="ignore"):
                 if isinstance(stage.step, ZcaWhitening):
@@ -86,7 +86,8 @@ def _whitening(batches: Iterable[Array], features: int, epsilon: float) -> Array
     moments, count = np.zeros((features, features)), 0
     for batch in batches:
         flat = batch.reshape(len(batch), features).astype(np.float64)
-        flat = flat[np.isfinite(np.square(flat).sum(axis=1) * 2**31)]  # Nor may the sum over records overflow.
+        # The factor also leaves out records that are so large that the sum over all records could overflow.
+        flat = flat[np.isfinite(np.square(flat).sum(axis=1) * 2**31)]
         moments += flat.T @ flat
         count += len(flat)
     if not count:
@@ -96,12 +97,8 @@ def _whitening(batches: Iterable[Array], features: int, epsilon: float) -> Array
 
 
 def checked(components: Sequence[ResolvedComponent], given: Any) -> Fitted:
-    """A caller's statistics, which must be exactly those that the components would otherwise fit."""
-    pipelines = {
-        component.name: (component, component.pipeline)
-        for component in components
-        if component.pipeline and component.pipeline.fitted
-    }
+    """Check and convert a caller's statistics, which must be exactly those that would otherwise be fitted."""
+    pipelines = {each.name: (each, each.pipeline) for each in components if each.pipeline and each.pipeline.fitted}
     wanted = {name: {stage.statistic for stage in pipeline.fitted} for name, (_, pipeline) in pipelines.items()}
     is_nested = isinstance(given, Mapping) and all(isinstance(own, Mapping) for own in given.values())
     if not is_nested or {name: set(own) for name, own in given.items()} != wanted:
@@ -111,7 +108,7 @@ def checked(components: Sequence[ResolvedComponent], given: Any) -> Fitted:
     statistics: Fitted = {name: {} for name in pipelines}
     for name, (component, pipeline) in pipelines.items():
         for stage in pipeline.fitted:
-            with blaming(component), np.errstate(over="ignore"):
+            with errors_at(component), np.errstate(over="ignore"):
                 value = finite_numbers(given[name][stage.statistic]).astype(_dtype_of(pipeline, stage))
                 for training in (True, False):
                     stage.step.check_statistic(finite_numbers(value), pipeline.outcome(training, before=stage).tensor)

@@ -1,4 +1,4 @@
-"""Finished batches and single records as safetensors."""
+"""Collated batches and single records as safetensors."""
 
 from collections.abc import Mapping, Sequence
 
@@ -34,21 +34,17 @@ def write_batch(batch: Batch) -> list[memoryview]:
 
 
 def read_batch(batch_format: BatchFormat, file: Bytes) -> Batch:
-    """The answer to a plain dequeue or a peek."""
-    components, (tensors, _) = batch_format.components.values(), safetensors.read(file)
+    """Read the answer to a plain dequeue or a peek."""
+    components, (tensors, _) = batch_format.components, safetensors.read(file)
     arrays: dict[str, Array | SparseTensor] = {}
-    for component in components:
-        values = arrays[component.name] = _array_of(component, tensors)
-        if component.name + INDICES in tensors:
-            arrays[component.name] = SparseTensor(
-                tensors[component.name + INDICES], values, tensors[component.name + DENSE_SHAPE]
-            )
-    lengths = {
-        component.name: tensors[component.name + LENGTHS].copy() for component in components if component.variable_axes
-    }
+    for name, component in components.items():
+        values = arrays[name] = _array_of(component, tensors)
+        if name + INDICES in tensors:
+            arrays[name] = SparseTensor(tensors[name + INDICES], values, tensors[name + DENSE_SHAPE])
+    lengths = {name: tensors[name + LENGTHS].copy() for name in components if components[name].variable_axes}
     skipped = tensors.get(SKIPPED, tensors[IDS][:0]).copy()
     ids, layout = tensors[IDS].copy(), batch_format.spec.layout
-    return Batch(batch_format.components, arrays, lengths, ids, layout, None, skipped, {}, batch_format.padded_left)
+    return Batch(components, arrays, lengths, ids, layout, None, skipped, {}, batch_format.padded_left)
 
 
 def write_record(record: Record) -> list[memoryview]:

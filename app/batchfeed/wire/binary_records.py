@@ -1,4 +1,4 @@
-"""Unfinished records as safetensors: what an enqueue sends, a raw fetch answers and the journal keeps."""
+"""Unpadded records as safetensors: what an enqueue sends, a raw fetch answers and the journal keeps."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,13 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.batch import published_lengths
-from batchfeed.records.convert import matched
-from batchfeed.records.records import Column, Records, blaming, check_lengths, element_counts, record_bytes, refusal
+from batchfeed.records.convert import as_records
+from batchfeed.records.records import Column, Records, check_lengths, element_counts, errors_at, record_bytes, refusal
 from batchfeed.records.rows import Ints, as_bytes, offsets_of
 from batchfeed.schema.base import MAX_RECORDS, brief
-from batchfeed.schema.component import MAX_RANK, ResolvedComponent
+from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_array
+from batchfeed.schema.shapes import MAX_RANK
 from batchfeed.wire.safetensors import Entry, Scattered
 
 IDS = ":ids"
@@ -45,7 +46,7 @@ def from_tensors(
 ) -> Records:
     """Check tensors against a queue's components. They may be ragged, dense, or padded with lengths.
 
-    The values of the columns that are `ready` are not among them.
+    `ready` has the columns whose values were received into their own buffers, and so are not among the tensors.
     """
     unread = dict(tensors)
     ids = unread.pop(IDS, None)
@@ -56,18 +57,18 @@ def from_tensors(
             if component.variable_axes:
                 unread.pop(component.name + LENGTHS, None)
             continue
-        with blaming(component):
+        with errors_at(component):
             columns.append(_read_column(component, unread))
     if unread:
         names = [component.name for component in components]
         raise InvalidArgument(f"tensor {brief(next(iter(unread)))} is unknown; the queue has the components {names}")
-    records = matched(columns)
+    records = as_records(columns)
     records.ids = ids
     return records
 
 
 def unpadded_sizes(component: ResolvedComponent, values: Entry, table: Array | None) -> tuple[Ints, Ints] | None:
-    """The lengths and sizes of the records in a tensor, if it can be checked unseen and has them end to end."""
+    """The records' lengths and sizes in bytes, or None if the tensor is padded or its values would need checking."""
     if component.is_string or component.dtype == bool or values.dtype != component.dtype:
         return None
     if table is None:
@@ -81,7 +82,7 @@ def unpadded_sizes(component: ResolvedComponent, values: Entry, table: Array | N
 
 def _read_column(component: ResolvedComponent, unread: dict[str, Array]) -> Column:
     data = _take(unread, component.name, _UINT8 if component.is_string else component.dtype)
-    # A string's sizes stand where numbers would, and have the shape that they would have.
+    # For strings, it is the tensor of sizes that has the records' shape. The data is only their bytes, end to end.
     cells = _integers(_take(unread, component.name + SIZES)) if component.is_string else data
     real = None
     if component.variable_axes and component.name + LENGTHS in unread:
@@ -156,7 +157,7 @@ def _dense_lengths(component: ResolvedComponent, shape: tuple[int, ...]) -> Ints
 
 
 def _is_padded(component: ResolvedComponent, shape: tuple[int, ...]) -> bool:
-    """Of a tensor that comes with lengths."""
+    """Whether a tensor that comes with lengths is padded, rather than ragged."""
     return component.shape is not None and len(shape) == len(component.shape) + 1
 
 

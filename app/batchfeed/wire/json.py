@@ -23,7 +23,7 @@ MEDIA_TYPE = "application/json"
 LINES_MEDIA_TYPE = "application/x-ndjson"
 
 _DEFAULT_LIMITS = Limits()
-# Turns JSON into how its depth changes: up, down, or 0 at a quotation mark.
+# Translates each bracket into the change of depth that it makes, +1 or -1, and each quotation mark into 0.
 _STEPS = bytes.maketrans(b'[{]}"', b"\1\1\xff\xff\0")
 _OTHER_BYTES = bytes(set(range(256)) - set(b'[{]}"'))
 _DIGITS_AS_ZEROS = bytes(48 if chr(byte) in "0123456789" else byte if chr(byte) == "." else 32 for byte in range(256))

@@ -1,7 +1,7 @@
 """Arrays on their way into a JSON document.
 
-`tolist` and the encoder each hold the interpreter's lock until they are done, so large arrays are encoded a piece at a
-time. A thread that does this leaves room for the event loop, and never has more than a piece as Python objects.
+`tolist` and the encoder each hold the GIL until they are done, so a large array is encoded a piece at a time. The event
+loop can then run between pieces, and only one piece exists as Python objects at once.
 """
 
 import math
@@ -29,7 +29,7 @@ def nested(arrays: Sequence[Array]) -> list[Any]:
 
 
 def _objects(array: Array) -> int:
-    """An empty axis counts as 1, since each `[]` is an object too."""
+    """About how many Python objects `tolist` makes. An empty axis counts as 1, since each `[]` is an object too."""
     return math.prod(max(size, 1) for size in array.shape)
 
 
@@ -49,7 +49,7 @@ def _pieces(array: Array) -> Iterator[bytes]:
 
 def _spelled(array: Array) -> Array:
     if is_float(array.dtype):
-        with np.errstate(invalid="ignore"):  # A signalling NaN is data like any other.
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn, but it is valid data.
             array = array.astype(np.float64)
         if np.isfinite(array).all():
             return array

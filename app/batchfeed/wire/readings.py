@@ -10,7 +10,7 @@ from batchfeed.schema.component import Component, ResolvedComponent
 from batchfeed.schema.dtypes import json_value
 from batchfeed.wire import binary_records, safetensors
 
-_FORMS = [ResolvedComponent(Component(name, "string")) for name in ("keys", "values")]
+_COMPONENTS = [ResolvedComponent(Component(name, "string")) for name in ("keys", "values")]
 
 
 class Reading(NamedTuple):
@@ -24,11 +24,11 @@ class Reading(NamedTuple):
         lengths, size_bytes = np.empty((len(self.keys), 0), np.int64), np.full(len(self.keys), 8)
         columns = [
             Column(component, lengths, rows, Rows(size_bytes, as_bytes(rows.sizes)))
-            for component, rows in zip(_FORMS, map(Rows.of, self), strict=True)
+            for component, rows in zip(_COMPONENTS, map(Rows.of, self), strict=True)
         ]
         return safetensors.write(binary_records.to_tensors(Records(columns)))
 
     @classmethod
     def read(cls, file: Bytes) -> Self:
-        keys, values = binary_records.from_tensors(_FORMS, safetensors.read(file)[0]).columns
+        keys, values = binary_records.from_tensors(_COMPONENTS, safetensors.read(file)[0]).columns
         return cls(keys.values.copies(), values.values.copies())

@@ -14,12 +14,12 @@ import orjson
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import LARGE_ROW, Buffer, Bytes, as_bytes
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import MAX_RANK
 from batchfeed.schema.dtypes import Array, DType, numpy_dtype
+from batchfeed.schema.shapes import MAX_RANK
 
 MEDIA_TYPE = "application/vnd.safetensors"
 MAX_HEADER_BYTES = 4 * 2**20
-SMALL_HEADER_BYTES = 64 * 2**10  # Quick enough to read on an event loop.
+SMALL_HEADER_BYTES = 64 * 2**10  # A header of up to this size is quick enough to parse on the event loop.
 
 _METADATA = "__metadata__"
 _DTYPES: dict[str, DType] = {
@@ -73,7 +73,7 @@ def _coalesce(buffers: Sequence[Buffer]) -> list[memoryview]:
 
 
 class Entry(NamedTuple):
-    """A tensor as the header tells of it. `start` and `end` count from the start of the file."""
+    """A tensor's entry in the header. `start` and `end` count from the start of the file."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -97,7 +97,7 @@ def header_size(file: Bytes) -> int:
 
 
 def read_header(start: Bytes, file_size: int) -> tuple[dict[str, Entry], dict[str, str]]:
-    """`start` is as much of the file as has come, which is at least its header."""
+    """The entries and the metadata. `start` is the part of the file that has arrived, and must include the header."""
     size = header_size(start)
     if file_size < 8 + size or size > MAX_HEADER_BYTES:
         raise _malformed(f"it has {file_size} bytes, and gives its header {size} (the limit is {MAX_HEADER_BYTES})")
@@ -125,7 +125,7 @@ def read_header(start: Bytes, file_size: int) -> tuple[dict[str, Entry], dict[st
 def _entry(name: str, fields: Any, data_start: int, data_size: int) -> Entry:
     try:
         code, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-        numbers = [start, end] + shape  # noqa: RUF005 (Only a list can be added.)
+        numbers = [start, end] + shape  # noqa: RUF005 (Unlike unpacking, `+` refuses a shape that is not a list.)
         if type(code) is not str or set(map(type, numbers)) != {int} or min(numbers) < 0:
             raise ValueError
     except (KeyError, TypeError, ValueError):

@@ -1,1 +1,1 @@
-"""Formats that are read with Arrow."""
+"""Parquet, and Arrow arrays as columns of records."""

@@ -7,23 +7,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import NOTHING, Finding, Rule
+from batchfeed.formats.tables import NOTHING, CellGroup, ColumnRule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column, check_lengths
 from batchfeed.records.rows import Ints
-from batchfeed.schema.component import VARIABLE, ResolvedComponent
+from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.shapes import VARIABLE
 
 
 def string_column(component: ResolvedComponent, lengths: Ints, strings: pa.Array) -> Column:
-    """Arrow keeps strings end to end, as a column does, so no string is handled alone."""
+    """Arrow keeps strings end to end, as a `Column` does, so this needs no loop over them."""
     strings = strings.cast(pa.large_binary())
     _, offsets, data = strings.buffers()
     if not len(strings):
         return Column.of_strings(component, lengths, np.empty(0, np.int64), np.empty(0, np.uint8))
     bounds = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
-    return Column.of_strings(
-        component, lengths, np.diff(bounds), np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
-    )
+    values = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+    return Column.of_strings(component, lengths, np.diff(bounds), values)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -67,13 +67,13 @@ class ArrowCells:
     def take(self, rows: Ints) -> "ArrowCells":
         return ArrowCells(self._cells.take(rows))
 
-    def survey(self) -> list[Finding]:
+    def summarize(self) -> list[CellGroup]:
         dtype, shape = describe(self._cells.type)
         if self._cells.null_count == len(self._cells):
             return []
-        return [Finding(dtype or NOTHING, shape, len(self._cells), 0, f"<{self._cells.type}>")]
+        return [CellGroup(dtype or NOTHING, shape, len(self._cells), 0, f"<{self._cells.type}>")]
 
-    def convert(self, rule: Rule) -> Column:
+    def convert(self, rule: ColumnRule) -> Column:
         cells = self._cells.cast(_plain_type(self._cells.type))
         with suppress(InvalidArgument, pa.ArrowInvalid):
             if column := _convert_whole(cells, rule):
@@ -81,8 +81,8 @@ class ArrowCells:
         return ValueCells(cells.to_pylist()).convert(rule)
 
 
-def _convert_whole(cells: pa.Array, rule: Rule) -> Column | None:
-    """None where a null, a ragged row or the type needs a closer look."""
+def _convert_whole(cells: pa.Array, rule: ColumnRule) -> Column | None:
+    """Convert all the cells at once, or give None if a null, a ragged row or their type needs them one by one."""
     component, count = rule.component, len(cells)
     if component.shape is None:
         return None
@@ -103,7 +103,6 @@ def _convert_whole(cells: pa.Array, rule: Rule) -> Column | None:
     lengths = shapes[:, component.variable_axes]
     check_lengths(component, lengths)
     if component.is_string:
-        return string_column(
-            component, lengths, cells.cast(pa.large_string()) if component.dtype_name == "text" else cells
-        )
+        strings = cells.cast(pa.large_string()) if component.dtype_name == "text" else cells
+        return string_column(component, lengths, strings)
     return Column.of_numbers(component, lengths, rule.cast(cells.to_numpy(zero_copy_only=False)))

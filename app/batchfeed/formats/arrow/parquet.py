@@ -28,13 +28,13 @@ def parquet_tables(file: DataFile) -> Tables:
         try:
             parquet = _open(stored)
             names = _wanted(file, parquet.schema_arrow)
-            # A column is read with all its leaves, and a name may hold a dot.
+            # Arrow reads whole top-level fields. Their names may hold dots, so a column's name cannot just be split.
             tops = [field.name for field in parquet.schema_arrow if _is_within(field.name, names)]
             metadata, done = parquet.metadata, 0
             leaves = [i for i in range(metadata.num_columns) if _is_below(metadata.schema.column(i).path, tops)]
             for index in range(metadata.num_row_groups):
                 place = place._replace(unit="row", number=done + 1)
-                # `group.column` aborts the process on a damaged footer. Reading no rows checks the same, and raises.
+                # `group.column` aborts the process if the footer is damaged. Reading zero rows first raises instead.
                 next(parquet.reader.iter_batches(0, [index], leaves, False), None)
                 group = metadata.row_group(index)
                 chunks = [group.column(leaf) for leaf in leaves]
@@ -97,7 +97,7 @@ def _is_row_major(kind: pa.FixedShapeTensorType) -> bool:
 
 def _wanted(file: DataFile, schema: pa.Schema) -> list[str]:
     kinds = {name: cells.type for field in schema for name, cells in _columns(field.name, pa.nulls(0, field.type))}
-    # pandas saves the row numbers of a frame that was filtered or shuffled.
+    # pandas adds this column for the row numbers of a filtered or shuffled frame. It is read only on request.
     offered = [name for name in kinds if name != "__index_level_0__" or file.options.columns]
     names = list(match_columns(file, offered).values())
     for name in names:
@@ -117,7 +117,7 @@ def _rows_in_a_run(
     chunks: list[pq.ColumnChunkMetaData],
     place: Place,
 ) -> int:
-    """Judged by the footer, before any page is inflated."""
+    """How many rows of a group to read at once, judged from the footer so that a bomb is refused before it inflates."""
     rows, limit = metadata.row_group(index).num_rows, file.options.max_record_bytes
     total = 0
     for chunk in chunks:
@@ -127,7 +127,7 @@ def _rows_in_a_run(
         total += max(size, 8 * rows)
     if total > limit * rows:
         raise file.oversized(place)
-    # Every value may repeat the longest string of a dictionary, of which the footer says nothing.
+    # In the worst case every value is the longest string of its dictionary, whose size the footer does not give.
     worst = 1
     for chunk in chunks:
         if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:

@@ -1,7 +1,6 @@
-"""Cells that are text, and what they may be read as."""
+"""The cells of a CSV file, which are text: inferring their types, and converting them to numbers or lists."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,19 +11,10 @@ from numpy.typing import NDArray
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.arrow.cells import string_column
+from batchfeed.formats.csv import number_spelling as spelling
 from batchfeed.formats.csv.list_spelling import as_list
-from batchfeed.formats.csv.number_spelling import (
-    ANY_NUMBER,
-    DOUBTFUL,
-    MINUS,
-    MISSING,
-    NON_FINITE_WORD,
-    NUMBER,
-    POINT_IN_DOUBT,
-    SPACES,
-    UNSEEN,
-)
-from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, Finding, Misfits, Rule, integer_dtype
+from batchfeed.formats.csv.number_spelling import AMBIGUOUS, MISSING, NON_FINITE_WORD, UNSEEN
+from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, BadCells, CellGroup, ColumnRule, integer_dtype
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
@@ -35,9 +25,9 @@ Mask = NDArray[np.bool_]
 
 _BOOL = r"(?i:true|false)"
 _INTEGER = r"[+-]?\d+"
-# Codes and telephone numbers.
+# Postal codes and telephone numbers, which would lose their first characters as numbers.
 _PADDED = r"[+-]?0\d+|\+\d{7,}"
-# What needs no second look: these spell back the same, and fit the widest type of their kind.
+# These need no further checks: they lose no leading zeros, and fit int64 or float64.
 _SIMPLE_INTEGER = r"0|-?[1-9]\d{0,17}"
 _SIMPLE_FLOAT = r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][+-]?\d\d?)?"
 
@@ -59,43 +49,43 @@ class CsvCells:
         return points_are_plain and bool(_matching(self._cells, pattern).all())
 
     def _numbers(self, cells: pa.Array) -> tuple[pa.Array, Mask, Mask]:
-        """The cells in plain spelling, which of them are numbers, and which could be either of two."""
+        """The cells without thousands separators, which of them are numbers, and which depend on the decimal mark."""
         mark = "," if self._mark == "," else "."
-        numbers, doubtful = _matching(cells, NUMBER[mark]), np.zeros(len(cells), bool)
-        if self._mark in (UNSEEN, DOUBTFUL):
-            doubtful = _matching(cells, ANY_NUMBER) & (~numbers | _matching(cells, ".*,.*"))
-        if self._mark == DOUBTFUL:
-            doubtful |= _matching(cells, POINT_IN_DOUBT)
-        plain = pc.replace_substring_regex(cells, f"[{SPACES}{'.' if mark == ',' else ','}]", "")
-        plain = pc.replace_substring(pc.replace_substring(plain, MINUS, "-"), mark, ".")
-        return plain, numbers & ~doubtful, doubtful
+        numbers, ambiguous = _matching(cells, spelling.NUMBER[mark]), np.zeros(len(cells), bool)
+        if self._mark in (UNSEEN, AMBIGUOUS):
+            ambiguous = _matching(cells, spelling.ANY_NUMBER) & (~numbers | _matching(cells, ".*,.*"))
+        if self._mark == AMBIGUOUS:
+            ambiguous |= _matching(cells, spelling.AMBIGUOUS_POINT)
+        plain = pc.replace_substring_regex(cells, f"[{spelling.SPACES}{'.' if mark == ',' else ','}]", "")
+        plain = pc.replace_substring(pc.replace_substring(plain, spelling.MINUS, "-"), mark, ".")
+        return plain, numbers & ~ambiguous, ambiguous
 
-    def survey(self) -> list[Finding]:
+    def summarize(self) -> list[CellGroup]:
         if len(self._cells) and self._are_simple(_SIMPLE_INTEGER):
-            return [Finding("int64", (), len(self._cells), 0, self._cells[0].as_py())]
+            return [CellGroup("int64", (), len(self._cells), 0, self._cells[0].as_py())]
         cells = pc.utf8_trim_whitespace(self._cells)
         left = ~_matching(cells, MISSING)
         if left.any() and _matching(cells, r"(?s:\[.*\])")[left].all():
             lists = [as_list(cell) if present else None for cell, present in zip(cells.to_pylist(), left, strict=True)]
             if not any(isinstance(value, str) for value in lists):
-                return ValueCells(lists).survey()
-        plain, numbers, doubtful = self._numbers(cells)
+                return ValueCells(lists).summarize()
+        plain, numbers, ambiguous = self._numbers(cells)
         integers = numbers & _matching(plain, _INTEGER)
         kinds = {DIGITS: _matching(cells, _PADDED), "uint64": np.zeros_like(left)}
         for row in np.flatnonzero(integers & ~_matching(plain, _SIMPLE_INTEGER) & ~kinds[DIGITS]):
             number = int(plain[row].as_py()[:30])
             if (dtype := integer_dtype(number, number)) in kinds:
                 kinds[dtype][row] = True
-        kinds |= {"int64": integers, "float64": numbers | doubtful, "bool": _matching(cells, _BOOL)}
+        kinds |= {"int64": integers, "float64": numbers | ambiguous, "bool": _matching(cells, _BOOL)}
         kinds |= {NON_FINITE: _matching(cells, NON_FINITE_WORD), "text": left}
-        findings = [] if left.any() else [Finding(BLANK, (), len(cells), 0, "")]
+        groups = [] if left.any() else [CellGroup(BLANK, (), len(cells), 0, "")]
         for dtype, mask in kinds.items():
             if len(rows := np.flatnonzero(mask & left)):
-                findings.append(Finding(dtype, (), len(rows), int(rows[0]), cells[rows[0]].as_py()))
+                groups.append(CellGroup(dtype, (), len(rows), int(rows[0]), cells[rows[0]].as_py()))
                 left = left & ~mask
-        return findings
+        return groups
 
-    def convert(self, rule: Rule) -> Column:
+    def convert(self, rule: ColumnRule) -> Column:
         component, count = rule.component, len(self._cells)
         if component.shape:
             return self._convert_lists(rule)
@@ -105,16 +95,15 @@ class CsvCells:
                 return string_column(component, lengths, self._cells)
             return ValueCells([cell or None for cell in self._cells.to_pylist()]).convert(rule)
         if component.dtype.kind == "b" and _matching(self._cells, _BOOL).all():
-            return Column.of_numbers(
-                component, lengths, pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False)
-            )
+            flags = pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False)
+            return Column.of_numbers(component, lengths, flags)
         with suppress(InvalidArgument):
             if self._are_simple(_SIMPLE_FLOAT if is_float(component.dtype) else _SIMPLE_INTEGER):
                 wide = pc.cast(self._cells, pa.float64() if is_float(component.dtype) else pa.int64()).to_numpy()
                 return Column.of_numbers(component, lengths, _narrowed(self._cells, wide, component.dtype))
         return Column.of_numbers(component, lengths, self._convert_numbers(rule))
 
-    def _convert_lists(self, rule: Rule) -> Column:
+    def _convert_lists(self, rule: ColumnRule) -> Column:
         def read(cell: str) -> Any:
             if rule.component.is_string and not cell.startswith("["):
                 return cell.split() if cell else None
@@ -122,14 +111,15 @@ class CsvCells:
 
         return ValueCells([read(cell.strip()) for cell in self._cells.to_pylist()]).convert(rule)
 
-    def _convert_numbers(self, rule: Rule) -> Array:
+    def _convert_numbers(self, rule: ColumnRule) -> Array:
         component, name = rule.component, rule.component.name
         cells = pc.utf8_trim_whitespace(self._cells)
-        plain, numbers, doubtful = self._numbers(cells)
+        plain, numbers, ambiguous = self._numbers(cells)
 
-        def refuse(mask: Mask, cause: Callable[[str], str]) -> None:
+        def refuse(mask: Mask, cause: str) -> None:
+            """Refuse the masked cells. The message shows the first of them, and goes on with `cause`."""
             if len(rows := np.flatnonzero(mask)):
-                raise Misfits(rows, cause(brief(cells[rows[0]].as_py())))
+                raise BadCells(rows, f"{brief(cells[rows[0]].as_py())} {cause}")
 
         missing, words = _matching(cells, MISSING), np.zeros_like(numbers)
         if is_float(component.dtype):
@@ -139,23 +129,18 @@ class CsvCells:
         if component.dtype.kind == "b":
             words = _matching(cells, _BOOL)
         refuse(
-            doubtful,
-            lambda shown: (
-                f"{shown} is a number only once the decimal mark is known; pass --decimal , or --decimal . "
-                f"(the other mark then groups thousands), or --dtype {name}=text"
-            ),
+            ambiguous,
+            "is a number only once the decimal mark is known; pass --decimal , or --decimal . "
+            f"(the other mark then groups thousands), or --dtype {name}=text",
         )
-        refuse(
-            missing & (rule.fill is None),
-            lambda shown: rule.empty("it is empty" if shown == "''" else f"it is {shown}"),
-        )
-        refuse(~(numbers | missing | words), lambda shown: rule.unfit(f"{shown} does not fit {component.dtype_name}"))
+        if rule.fill is None and missing.any():
+            cell = cells[missing.argmax()].as_py()
+            raise BadCells(np.flatnonzero(missing), rule.empty(f"it is {brief(cell) if cell else 'empty'}"))
+        refuse(~(numbers | missing | words), rule.unfit(f"does not fit {component.dtype_name}"))
         refuse(
             _matching(cells, _PADDED) & (not rule.declared),
-            lambda shown: (
-                f"{shown} would lose its first characters as a number; pass --dtype {name}=text to keep "
-                f"them, or --dtype {name}={component.dtype_name} to allow that"
-            ),
+            f"would lose its first characters as a number; pass --dtype {name}=text to keep them, "
+            f"or --dtype {name}={component.dtype_name} to allow that",
         )
         result = np.zeros(len(cells), component.dtype)
         if missing.any():
@@ -164,20 +149,20 @@ class CsvCells:
         rows = np.flatnonzero(numbers)
         try:
             result[rows] = _cast(plain.take(rows), rule)
-        except Misfits as misfits:
-            raise Misfits(rows[misfits.rows], misfits.cause) from None
+        except BadCells as bad:
+            raise BadCells(rows[bad.rows], bad.cause) from None
         return result
 
 
 def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:
-    """`wide` holds the cells' integers exactly. Only their spelling tells them from floats, which may be rounded."""
+    """Cast `wide` to `dtype`. A cell that is written as a float may be rounded, but one written as an integer not."""
     if is_float(dtype) and len(large := np.flatnonzero(np.abs(wide) > first_gap(dtype))):
         cast_exactly(wide[large[_matching(cells.take(large), _INTEGER)]].astype(np.int64), dtype)
     return cast_array(wide, dtype)
 
 
-def _cast(cells: pa.Array, rule: Rule) -> Array:
-    """Numbers in plain spelling. Those that a float may not hold exactly are read one by one."""
+def _cast(cells: pa.Array, rule: ColumnRule) -> Array:
+    """Convert plainly written numbers. Those that a float may not hold exactly are read one by one."""
     wide = pc.cast(cells, pa.float64()).to_numpy()
     dtype, gap = rule.component.dtype, first_gap(wide.dtype)
     if not (np.abs(wide) >= gap).any():

@@ -14,7 +14,7 @@ from batchfeed.schema.base import brief
 
 _MAX_PREAMBLE_ROWS = 20
 _NAME = re.compile(r"[^\W\d][\w ./()%-]{0,60}")
-# What values have and names hardly ever do: a sentence's end, many words, a file's name, an address, a list.
+# Traits that are common in values but rare in names: a sentence's end, many words, a file name, an address, a list.
 _VALUE_TRAITS = [
     re.compile(trait)
     for trait in (r"\S[.!?]\Z| [!?]\Z", r"\A(?:\S++\s++){4}", r"\w\.[a-z]\w{1,3}\Z", r"://|\w@\w", r"\A\[")
@@ -24,7 +24,7 @@ _NUMBER = re.compile(ANY_NUMBER, re.ASCII)
 
 class Row(NamedTuple):
     cells: list[str]
-    start: int  # Lines before it.
+    start: int  # The index of the row's first line.
     stop: int
 
     @property
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 def usual_width(rows: Sequence[Row]) -> int:
-    """The later rows count double, since a title may have more rows than a short table."""
+    """The commonest number of cells. Later rows count double, since a title may have more rows than a short table."""
     widths = Counter(len(row.cells) for row in (*rows, *rows[len(rows) // 2 : -1]))
     return max(widths, key=lambda width: (widths[width], width))
 
@@ -67,7 +67,7 @@ def find_header(file: DataFile, head: Piece, rows: Sequence[Row]) -> int:
 
 
 class _Body:
-    """What the later rows are like, which a header and what is above it are not."""
+    """What the later rows are like. The header, and any title above it, are recognized by differing from them."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self._rows, self.width = rows, usual_width(rows)
@@ -88,7 +88,7 @@ class _Body:
         return not _are_blank(row, [index for index in self._numeric if index < len(row.cells)])
 
     def value_in(self, index: int) -> str | None:
-        """A cell of that row which is one of its column's labels, or is formed as most of its column is."""
+        """A cell of that row that looks like a value: one of its column's labels, or of the same pattern as most."""
         row, below = self._rows[index], self._rows[index + 1 :]
         columns = columns_of([other for other in below if other.cells != row.cells], len(row.cells))
         for column in row.filled:
@@ -104,10 +104,10 @@ class _Body:
         rows = self._rows
         index = next((index for index, row in enumerate(rows[:_MAX_PREAMBLE_ROWS]) if self._fits(row)), 0)
         if index == 1 and rows[0].stop == rows[1].start:
-            # The first line is no title if others are like it: the rest only have delimiters in their cells.
+            # If other rows are as wide as the first, it is not a title: the wider rows have delimiters in their cells.
             alike = sum(len(row.cells) == len(rows[0].cells) != self.width for row in rows[2:-1])
             index = 0 if 50 * alike > len(rows) or (len(rows[0].cells) == 1 and self.numbers_in(rows[1])) else 1
-        # Details of an export may have as many cells as the table, from which a blank line sets them apart.
+        # Notes above an exported table may be as wide as the table. A blank line then sets them apart.
         for after in range(index + 1, min(len(rows) - 1, _MAX_PREAMBLE_ROWS)):
             if rows[after].start > rows[after - 1].stop:
                 return after if self._starts_the_table(after, rows[index]) else index
@@ -145,7 +145,7 @@ def _mostly_numbers(cells: Sequence[str]) -> bool:
 
 
 def _repeated_name(header: Row, rows: Sequence[Row]) -> str | None:
-    """A label that many rows have. One match may be chance, as in a column `word` of words."""
+    """A header cell that many rows have as a value too. One match may be chance, as in a column `word` of words."""
     others = [row.cells for row in rows if row.cells != header.cells and len(row.cells) == len(header.cells)]
     for index in header.filled:
         if 20 * (matches := sum(cells[index] == header.cells[index] for cells in others)) > len(others) and matches:

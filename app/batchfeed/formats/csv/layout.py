@@ -38,8 +38,8 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
     options = file.options
     lines = [line.decode(errors="replace") for line in takewhile(_is_short, head.data.splitlines(keepends=True))]
     delimiter, skipped = options.delimiter, max((options.header_line or 0) - 1, 0)
-    if lines and (told := _SEPARATOR_LINE.fullmatch(lines[0])):
-        delimiter, skipped = delimiter or told[1], max(skipped, 1)
+    if lines and (stated := _SEPARATOR_LINE.fullmatch(lines[0])):
+        delimiter, skipped = delimiter or stated[1], max(skipped, 1)
     lines[:skipped] = ["\n"] * len(lines[:skipped])
     if delimiter is None:
         # A decimal comma makes rows look even too, so a tie goes to the others.
@@ -78,7 +78,7 @@ def _rows(lines: Sequence[str], delimiter: str, quotes: bool) -> list[Row]:
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != " ")  # type: ignore[arg-type]
     rows, start = [], 0
-    with suppress(csv.Error):  # A field of over 128 KiB. The rows before it will do.
+    with suppress(csv.Error):  # Raised for a field of over 128 KiB. The rows before it are enough to judge by.
         for cells in reader:
             if "".join(cells).strip():
                 rows.append(Row(cells, start, reader.line_num))
@@ -89,6 +89,6 @@ def _rows(lines: Sequence[str], delimiter: str, quotes: bool) -> list[Row]:
 
 
 def _evenness(rows: Sequence[Row]) -> float:
-    """The part of the rows that have the usual number of cells, if that is more than one."""
+    """The fraction of the rows that have the usual number of cells, or 0 if that number is 1."""
     width = usual_width(rows) if rows else 1
     return 0.0 if width == 1 else sum(len(row.cells) == width for row in rows) / len(rows)

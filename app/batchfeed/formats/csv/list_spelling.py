@@ -11,12 +11,12 @@ _TOKEN = re.compile(rf"{_STRING}|[][]|[^][\s,]+")
 _ESCAPES = re.compile(r"""(?:[^\\]|\\['"\\nrtxuU])*+""")
 _WORDS = {"True": "true", "False": "false", "None": "null", "nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _BARE_POINT = re.compile(r"(?<=\d)\.(?!\d)")
-# An item left out, or commas in some gaps only, as in [1,5 2,5].
+# Matches an item left out, or commas in only some gaps, as in [1,5 2,5], where they are decimal marks.
 _ODD_COMMAS = re.compile(r"[\[,]\s*,|[^\s,\[]\s+[^\s,\]]")
 
 
 def as_list(cell: str) -> Any:
-    """The list, or else the cell."""
+    """The list that the cell holds, or the cell itself if it cannot be parsed."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, SyntaxError, RecursionError):
@@ -29,7 +29,7 @@ def as_list(cell: str) -> Any:
 def _as_json(token: str) -> str:
     if token[0] not in "'\"":
         return _WORDS.get(token) or _BARE_POINT.sub(".0", token)
-    # Python only warns of an escape that it does not know.
+    # `literal_eval` would only warn of an unknown escape, so the escapes are checked first.
     if not (re.fullmatch(_STRING, token) and _ESCAPES.fullmatch(token)):
         raise ValueError(token)
     return json.dumps(ast.literal_eval(token))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 SPACES = "\u00a0\u202f"
 MINUS = "\u2212"
-# What a column's decimal mark is when nothing shows it: a point will be one, or even that is in doubt.
-UNSEEN, DOUBTFUL = "unseen", "doubtful"
+# In place of a column's decimal mark when no cell shows it. UNSEEN assumes a point, and AMBIGUOUS assumes nothing.
+UNSEEN, AMBIGUOUS = "unseen", "ambiguous"
 
 MISSING = r"(?i:|n/?a|null|none|<na>|\\N|\?|-|#[a-z/0]+[!?]?)"
 NON_FINITE_WORD = r"(?i:[+-]?(?:nan|inf|infinity))"
@@ -25,29 +25,26 @@ def _grouped(mark: str) -> str:
 
 NUMBER = {mark: f"(?:{_plain(mark)}|{_grouped(mark)})" for mark in ".,"}
 ANY_NUMBER = f"(?:{NUMBER['.']}|{NUMBER[',']})"
-# Thousands to some people, and three decimals to others.
-POINT_IN_DOUBT = rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}"
+# A number such as 1.234, whose point groups thousands in some countries and marks decimals in others.
+AMBIGUOUS_POINT = rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}"
 
 _MAX_NUMBER_LENGTH = 60
 
 
 def _shows(cell: str, mark: str) -> bool:
-    other = "," if mark == "." else "."
-    return (
-        mark in cell
-        and len(cell) < _MAX_NUMBER_LENGTH
-        and bool(re.fullmatch(NUMBER[mark], cell, re.ASCII))
-        and not re.fullmatch(NUMBER[other], cell, re.ASCII)
-    )
+    """Whether the cell is a number with this decimal mark, and would be none with the other."""
+    if mark not in cell or len(cell) >= _MAX_NUMBER_LENGTH:
+        return False
+    return [each for each, pattern in NUMBER.items() if re.fullmatch(pattern, cell, re.ASCII)] == [mark]
 
 
-def decimal_marks(columns: Sequence[Sequence[str]], delimiter: str, told: str | None) -> list[str]:
-    """Each column's decimal mark. A comma is believed only between semicolons: elsewhere 2,5 may be two labels."""
-    if told is not None:
-        return [told] * len(columns)
+def decimal_marks(columns: Sequence[Sequence[str]], delimiter: str, given: str | None) -> list[str]:
+    """Each column's decimal mark. Only a file with semicolons may have commas: in others, 2,5 may be two labels."""
+    if given is not None:
+        return [given] * len(columns)
     marks = ".," if delimiter == ";" else "."
     shown = [{mark for mark in marks if any(_shows(cell, mark) for cell in cells)} for cells in columns]
     if delimiter != ";":
         return ["." if own else UNSEEN for own in shown]
     everywhere = set[str]().union(*shown)
-    return [min(own or everywhere) if len(own or everywhere) == 1 else DOUBTFUL for own in shown]
+    return [min(own or everywhere) if len(own or everywhere) == 1 else AMBIGUOUS for own in shown]

@@ -23,10 +23,10 @@ from batchfeed.schema.base import brief
 _HEAD_BYTES = 2**16
 _MAX_COLUMNS = 2**15
 _MAX_CELLS = 2**22
-# A spreadsheet's blank row, but also how pandas writes a row of missing values.
+# A row of only delimiters. It is a spreadsheet's blank row, but also how pandas writes a row of missing values.
 _EMPTY_CELLS = re.compile(rb'(?<![^\r\n])[,;|\t"]++[\r\n]')
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
-# Possessive repeats keep no memory of their steps. Each step is atomic, as Python before 3.11.5 needs.
+# A possessive repeat takes no memory for backtracking. Before Python 3.11.5 it works only around an atomic group.
 _QUOTED = rb'"(?>[^"]+|"")*+'
 
 
@@ -51,7 +51,7 @@ def csv_tables(file: DataFile, usual_delimiter: str) -> Tables:
 
 
 def _names(header: Sequence[str], width: int) -> list[str]:
-    """In lower case with underscores, so that a header retyped gives the same components; but x and X stay apart."""
+    """The columns' names, in lower case with underscores so that retyping keeps them, unless two would then merge."""
     spelled = [cell.strip() for cell in header[:width]] + [""] * (width - len(header))
     spelled[0] = spelled[0].removeprefix("# ")  # NumPy saves its header as a comment.
     plain = [re.sub(r"\s+", "_", name.lower()) for name in spelled]
@@ -110,7 +110,7 @@ class _Parser:
             self._file.note(f"its last row, {_shown(last)}, is loaded as a record; remove it if it is a sum")
 
     def _whole_rows(self, data: bytes) -> int:
-        # A blank line costs one byte here and a cell of every column in Arrow.
+        # The rows of a run are limited, because a blank line of one byte becomes a cell in every column in Arrow.
         most = max(_MAX_CELLS // self._layout.width, 1)
         if len(data) > most and data.count(b"\n") + data.count(b"\r") > 2 * most:
             return re.compile(rb"(?>%b){0,%d}+" % (self._row.pattern, most)).match(data).end()  # type: ignore[union-attr]
@@ -119,7 +119,7 @@ class _Parser:
         return self._rows.match(data).end()  # type: ignore[union-attr]
 
     def _bad_row(self, text: Text, data: bytes) -> tuple[int, str] | None:
-        """The size and the fault of the first row; None if it has only not been read to its end."""
+        """The size of the first row and what is wrong with it, or None if it has just not been read to its end."""
         if whole := self._row.match(data):
             return whole.end(), text.ahead(0).undecodable
         advice = "if quotes mean nothing in this file, pass --no-quotes"
@@ -182,12 +182,11 @@ class _Parser:
         if row.expected_columns == 1:
             advice = f"; if {self._layout.delimiter!r} divides no cells here, pass another --delimiter, such as tab"
         counts = f"{row.actual_columns} cell{'s' * (row.actual_columns != 1)}"
-        return self._file.damage(
-            place, f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}{advice}"
-        )
+        cause = f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}{advice}"
+        return self._file.damage(place, cause)
 
     def _hold_no_record(self, table: pa.Table) -> np.typing.NDArray[np.bool_]:
-        """Blank rows, and the header again where files were joined."""
+        """Which rows are blank, or repeat the header as happens where files were concatenated."""
         blank = np.ones(table.num_rows, bool)
         for column in table.columns:
             blank &= pc.or_(pc.equal(pc.binary_length(column), 0), pc.utf8_is_space(column)).to_numpy()
@@ -202,7 +201,7 @@ class _Parser:
         return blank | again  # type: ignore[no-any-return]
 
     def _is_column(self, index: int, table: pa.Table) -> bool:
-        """A delimiter at the end of each row makes a column with no name and no values."""
+        """False for a column with no name and no values, which a delimiter at the end of each row makes."""
         header = self._layout.header
         if not header or "".join(header[index : index + 1]).strip():
             return True

@@ -1,4 +1,4 @@
-"""A spreadsheet's last row of totals, which is no record."""
+"""Recognizes a spreadsheet's last row of totals, which is not a record."""
 
 import math
 import re
@@ -7,15 +7,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from batchfeed.formats.tables import Misfits, Rule, Table
+from batchfeed.formats.tables import BadCells, ColumnRule, Table
 from batchfeed.schema.component import Component, ResolvedComponent
 
-# The rows are kept until the end of a file of this size. Larger ones are seldom summed by hand.
+# Checking a sum keeps all rows in memory, so it is done only up to this size. Larger files seldom have totals.
 MAX_SUMMED_BYTES = 2**22
 
 _LABEL = re.compile(rb'[,;|\t" ]*(grand )?(total|sum)s?:?"?[,;|\t]', re.IGNORECASE)
 _MAX_ROW_BYTES = 2**16
-_AS_NUMBER = Rule(ResolvedComponent(Component("total", "float64")), fill=0, declared=True)
+_AS_NUMBER = ColumnRule(ResolvedComponent(Component("total", "float64")), fill=0, declared=True)
 
 
 def labelled_total(data: bytes) -> bytes | None:
@@ -25,10 +25,10 @@ def labelled_total(data: bytes) -> bytes | None:
 
 
 def ends_in_sums(tables: Iterable[Table]) -> bool:
-    """Whether the last row has the sum of a column. "total" alone may be a word in a list of words."""
+    """Whether the last row has the sum of a column. Its label is not enough: "total" may be a word in a word list."""
     tables = [table for table in tables if table.rows]
     for name in tables[-1].names if sum(table.rows for table in tables) > 2 else ():
-        with suppress(Misfits), np.errstate(all="ignore"):
+        with suppress(BadCells), np.errstate(all="ignore"):
             values = np.concatenate([table.cells(name).convert(_AS_NUMBER).elements() for table in tables])
             if np.count_nonzero(values) > 2 and math.isclose(values[:-1].sum(), values[-1], rel_tol=1e-6):
                 return True

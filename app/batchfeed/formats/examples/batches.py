@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from batchfeed.formats.examples import messages as messages
+from batchfeed.formats.examples import messages
 from batchfeed.records.rows import Ints
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.feature import ListType
@@ -40,7 +40,7 @@ def _field_start(size: int) -> bytes:
 
 
 class _Joiner(dict[int, bytes]):
-    """Remembers what goes before a message of each size. The size keeps a broken one from running into the next."""
+    """Caches the prefix for a message of each size. The prefix states the size, so a broken message ends there."""
 
     def __init__(self, mark: Any) -> None:
         data: bytes = mark.SerializeToString()

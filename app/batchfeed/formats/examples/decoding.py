@@ -9,15 +9,15 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.extras import need
-from batchfeed.formats.examples.lists import check_room, fault
-from batchfeed.schema.component import VARIABLE
+from batchfeed.formats.examples.lists import bad_feature, check_room
 from batchfeed.schema.dtypes import Array, numpy_dtype
 from batchfeed.schema.feature import DecodeImage, DecodeRaw
+from batchfeed.schema.shapes import VARIABLE
 
 MAX_PIXELS = 2**26
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-# Pillow is given no choice of format: some of its others run outside programs.
+# Each format's class is called directly, because `Image.open` would also try formats that run outside programs.
 _OPENERS = {b"\xff\xd8\xff": ("JpegImagePlugin", "JpegImageFile"), b"\x89PN": ("PngImagePlugin", "PngImageFile")}
 
 
@@ -31,7 +31,7 @@ def decode_tensors(
         try:
             tensor = _raw(how, data) if isinstance(how, DecodeRaw) else _image(how, data)
         except InvalidArgument as error:
-            raise fault(record, name, str(error)) from None
+            raise bad_feature(record, name, str(error)) from None
         nbytes += tensor.nbytes
         check_room(name, nbytes, max_bytes)
         tensors.append(tensor)

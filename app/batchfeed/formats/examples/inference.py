@@ -1,20 +1,20 @@
-"""The features that fit a sample of Examples."""
+"""Infers the features from a sample of Examples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.examples import messages as messages
-from batchfeed.formats.examples.lists import entries_of, fault, parsed
+from batchfeed.formats.examples import messages
+from batchfeed.formats.examples.lists import bad_feature, entries_of, parsed
 from batchfeed.schema.base import brief
 from batchfeed.schema.feature import Feature, FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 
-# Fewer lists than this may all have one length by chance.
-_CONVINCING = 16
+# It takes this many lists of one length to infer a fixed shape, since fewer may agree by chance.
+_MIN_LISTS_FOR_SHAPE = 16
 
 
 @dataclass
-class _Seen:
+class _FeatureSummary:
     dtype: str | None = None
     sizes: set[int] = field(default_factory=set)
     lists: int = 0
@@ -24,7 +24,7 @@ class _Seen:
         feature = parsed(messages.FeatureMessage, cell, record, name)
         kind = feature.WhichOneof("kind")
         if kind and self.dtype not in (kind, None):
-            raise fault(record, name, f"it holds {kind}, but held {self.dtype} before")
+            raise bad_feature(record, name, f"it holds {kind}, but held {self.dtype} before")
         self.dtype = kind or self.dtype
         self.sizes.add(len(getattr(feature, kind).value) if kind else 0)
         self.lists += 1
@@ -33,18 +33,19 @@ class _Seen:
         """None unless every list is the same size."""
         if self.sizes == {1}:
             return []
-        return list(self.sizes) if len(self.sizes) == 1 and 0 not in self.sizes and self.lists >= _CONVINCING else None
+        is_fixed = len(self.sizes) == 1 and 0 not in self.sizes and self.lists >= _MIN_LISTS_FOR_SHAPE
+        return list(self.sizes) if is_fixed else None
 
 
 def infer_features(payloads: Sequence[bytes]) -> tuple[dict[str, Feature], dict[str, Feature]]:
     """The features and the sequence features, each sorted by name. One that never shows its type is left out."""
-    context: dict[str, _Seen] = {}
-    lists: dict[str, _Seen] = {}
+    context: dict[str, _FeatureSummary] = {}
+    lists: dict[str, _FeatureSummary] = {}
     for record, payload in enumerate(payloads):
         for entries, found in zip(entries_of(payload, record, with_lists=True), (context, lists), strict=True):
             for key, cell in entries.items():
                 name = _name(key, record)
-                seen = found.setdefault(name, _Seen())
+                seen = found.setdefault(name, _FeatureSummary())
                 seen.records += 1
                 for step in parsed(messages.FeatureList, cell, record, name).steps if found is lists else [cell]:
                     seen.add(step, record, name)
@@ -55,11 +56,10 @@ def infer_features(payloads: Sequence[bytes]) -> tuple[dict[str, Feature], dict[
         if seen.dtype:
             features[name] = VarLenFeature(seen.dtype) if shape is None else FixedLenFeature(shape, seen.dtype)
     for name, seen in sorted(lists.items()):
-        if seen.dtype:
+        if dtype := seen.dtype:
             shape = seen.shape()
-            sequence_features[name] = (
-                VarLenFeature(seen.dtype) if shape is None else FixedLenSequenceFeature(shape, seen.dtype, True)
-            )
+            feature = VarLenFeature(dtype) if shape is None else FixedLenSequenceFeature(shape, dtype, True)
+            sequence_features[name] = feature
     return features, sequence_features
 
 

@@ -10,27 +10,19 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from batchfeed.errors import InvalidArgument, TooLarge
-from batchfeed.formats.examples import batches as runs
-from batchfeed.formats.examples import messages as messages
+from batchfeed.formats.examples import batches, messages
 from batchfeed.formats.examples.batches import Cells
 from batchfeed.records.rows import Ints, offsets_of
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array, numpy_dtype
-from batchfeed.schema.feature import (
-    Feature,
-    FixedLenFeature,
-    FixedLenSequenceFeature,
-    ListType,
-    VarLenFeature,
-    default_of,
-)
+from batchfeed.schema.feature import Feature, FixedLenFeature, FixedLenSequenceFeature, ListType, VarLenFeature
 
-# A run saves work for each message, but has a cost of its own and copies every byte more often.
+# Parsing messages as one run (see batches.py) saves work for each, but has a fixed cost and copies bytes more often.
 _FEWEST_IN_RUN = 8
 _LARGEST_IN_RUN = 8 * 1024
 
-# glibc keeps only twice as much freed memory as the largest block that it has seen freed, and faulting each batch's
-# memory in again would take as long as parsing it. This block is never touched, and overrides no setting.
+# glibc keeps only twice as much freed memory as the largest block freed so far, and faulting each batch's memory in
+# again takes as long as parsing it. Freeing one large, untouched block raises that bound without overriding a setting.
 np.empty(16 * 2**20, np.uint8)
 
 
@@ -44,7 +36,7 @@ class Lists:
     steps: Ints | None = None  # Feature lists only: the steps in each record.
 
 
-def fault(record: int, name: str, cause: str) -> InvalidArgument:
+def bad_feature(record: int, name: str, cause: str) -> InvalidArgument:
     return InvalidArgument(f"record {record}, feature {brief(name)}: {cause}", record=record, feature=name)
 
 
@@ -64,19 +56,14 @@ def read_lists(
     sequence_features: Mapping[str, Feature],
     others: set[bytes] | None = None,
 ) -> tuple[dict[str, Lists], dict[str, Lists]]:
-    """The names that the records have besides are added to `others`."""
+    """Each feature's and each feature list's values. Any other names that the records have are added to `others`."""
     names = [name.encode() for name in features], [name.encode() for name in sequence_features]
-    found = runs.cells_of(payloads, *names, others) if _suits_run(payloads) else None
+    found = batches.cells_of(payloads, *names, others) if _suits_run(payloads) else None
     context, lists = found or _cells_of_each(payloads, *names, others)
+    cells, list_cells = dict(zip(features, context, strict=True)), dict(zip(sequence_features, lists, strict=True))
     return (
-        {
-            name: _read_feature(name, feature, cells)
-            for (name, feature), cells in zip(features.items(), context, strict=True)
-        },
-        {
-            name: _read_feature_list(name, feature, cells)
-            for (name, feature), cells in zip(sequence_features.items(), lists, strict=True)
-        },
+        {name: _read_feature(name, feature, cells[name]) for name, feature in features.items()},
+        {name: _read_feature_list(name, feature, list_cells[name]) for name, feature in sequence_features.items()},
     )
 
 
@@ -119,7 +106,7 @@ def parsed(kind: Any, cell: bytes, record: int, name: str) -> Any:
     try:
         return kind.FromString(cell)
     except DecodeError:
-        raise fault(record, name, "its bytes are not valid protobuf") from None
+        raise bad_feature(record, name, "its bytes are not valid protobuf") from None
 
 
 def _present(cells: Cells) -> list[bytes]:
@@ -127,14 +114,14 @@ def _present(cells: Cells) -> list[bytes]:
 
 
 def _values(name: str, dtype: ListType, cells: list[bytes], steps: Ints | None = None) -> tuple[Array, Ints]:
-    if _suits_run(cells) and (found := runs.values_of(cells, dtype)):
+    if _suits_run(cells) and (found := batches.values_of(cells, dtype)):
         return found
     records = range(len(cells)) if steps is None else np.repeat(np.arange(len(steps)), steps).tolist()
     arrays = []
     for record, cell in zip(records, cells, strict=True):
         feature = parsed(messages.FeatureMessage, cell, record, name)
         if (kind := feature.WhichOneof("kind")) not in (dtype, None):
-            raise fault(record, name, f"it holds {kind}, not {dtype}")
+            raise bad_feature(record, name, f"it holds {kind}, not {dtype}")
         values = getattr(feature, dtype).value
         arrays.append(np.fromiter(values, object, len(values)) if dtype == "string" else np.asarray(values, dtype))
     counts = np.fromiter(map(len, arrays), np.int64, len(arrays))
@@ -145,21 +132,21 @@ def _read_feature(name: str, feature: Feature, cells: Cells) -> Lists:
     values, counts = _values(name, feature.dtype, _present(cells))
     if isinstance(feature, FixedLenSequenceFeature):
         for record in np.flatnonzero(counts % math.prod(feature.shape))[:1].tolist():
-            raise fault(record, name, f"{counts[record]} values do not make whole steps of {list(feature.shape)}")
+            raise bad_feature(record, name, f"{counts[record]} values do not make whole steps of {list(feature.shape)}")
     elif isinstance(feature, FixedLenFeature):
         for record in np.flatnonzero(counts != math.prod(feature.shape)).tolist():
             if (cell := cells[record]) and messages.FeatureMessage.FromString(cell).WhichOneof("kind"):
-                raise fault(record, name, f"{counts[record]} values do not fit shape {list(feature.shape)}")
+                raise bad_feature(record, name, f"{counts[record]} values do not fit shape {list(feature.shape)}")
             if feature.default_value is None:
-                raise fault(record, name, "it is missing, and has no default_value")
+                raise bad_feature(record, name, "it is missing, and has no default_value")
     return Lists(values, counts, cells)
 
 
 def _read_feature_list(name: str, feature: Feature, cells: Cells) -> Lists:
     if isinstance(feature, FixedLenSequenceFeature) and not feature.allow_missing and None in cells:
-        raise fault(cells.index(None), name, "the feature list is missing; allow_missing would read it as empty")
+        raise bad_feature(cells.index(None), name, "the feature list is missing; allow_missing would read it as empty")
     present = _present(cells)
-    if _suits_run(present) and (found := runs.steps_of(present)):
+    if _suits_run(present) and (found := batches.steps_of(present)):
         flat, steps = found
     else:
         lists = [parsed(messages.FeatureList, cell, record, name).steps[:] for record, cell in enumerate(present)]
@@ -170,7 +157,7 @@ def _read_feature_list(name: str, feature: Feature, cells: Cells) -> Lists:
             starts = offsets_of(steps)
             record = int(np.searchsorted(starts, step, "right")) - 1
             cause = f"step {step - starts[record]} has {counts[step]} values, which do not fit {list(feature.shape)}"
-            raise fault(record, name, cause)
+            raise bad_feature(record, name, cause)
     return Lists(values, counts, cells, steps)
 
 
@@ -178,16 +165,8 @@ def with_defaults(name: str, feature: FixedLenFeature, lists: Lists, max_bytes: 
     size, given = math.prod(feature.shape), lists.counts > 0
     if given.all():
         return lists
-    default = default_of(feature)
-    assert default is not None
+    default = feature.default_elements()
     check_room(name, int((~given).sum()) * stored_bytes(default), max_bytes)
     values = np.empty((len(given), size), lists.values.dtype)
     values[given], values[~given] = lists.values.reshape(-1, size), default
     return replace(lists, values=values.ravel(), counts=np.full(len(given), size))
-
-
-def positions_in(counts: Ints) -> Ints:
-    """For runs of these lengths laid end to end, each element's place in its own run."""
-    starts = offsets_of(counts)
-    positions: Ints = np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
-    return positions

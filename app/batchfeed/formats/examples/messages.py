@@ -14,7 +14,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {"bytes": _Field.TYPE_BYTES, "float": _Field.TYPE_FLOAT, "int64": _Field.TYPE_INT64}
 _LABELS = {"required": _Field.LABEL_REQUIRED, "repeated": _Field.LABEL_REPEATED, "packed": _Field.LABEL_REPEATED}
 
-# Each field is "label type name", and they are numbered from 1. Names are bytes, since nothing checks them on writing.
+# Each field is "label type name", numbered from 1. A feature's name is bytes, since writers need not give valid UTF-8.
 _MESSAGES = {
     "Strings": ["repeated bytes value"],
     "Floats": ["packed float value"],

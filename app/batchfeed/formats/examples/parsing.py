@@ -8,21 +8,13 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.examples.decoding import decode_tensors
-from batchfeed.formats.examples.lists import Lists, fault, positions_in, read_lists, with_defaults
+from batchfeed.formats.examples.lists import Lists, bad_feature, read_lists, with_defaults
 from batchfeed.records.batch import SparseTensor
-from batchfeed.records.rows import Ints
+from batchfeed.records.rows import Ints, positions_in
 from batchfeed.records.tensors import snapshot
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array, numpy_dtype
-from batchfeed.schema.feature import (
-    Feature,
-    FeatureSpec,
-    FixedLenFeature,
-    FixedLenSequenceFeature,
-    VarLenFeature,
-    default_of,
-    feature_spec,
-)
+from batchfeed.schema.feature import Feature, FeatureSpec, FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 
 Tensors = dict[str, Any]  # Each is an array or a SparseTensor, as its feature says.
 Specs = Mapping[str, Feature]
@@ -33,7 +25,7 @@ def parse_example(serialized: Iterable[bytes], features: Specs) -> Tensors:
 
     One bad record raises `InvalidArgument`, with its index in `details["record"]`.
     """
-    return _parse(serialized, feature_spec(features), is_context=False)[0]
+    return _parse(serialized, FeatureSpec.of(features), is_context=False)[0]
 
 
 def parse_single_example(serialized: bytes, features: Specs) -> Tensors:
@@ -45,8 +37,7 @@ def parse_sequence_example(
     serialized: Iterable[bytes], context_features: Specs | None = None, sequence_features: Specs | None = None
 ) -> tuple[Tensors, Tensors, dict[str, Ints]]:
     """A batch of SequenceExamples: the context, the feature lists, and each dense feature list's count of steps."""
-    spec = feature_spec(context_features, sequence_features)
-    return _parse(serialized, spec, is_context=True)
+    return _parse(serialized, FeatureSpec.of(context_features, sequence_features), is_context=True)
 
 
 def parse_single_sequence_example(
@@ -79,15 +70,12 @@ def _parse(
     if is_context:
         for name, feature in features.items():
             if isinstance(feature, FixedLenFeature) and b"" in context[name].cells:
-                raise fault(context[name].cells.index(b""), name, "it is named in the context, but holds no list")
+                raise bad_feature(context[name].cells.index(b""), name, "it is named in the context, but holds no list")
+    dense = [name for name, feature in sequence_features.items() if not isinstance(feature, VarLenFeature)]
     return (
         {name: _tensor(name, feature, context[name]) for name, feature in features.items()},
         {name: _tensor(name, feature, lists[name]) for name, feature in sequence_features.items()},
-        {
-            name: own.steps
-            for name, own in lists.items()
-            if own.steps is not None and not isinstance(sequence_features[name], VarLenFeature)
-        },
+        {name: steps for name in dense if (steps := lists[name].steps) is not None},
     )
 
 
@@ -121,10 +109,9 @@ def _sparse(lists: Lists) -> SparseTensor:
 def _padded(feature: FixedLenSequenceFeature, lists: Lists) -> Array:
     size = math.prod(feature.shape)
     steps = lists.counts // size if lists.steps is None else lists.steps
-    longest, default = int(steps.max(initial=0)), default_of(feature)
-    fill = default[0] if default is not None else b"" if feature.dtype == "string" else 0
+    longest = int(steps.max(initial=0))
     padded = np.empty((len(steps), longest * size), lists.values.dtype)
-    padded.fill(fill)
+    padded.fill(feature.pad_value())
     padded[np.arange(longest * size) < (steps * size)[:, None]] = lists.values
     return padded.reshape(len(steps), longest, *feature.shape)
 

@@ -9,40 +9,33 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.examples.decoding import decode_tensors
-from batchfeed.formats.examples.lists import (
-    Lists,
-    check_room,
-    fault,
-    positions_in,
-    read_lists,
-    stored_bytes,
-    with_defaults,
-)
+from batchfeed.formats.examples.lists import Lists, bad_feature, check_room, read_lists, stored_bytes, with_defaults
 from batchfeed.records.convert import to_column
-from batchfeed.records.records import Column, Records, blaming, check_lengths, refusal, split_elements
-from batchfeed.records.rows import Ints, Rows, offsets_of
+from batchfeed.records.records import Column, Records, check_lengths, errors_at, refusal, split_elements
+from batchfeed.records.rows import Ints, offsets_of, positions_in
 from batchfeed.records.tensors import cast_elements
-from batchfeed.schema.component import MAX_ELEMENTS, VARIABLE, Component, ResolvedComponent
+from batchfeed.schema.component import Component, ResolvedComponent
 from batchfeed.schema.dtypes import Array, is_float
 from batchfeed.schema.feature import (
     STEP_LENGTHS,
     Feature,
+    FeatureSpec,
     FixedLenFeature,
     FixedLenSequenceFeature,
     VarLenFeature,
     check_fit,
     component_name,
     components_of,
-    feature_spec,
 )
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.shapes import MAX_ELEMENTS, VARIABLE
 from batchfeed.transforms.checks import check_records
 
 MAX_EXPANSION_BYTES = 2**30
 
 
 class ExampleDecoder:
-    """A component with no feature of its own is read from the feature of its name, which every Example must have.
+    """Decodes Examples into records. A component with no declared feature needs a feature of its name in every one.
 
     `max_bytes` bounds what defaults, padding and decoding may make of one feature in one call.
     """
@@ -55,7 +48,7 @@ class ExampleDecoder:
         max_bytes: int = MAX_EXPANSION_BYTES,
     ) -> None:
         if features or sequence_features:
-            spec = feature_spec(features, sequence_features)
+            spec = FeatureSpec.of(features, sequence_features)
             check_fit(components, spec)
             features, sequence_features = spec.features, spec.sequence_features
         self._components = {component.name: ResolvedComponent(component) for component in components}
@@ -79,22 +72,22 @@ class ExampleDecoder:
         try:
             return self._decode(payloads, others)
         except InvalidArgument as error:
-            # Features are checked one after another, so a later one may have an earlier fault.
+            # Features are checked one after another, so a later feature may be wrong in an earlier record.
             if record := error.details.get("record"):
                 self.decode(payloads[:record])
             raise
 
-    def sift(
+    def decode_valid(
         self, payloads: Sequence[bytes], others: set[bytes] | None = None
     ) -> tuple[Records, dict[int, InvalidArgument]]:
         """The good records, and what is wrong with each of the others, by index."""
         try:
             return self._decode(payloads, others), {}
         except InvalidArgument:
-            faults = self._faults(payloads, 0)
-        return self._decode([payload for index, payload in enumerate(payloads) if index not in faults], others), faults
+            errors = self._errors(payloads, 0)
+        return self._decode([payload for index, payload in enumerate(payloads) if index not in errors], others), errors
 
-    def _faults(self, payloads: Sequence[bytes], first: int) -> dict[int, InvalidArgument]:
+    def _errors(self, payloads: Sequence[bytes], first: int) -> dict[int, InvalidArgument]:
         try:
             self._decode(payloads)
         except InvalidArgument as error:
@@ -103,7 +96,7 @@ class ExampleDecoder:
             if len(payloads) == 1:
                 return {first: renumbered(error, first)}
             half = len(payloads) // 2
-            return self._faults(payloads[:half], first) | self._faults(payloads[half:], first + half)
+            return self._errors(payloads[:half], first) | self._errors(payloads[half:], first + half)
         return {}
 
     def _decode(self, payloads: Sequence[bytes], others: set[bytes] | None = None) -> Records:
@@ -123,7 +116,7 @@ class ExampleDecoder:
         component = self._components[component_name(name)]
         if name in self._implied and None in lists.cells:
             hint = "" if component.shape == () else "; a queue declared with a VarLenFeature would read it as empty"
-            raise fault(lists.cells.index(None), name, f"it is missing{hint}")
+            raise bad_feature(lists.cells.index(None), name, f"it is missing{hint}")
         if isinstance(feature, FixedLenFeature):
             lists = with_defaults(name, feature, lists, self._max_bytes)
             if feature.decode:
@@ -145,7 +138,7 @@ class ExampleDecoder:
         widths = np.zeros(len(steps), np.int64)
         np.maximum.at(widths, record_of_step, lists.counts)
         for record in np.flatnonzero(steps * widths > MAX_ELEMENTS)[:1].tolist():
-            raise fault(record, name, f"padding its steps would make over {MAX_ELEMENTS} elements")
+            raise bad_feature(record, name, f"padding its steps would make over {MAX_ELEMENTS} elements")
         starts = offsets_of(widths[record_of_step])
         check_room(name, int(starts[-1]) * stored_bytes(component.fill), self._max_bytes)
         padded = np.empty(starts[-1], lists.values.dtype)
@@ -159,13 +152,13 @@ class ExampleDecoder:
 
 
 def renumbered(error: InvalidArgument, record: int) -> InvalidArgument:
-    """The same refusal, for a caller who counts its records from elsewhere."""
+    """The same error with another record number, for a caller whose count of records starts elsewhere."""
     cause = str(error).removeprefix(f"record {error.details['record']}")
     return InvalidArgument(f"record {record}{cause}", **error.details | {"record": record})
 
 
 def without_record(error: InvalidArgument) -> str:
-    """A refusal's words, for a caller who says where the record is in another way."""
+    """The error's message without the record number, for a caller who gives the record's place in another way."""
     return re.sub(r"^record \d+[,:] ", "", str(error))
 
 
@@ -187,17 +180,15 @@ def _fitted(component: ResolvedComponent, shapes: Ints, values: Array) -> Column
     else:
         declared = np.array(component.shape, np.int64)
         for record in np.flatnonzero(((shapes != declared) & (declared != VARIABLE)).any(axis=1))[:1].tolist():
-            with blaming(component, record):
+            with errors_at(component, record):
                 component.lengths_of(shapes[record].tolist())
         lengths = shapes[:, component.variable_axes]
     check_lengths(component, lengths)
     try:
-        if not component.is_string:
-            return Column.of_numbers(component, lengths, cast_elements(component, values))
-        strings = Rows.of((cast_elements(component, values) if component.dtype_name == "text" else values).tolist())
-        return Column.of_strings(component, lengths, strings.sizes, strings.packed())
+        is_stored_form = component.dtype_name == "string"
+        return Column.of_elements(component, lengths, values if is_stored_form else cast_elements(component, values))
     except InvalidArgument:
         for record, own in enumerate(split_elements(component, lengths, values)):
-            with blaming(component, record):
+            with errors_at(component, record):
                 cast_elements(component, own.ravel())
         raise

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.examples import messages as messages
+from batchfeed.formats.examples import messages
 from batchfeed.records.tensors import as_array, is_array
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import cast_exactly, cast_numbers, encode_string, is_float

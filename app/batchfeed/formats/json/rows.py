@@ -7,7 +7,7 @@ from typing import Any
 from batchfeed.formats.data_file import Place
 from batchfeed.formats.tables import Table
 from batchfeed.formats.value_cells import ValueCells
-from batchfeed.schema.component import MAX_RANK
+from batchfeed.schema.shapes import MAX_RANK
 
 _MAX_SPARSENESS = 16
 
@@ -29,7 +29,7 @@ def json_table(rows: Sequence[Any], place: Callable[[int], Place], nbytes: int) 
 
 
 def _is_nested(value: Any) -> bool:
-    """Bytes and tensors are spelled as objects too."""
+    """Whether the value is an object, or a list of them, other than the JSON forms of bytes and tensors."""
     if type(value) is list and value:
         value = value[0]
     return type(value) is dict and "b64" not in value and not ("shape" in value and "values" in value)
@@ -39,7 +39,7 @@ def _flat(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     """{"a": {"b": 1}} has the column a.b, and so has {"a": [{"b": 1}, {"b": 2}]}, with the value [1, 2]."""
     flat: dict[str, Any] = {}
     for name, value in _columns(record, depth):
-        # No component takes an object, so a column that is spelled both ways is refused, with its line.
+        # A column that is both dotted and nested becomes an object. No component takes one, so its row is refused.
         flat[name] = {"both dotted and nested": [flat[name], value]} if name in flat else value
     return flat
 
@@ -53,7 +53,7 @@ def _columns(record: dict[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
         else:
             items = [_flat(item, depth + 1) if isinstance(item, dict) else {} for item in value]
             names = dict.fromkeys(chain.from_iterable(items))
-            # Items that share hardly any names make no table, and would take names times items of memory.
+            # Items that share few names are not a table, and flattening them would take memory for names x items.
             if len(names) * len(items) > _MAX_SPARSENESS * sum(map(len, items)):
                 yield key, value
             else:
@@ -61,7 +61,7 @@ def _columns(record: dict[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def _absent(record: dict[str, Any], name: str) -> list[Any] | None:
-    """An empty list of objects has an empty list in each of their columns."""
+    """The value of a column that the record lacks: None, or `[]` if the column is inside an empty list of objects."""
     while "." in name:
         name = name.rpartition(".")[0]
         if record.get(name) == []:

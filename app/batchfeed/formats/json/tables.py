@@ -20,7 +20,7 @@ _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SECOND_LINE = re.compile(rb"\s*(\S[^\r\n]*)[\r\n]\s*\S")
 _SPANS_LINES = re.compile(rb"\s*(\[\s*\{|[\[{][ \t]*[\r\n])")
-# No token but a string is longer than "-Infinity", so an error this near the end may only be where a read stopped.
+# Only a string can be longer than "-Infinity", so an error this near the end of a read may just be a token cut in two.
 _LONGEST_TOKEN = 12
 _PUNCTUATION = {("start", "["): "first", ("first", "]"): "end", ("comma", ","): "item", ("comma", "]"): "end"}
 _NUMBER_GOES_ON = ("", ".", "e", "E", "e+", "e-", "E+", "E-")
@@ -37,11 +37,11 @@ def json_tables(file: DataFile, lines: bool) -> Tables:
         yield from parse_lines(file, piece, parse, json_table)
 
 
-def _has_a_value_a_line(text: Text, said_so: bool) -> bool:
-    """Both kinds of file go by either name, so the start decides."""
+def _has_a_value_a_line(text: Text, declared: bool) -> bool:
+    """Whether the file is JSON Lines. Both kinds of JSON are found under either suffix, so the content decides."""
     while not (found := _SECOND_LINE.match(text.data)) and len(text.data) < BLOCK_BYTES:
         # On a pipe, waiting for a second line would hold the first one back.
-        if said_so and b"\n" in text.data.lstrip() and not _SPANS_LINES.match(text.data):
+        if declared and b"\n" in text.data.lstrip() and not _SPANS_LINES.match(text.data):
             return True
         if len(text.data) == len(text.fill(len(text.data) + 1)):
             break
@@ -49,14 +49,14 @@ def _has_a_value_a_line(text: Text, said_so: bool) -> bool:
         if found:
             _parse(found[1])
             return True
-    return said_so and not _SPANS_LINES.match(text.data)
+    return declared and not _SPANS_LINES.match(text.data)
 
 
 def _parse(line: bytes) -> Any:
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
-        return _parse_exactly(line)  # It reads the NaN and Infinity that Python writes.
+        return _parse_exactly(line)  # Python's parser also reads NaN and Infinity, which Python writes.
 
 
 def _parse_exactly(line: bytes) -> Any:
@@ -74,22 +74,23 @@ def _not_json(error: Exception, text: str) -> str:
 
 
 class _Values:
-    """Reads values that may span lines. After damage there is no telling where the next one starts."""
+    """Reads values that may span lines. Damage ends the file, because the start of the next value cannot be found."""
 
     def __init__(self, file: DataFile, text: Text) -> None:
         self._file, self._text = file, text
-        self._expected = "start"  # Then "value" outside an array; in one "first", "item", "comma", and "end" after it.
+        # What comes next: "start", and then "value" outside an array, or "first", "comma", "item" and "end" for one.
+        self._expected = "start"
 
     def tables(self) -> Tables:
         while True:
             invalid = first_invalid(self._text.data)
             source = self._text.data[:invalid].decode()
             # A character that a read has cut in two looks invalid.
-            spoiled = invalid is not None and (self._text.ended or invalid < len(self._text.data) - 3)
-            values, starts, position, cause = self._scan(source, self._text.ended and not spoiled)
+            undecodable = invalid is not None and (self._text.ended or invalid < len(self._text.data) - 3)
+            values, starts, position, cause = self._scan(source, self._text.ended and not undecodable)
             piece = self._text.take(len(source[:position].encode()))
             yield self._table(piece, source, values, starts)
-            if cause or spoiled:
+            if cause or undecodable:
                 raise self._file.damage(self._text.ahead(0).place(0), cause or piece.undecodable)
             if not self._text.more():
                 break
@@ -97,7 +98,7 @@ class _Values:
             raise self._file.damage(self._text.ahead(0).place(0), "the file ends before its array does")
 
     def _scan(self, source: str, final: bool) -> tuple[list[Any], list[int], int, str | None]:
-        """The whole values, their starts, where reading must go on, and what is wrong there."""
+        """The complete values, where each starts, where to go on reading, and the error at that position, if any."""
         values: list[Any] = []
         starts: list[int] = []
         position = 0
@@ -116,7 +117,7 @@ class _Values:
                     error.pos > len(source) - _LONGEST_TOKEN or error.msg.startswith("Unterminated")
                 )
                 return values, starts, position, None if unfinished and not final else _not_json(error, source)
-            # A number may go on in the next read; and at the end of the file, in an array, it may have been cut.
+            # A number at the end may go on in the next read. If the file ends there, inside an array, it was cut off.
             if isinstance(value, int | float) and end > len(source) - 3 and source[end:].strip() in _NUMBER_GOES_ON:
                 if not final:
                     break
@@ -124,7 +125,7 @@ class _Values:
                     return values, starts, position, "the file ends before its array does"
             alone = self._expected == "start" and isinstance(value, dict) and not source[end:].strip()
             if alone and not final:
-                break  # If other values follow, it is a record as they are.
+                break  # Read on: the object is an envelope only if no other value follows it.
             found = self._unwrapped(value) if alone else [value]
             values += found
             starts += [position] * len(found)
@@ -135,9 +136,8 @@ class _Values:
         """A file that is one object may be an envelope around its records."""
         if not value:
             return [value]
-        by_row_number = all(
-            isinstance(part, dict) and part and all(map(str.isdecimal, part)) for part in value.values()
-        )
+        parts = value.values()
+        by_row_number = all(isinstance(part, dict) and part and all(map(str.isdecimal, part)) for part in parts)
         if by_row_number or value.keys() - {"index"} == {"columns", "data"}:
             raise self._file.refusal('it is a whole table of pandas; save it with to_json(orient="records")')
         lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import Finding, Misfits, Rule
+from batchfeed.formats.tables import BadCells, CellGroup, ColumnRule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
@@ -22,15 +22,15 @@ class ArrayCells:
     def take(self, rows: Ints) -> "ArrayCells":
         return ArrayCells(self._array[rows])
 
-    def survey(self) -> list[Finding]:
+    def summarize(self) -> list[CellGroup]:
         array = self._array
-        return [Finding(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")]
+        return [CellGroup(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")]
 
-    def convert(self, rule: Rule) -> Column:
-        if self._array.dtype.kind == "U":  # NumPy would make a broken string of such a code.
+    def convert(self, rule: ColumnRule) -> Column:
+        if self._array.dtype.kind == "U":  # NumPy would turn a code beyond Unicode's range into a broken `str`.
             codes = np.ascontiguousarray(self._array).view(np.uint32)
             if (wrong := (codes > sys.maxunicode)).any():
-                raise Misfits(np.flatnonzero(wrong.reshape(len(self._array), -1).any(axis=1)), "it is not Unicode")
+                raise BadCells(np.flatnonzero(wrong.reshape(len(self._array), -1).any(axis=1)), "it is not Unicode")
         with suppress(InvalidArgument):
             if not rule.component.is_string and self._array.dtype.kind in "biuf":
                 return to_column(rule.component, rule.cast(self._array))

@@ -54,7 +54,7 @@ class _Array:
             raise file.refusal(f"{label} has the shape {list(self.shape)} and type {self.dtype}, and so no values")
 
     def _read(self, size: int) -> bytes:
-        """Fewer bytes mean that the file is cut or damaged there."""
+        """Read `size` bytes, or fewer if the file is cut or damaged there."""
         data = bytearray()
         try:
             while len(data) < size and (piece := self._read_some(min(size - len(data), BLOCK_BYTES))):
@@ -74,10 +74,9 @@ class _Array:
                 raise ValueError("it does not start as a .npy file does")
             if (size := int.from_bytes(length, "little")) > _MAX_HEADER_BYTES:
                 raise ValueError(f"it claims to have {size} bytes")
-            # Version 3 differs from 2 only in being UTF-8, and the header is a Python literal, which has escapes.
-            header = (
-                self._read(size).decode("utf-8" if start[6] == 3 else "latin-1").encode("ascii", "backslashreplace")
-            )
+            # Version 3 is version 2 in UTF-8. The header is a Python literal, so escaping it makes it version 2.
+            encoding = "utf-8" if start[6] == 3 else "latin-1"
+            header = self._read(size).decode(encoding).encode("ascii", "backslashreplace")
             with warnings.catch_warnings(action="ignore"):
                 shape, by_column, dtype = np.lib.format.read_array_header_2_0(
                     io.BytesIO(len(header).to_bytes(4, "little") + header), _MAX_HEADER_BYTES
@@ -105,7 +104,7 @@ class _Array:
         return array
 
     def _gather(self, count: int) -> Array:
-        """Fortran's order spreads each row over the whole array, which is copied to disk so as to jump in it."""
+        """Read rows in Fortran order. Each is spread over the whole array, so that is copied to a seekable file."""
         size, width = self.dtype.itemsize, self.row_bytes // self.dtype.itemsize
         if self._copy is None:
             self._copy = self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
@@ -120,7 +119,7 @@ class _Array:
         return np.frombuffer(columns, self.dtype).reshape((count, *self.shape[1:]), order="F")
 
     def check_end(self) -> None:
-        """Reading on makes an archive check its checksum, and shows arrays that were saved one after another."""
+        """Read past the last row, so that a zip archive verifies its checksum and any further array is noticed."""
         more = self._read(1) if self._row == self.rows else b""
         if self._failure or self._row < self.rows or more:
             cause = f"{self._label} is cut short: it has {self._row} of {self.rows} rows"
@@ -146,13 +145,13 @@ def npz_tables(file: DataFile) -> Tables:
         members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
         if not members:
             raise file.refusal("it is a zip archive with no .npy file; unpack it, or export a workbook as CSV")
-        # A structured array's fields are columns, and are only known once it is open.
+        # A lone array may be structured, and then its fields are the columns. Those are known only once it is open.
         wanted = members if len(members) == 1 else match_columns(file, list(members), _are_named(members)).values()
         arrays = {}
         for name in wanted:
             member = members[name]
             try:
-                # zipfile inflates the other methods without a bound.
+                # With other methods, zipfile puts no bound on how much one read inflates.
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                     raise NotImplementedError("NumPy does not compress in that way")
                 read = cleanup.enter_context(archive.open(member)).read
@@ -194,11 +193,7 @@ def _tables(file: DataFile, arrays: Mapping[str, _Array]) -> Iterator[Table]:
 
 
 def _table(columns: dict[str, Array], count: int, start: int, first: _Array, nbytes: int, named: bool) -> Table:
-    return Table(
-        count,
-        list(columns),
-        lambda name: ArrayCells(columns[name][:count]),
-        lambda row: first.place(start + row),
-        nbytes,
-        named,
-    )
+    def cells(name: str) -> ArrayCells:
+        return ArrayCells(columns[name][:count])
+
+    return Table(count, list(columns), cells, lambda row: first.place(start + row), nbytes, named)

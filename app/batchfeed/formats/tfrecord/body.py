@@ -13,13 +13,13 @@ from batchfeed.schema.queue import QueueSpec
 
 MEDIA_TYPE = "application/x-tfrecord"
 
-# Compression, defaults and images make records larger than their body, which is all that the server has made room for.
+# The server reserves memory for the body alone, but compression, defaults and images make its records larger.
 _LARGEST_GROWTH = 64
 _ALWAYS_ALLOWED_BYTES = 64 * 2**20
 
 
 def read_tfrecord_body(spec: QueueSpec, body: Bytes, limits: Limits) -> Records:
-    """All the records, or an error. It may take long, so it is for a worker thread."""
+    """All the body's records, or an error and none. It may take long, so call it off the event loop."""
     room = min(limits.body_bytes, max(_ALWAYS_ALLOWED_BYTES, _LARGEST_GROWTH * len(body)))
     decoder = ExampleDecoder.of(spec, room)
     parts, nbytes = [], 0

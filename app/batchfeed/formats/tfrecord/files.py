@@ -13,16 +13,8 @@ import numpy as np
 from batchfeed.errors import DataLoss, InvalidArgument
 from batchfeed.formats.chunks import START, Chunk, Position, extended
 from batchfeed.formats.streams import WINDOW_BITS, Source, Stream, cannot_open, damage, open_stream, oversized
-from batchfeed.formats.tfrecord.frames import (
-    CHECKSUM_BYTES,
-    FRAME_BYTES,
-    HEADER,
-    HEADER_BYTES,
-    crc32c,
-    frame,
-    looks_like_tfrecord,
-    masked,
-)
+from batchfeed.formats.tfrecord import frames
+from batchfeed.formats.tfrecord.frames import CHECKSUM_BYTES, FRAME_BYTES, HEADER_BYTES, crc32c, looks_like_tfrecord
 from batchfeed.records.rows import offsets_of
 from batchfeed.schema.base import brief
 from batchfeed.schema.reader import MAX_RECORD_BYTES, ReaderSpec
@@ -48,7 +40,7 @@ def read_tfrecords(
 def tfrecord_chunks(
     stream: Stream, start: Position = START, max_record_bytes: int = MAX_RECORD_BYTES, skip_damaged: bool = False
 ) -> Generator[Chunk, None, None]:
-    """With `skip_damaged`, a bad payload is passed over. After a bad length there is no telling where to go on."""
+    """With `skip_damaged`, a bad payload is skipped. A bad length always ends the file: the next frame is lost."""
     offset, index = start
     data, lengths = b"", _Lengths(max_record_bytes)
     while data := _with_whole_frame(stream, data, offset, max_record_bytes):
@@ -68,7 +60,7 @@ def tfrecord_chunks(
 
 
 def _with_whole_frame(stream: Stream, data: bytes, offset: int, limit: int) -> bytes:
-    """`data`, extended until it starts with a whole frame; or nothing at the end. A length is judged before use."""
+    """`data`, extended until it starts with a whole frame, or b"" at the end. The length is checked before reading."""
     data = _extended(stream, data, HEADER_BYTES, offset)
     if not data:
         return data
@@ -77,7 +69,7 @@ def _with_whole_frame(stream: Stream, data: bytes, offset: int, limit: int) -> b
     if not looks_like_tfrecord(data):
         cause = "a record's length fails its checksum"
         raise damage(stream.name, offset, cause if offset else f"it is damaged or is no TFRecord file: {cause}")
-    length, _ = HEADER.unpack_from(data)
+    length, _ = frames.HEADER.unpack_from(data)
     if stream.could_reach(offset + FRAME_BYTES + length):
         if length > limit:
             raise oversized(stream.name, offset, f"a record of {length} bytes", limit)
@@ -88,7 +80,7 @@ def _with_whole_frame(stream: Stream, data: bytes, offset: int, limit: int) -> b
 
 
 def _extended(stream: Stream, data: bytes, size: int, offset: int) -> bytes:
-    """A fault in the compression is reported at the first record that it costs."""
+    """Like `extended`, but damage to the compressed stream is reported at the offset of the first record lost."""
     try:
         return extended(stream, data, size)
     except DataLoss as error:
@@ -111,21 +103,18 @@ class _Lengths(dict[bytes, int]):
 
 
 def _split(data: bytes, lengths: _Lengths) -> tuple[list[bytes], list[int]]:
-    """The payloads of the whole frames with sound headers that `data` starts with, and which fail their checksum."""
+    """The payloads of the frames up to the first bad or incomplete one, and which payloads fail their checksum."""
     read = io.BytesIO(data).read
     # Each round reads a header, the payload that it states, and a checksum. The loop runs in C.
-    frames = zip(
-        map(read, map(lengths.__getitem__, map(read, repeat(HEADER_BYTES)))),
-        map(read, repeat(CHECKSUM_BYTES)),
-        strict=False,
-    )
+    payloads_read = map(read, map(lengths.__getitem__, map(read, repeat(HEADER_BYTES))))
+    pairs = zip(payloads_read, map(read, repeat(CHECKSUM_BYTES)), strict=False)
     pieces: list[bytes] = []
     with suppress(KeyError):
-        pieces.extend(chain.from_iterable(frames))
+        pieces.extend(chain.from_iterable(pairs))
     if len(pieces[-1]) < CHECKSUM_BYTES:
         del pieces[-2:]
     payloads, stated = pieces[::2], np.frombuffer(b"".join(pieces[1::2]), "<u4")
-    computed = masked(np.fromiter(map(crc32c, payloads), np.int64, len(payloads)))
+    computed = frames.masked(np.fromiter(map(crc32c, payloads), np.int64, len(payloads)))
     return payloads, np.flatnonzero(computed != stated).tolist()
 
 
@@ -154,7 +143,7 @@ class TFRecordWriter:
         if not isinstance(record, bytes | bytearray | memoryview):
             raise InvalidArgument(f"a record is bytes, such as make_example gives; got {brief(record)}")
         self._check_open()
-        data = frame(bytes(record))
+        data = frames.frame(bytes(record))
         self._file.write(self._deflater.compress(data) if self._deflater else data)
 
     def flush(self) -> None:
