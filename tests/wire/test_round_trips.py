@@ -1,4 +1,4 @@
-"""Any records of any components come back as they were, through every layout and wire form."""
+"""Any records of any components come back as they were, through every layout and wire format."""
 
 from typing import get_args
 

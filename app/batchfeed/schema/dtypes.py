@@ -54,6 +54,11 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
+def is_long_integer(value: object) -> bool:
+    """Whether it is an integer of over 64 bits, which neither NumPy nor orjson can hold."""
+    return isinstance(value, int) and not -(2**63) <= value < 2**64
+
+
 def dtype_name(dtype: object) -> object:
     """Spell a NumPy dtype or a Python type as its name; leave anything else for validation to judge."""
     if not isinstance(dtype, np.dtype | type):

@@ -1,6 +1,7 @@
 """The options for reading files, the spec of a source, and the documents that report on a source."""
 
 import codecs
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_RECORDS, Count, Document, Flag, Name, Positive, Spec, brief
-from batchfeed.schema.dtypes import DType, dtype_name, json_value
+from batchfeed.schema.dtypes import DType, dtype_name, is_long_integer, json_value
 from batchfeed.schema.feature import Features, FeatureSpec
 from batchfeed.schema.queue import Seed
 from batchfeed.schema.reader import Compression, ReaderSpec
@@ -42,6 +43,11 @@ def _spelled(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _spelled(item) for key, item in value.items()}
     return list(map(_spelled, value)) if isinstance(value, list | tuple) else json_value(value)
+
+
+def _holds_long_integer(value: Any) -> bool:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return any(map(_holds_long_integer, items)) if isinstance(items, list) else is_long_integer(value)
 
 
 class FileOptions(Spec):
@@ -99,8 +105,14 @@ class FileOptions(Spec):
     @field_validator("fill")
     @classmethod
     def _spell_as_json(cls, fill: dict[str, Any]) -> dict[str, Any]:
-        """A source's spec travels as JSON, which has no bytes or arrays, and would turn NaN into null."""
-        return {name: _spelled(value) for name, value in fill.items()}
+        """A source's spec travels as JSON, which has no bytes or arrays, and would turn NaN into null.
+
+        A value with an integer of over 64 bits becomes JSON text, as on a command line, so that it stays exact.
+        """
+        values = {name: _spelled(value) for name, value in fill.items()}
+        return values | {
+            name: json.dumps(own, default=repr) for name, own in values.items() if _holds_long_integer(own)
+        }
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:

@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema.base import MAX_RECORDS, Count, Flag, Spec, brief, plain_number
-from batchfeed.schema.dtypes import STRING_DTYPES, DType, dtype_name, json_value
+from batchfeed.schema.dtypes import STRING_DTYPES, DType, dtype_name, is_long_integer, json_value
 from batchfeed.schema.shapes import VARIABLE, Shape
 
 EPSILON = 1e-8
@@ -30,9 +30,17 @@ def _nested_tuples(value: Any) -> Any:
     return tuple(map(_nested_tuples, value)) if isinstance(value, list) else value
 
 
+def _long_integers_as_floats(value: Any) -> Any:
+    """Steps may round their numbers, as they do a record's."""
+    if isinstance(value, list | tuple):
+        return list(map(_long_integers_as_floats, value))
+    return float(value) if is_long_integer(value) and value.bit_length() < 1024 else value
+
+
 def finite_numbers(value: Any) -> np.ndarray[Any, Any]:
     try:
-        array = np.asarray(value)
+        if (array := np.asarray(value)).dtype == object:
+            array = np.asarray(_long_integers_as_floats(value))
     except (TypeError, ValueError, RuntimeError):
         array = np.asarray(None)
     if array.dtype.kind not in "iuf" or not array.size or not np.isfinite(array).all():
@@ -230,7 +238,7 @@ class SequencePadding(Step):
     @field_validator("value")
     @classmethod
     def _spell_as_json(cls, value: Any) -> Any:
-        return json_value(plain_number(value))
+        return json_value(_long_integers_as_floats(plain_number(value)))
 
     def output(self, tensor: Tensor) -> Tensor:
         if self.dtype not in (None, tensor.dtype) and {self.dtype, tensor.dtype} & {*STRING_DTYPES, "bool"}:

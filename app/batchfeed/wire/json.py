@@ -30,11 +30,11 @@ _DIGITS_AS_ZEROS = bytes(48 if chr(byte) in "0123456789" else byte if chr(byte) 
 _LONG_INTEGER = b" " + b"0" * 19
 
 
-def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Any:
+def parse(body: Buffer, limits: Limits = _DEFAULT_LIMITS, exact_integers: bool = True) -> Any:
     text = _as_utf8(body)
     document = _parse(text, limits)
     _check_depth(text, limits)
-    return document
+    return json.loads(text) if exact_integers and may_hold_long_integer(text) else document
 
 
 def may_hold_long_integer(text: bytes) -> bool:
@@ -42,14 +42,13 @@ def may_hold_long_integer(text: bytes) -> bool:
     return _LONG_INTEGER in b" " + text.translate(_DIGITS_AS_ZEROS)
 
 
-def _may_be_rounded(components: Sequence[ResolvedComponent], text: bytes) -> bool:
-    """Other types refuse such a float anyway."""
-    return any(is_float(component.dtype) for component in components) and may_hold_long_integer(text)
+def _has_floats(components: Sequence[ResolvedComponent]) -> bool:
+    """Only a float dtype would take a rounded integer, so records without one are not searched for long integers."""
+    return any(is_float(component.dtype) for component in components)
 
 
 def read_records(components: Sequence[ResolvedComponent], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
-    document = parse(text := _as_utf8(body), limits)
-    match json.loads(text) if _may_be_rounded(components, text) else document:
+    match parse(body, limits, exact_integers=_has_floats(components)):
         case {"records": list(records), **rest} if not rest:
             return from_records(components, records)
         case other:
@@ -62,7 +61,7 @@ def read_lines(components: Sequence[ResolvedComponent], body: Buffer, limits: Li
     text = _as_utf8(body)
     lines = {number: _parse(line, limits, number) for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     _check_depth(text, limits)
-    if _may_be_rounded(components, text):
+    if _has_floats(components) and may_hold_long_integer(text):
         lines = dict(zip(lines, map(json.loads, filter(bytes.strip, text.splitlines())), strict=True))
     try:
         return from_records(components, list(lines.values()))
