@@ -40,8 +40,10 @@ def columns(draw):
 
 
 def stored(component, arrays):
+    # Scalars in a list are converted as Python's numbers, which keeps a NaN but not its bits.
+    column = np.stack(arrays) if arrays and component.shape == () else arrays
     slab = Slab([component])
-    return slab.get(slab.put(from_any([component], {component.name: arrays}), np.arange(len(arrays))))
+    return slab.get(slab.put(from_any([component], {component.name: column}), np.arange(len(arrays))))
 
 
 def file_of(pieces):
