@@ -1,1 +1,1 @@
-"""A queue's rules. Synchronous, free of I/O, and told the time."""
+"""A queue's rules. They are synchronous, do no I/O, and get the time from their caller."""

@@ -1,6 +1,6 @@
 """The only ways in which a queue changes.
 
-A command is the outcome of a decision, never the question: it needs no clock and cannot fail, so replaying a journal
+A command records a decision that has already been made. It needs no clock and cannot fail, so replaying a journal
 gives the same queue. Class and field names are part of the stored format.
 """
 
@@ -39,6 +39,8 @@ class Close:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """Make `writer` the only one who may send as this producer."""
+
     producer: str
     writer: str
 
@@ -100,7 +102,7 @@ class Unpool:
 
 @dataclass(frozen=True, slots=True)
 class End:
-    """Deal the end, and put the pool back."""
+    """Mark the consumer's stream as ended after its last step, and put its pool back into the queue."""
 
     consumer: str
 
@@ -132,6 +134,8 @@ class Regroup:
 
 @dataclass(frozen=True, slots=True)
 class Leave:
+    """Remove the consumer, and return the records that it holds."""
+
     consumer: str
 
 

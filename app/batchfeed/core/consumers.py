@@ -33,21 +33,21 @@ class Step(NamedTuple):
 
 @dataclass
 class Progress(ABC):
-    """A consumer without its records."""
+    """A consumer's position and counts, without its records."""
 
     name: str
     spec: ConsumerSpec
     generation: int
     acked: list[int]
-    # Regrouping forks the history at `fork_step`. A state saved there under a generation from `fork_generation` on
-    # is still in this history; any other state of an earlier generation is not.
+    # Regrouping deals the steps from `fork_step` on again, so a state saved in an earlier generation no longer fits.
+    # The exception is one saved exactly at `fork_step`, in `fork_generation` or later.
     fork_generation: int
     fork_step: int = 0
     first_step: int = 0
     ended: bool = False
     carried: int = 0  # How many of the gathered records, the first ones, were left over by the last plan.
     skipped: int = 0
-    # Of the steps alone.
+    # These two count the dealt steps, and not the gathered records.
     held: int = 0
     held_bytes: int = 0
 

@@ -1,4 +1,4 @@
-"""When leased consumers run out. Leases are not journaled: after a restart each one starts in full."""
+"""When consumers' leases run out. Leases are not journaled: after a restart each one starts in full."""
 
 
 class Leases:

@@ -1,4 +1,4 @@
-"""The orders in which ready records come out. They hold slot numbers; the records lie elsewhere."""
+"""The orders in which ready records come out. They hold slot numbers, and the store keeps the records."""
 
 import heapq
 from array import array
@@ -12,7 +12,7 @@ from batchfeed.core.philox import Philox
 from batchfeed.records.rows import Ints
 from batchfeed.schema.queue import QueueSpec
 
-_MANY_DRAWS = 512  # From here on, the fixed cost of arrays is below that of a loop.
+_MANY_DRAWS = 512  # For this many draws or more, NumPy's fixed cost is below that of a Python loop.
 
 
 class SlotTable(Protocol):
@@ -55,7 +55,7 @@ def _ints(numbers: Iterable[int]) -> Ints:
 
 
 class ArrivalOrder:
-    """Lowest id first. Records that are put back keep their turn."""
+    """Lowest id first. Records that are put back go before those that arrived after them."""
 
     def __init__(self, table: SlotTable) -> None:
         self._table = table
@@ -109,9 +109,8 @@ class RandomOrder:
     def take(self, count: int) -> Ints:
         slots, size = self._slots, len(self._slots)
         picks = self._random.take(count) % np.arange(size, size - count, -1)
-        taken = (
-            _draw_in_turn(slots, picks) if count < _MANY_DRAWS else _draw_at_once(np.frombuffer(slots, np.int64), picks)
-        )
+        is_few = count < _MANY_DRAWS
+        taken = _draw_in_turn(slots, picks) if is_few else _draw_at_once(np.frombuffer(slots, np.int64), picks)
         del slots[size - count :]
         return taken
 
@@ -131,7 +130,7 @@ def _draw_in_turn(slots: MutableSequence[int], picks: Ints) -> Ints:
 
 
 def _draw_at_once(slots: Ints, picks: Ints) -> Ints:
-    """The same outcome with no loop over the turns."""
+    """The outcome of `_draw_in_turn`, computed on whole arrays."""
     count, left = len(picks), len(slots) - len(picks)
     by_place, turns = np.divmod(np.sort(picks * count + np.arange(count)), count)
     is_repeat = by_place[1:] == by_place[:-1]

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 _LOW = 0xFFFFFFFF
 _SAMPLES_PER_BLOCK = 4
-# The rounds cost nearly the same for thousands of blocks as for one.
+# The ten rounds take nearly as long for thousands of blocks as for one.
 _BLOCKS_AT_ONCE = 4096
 
 

@@ -16,7 +16,7 @@ class Producers:
     """Named producers are kept for good. Of the automatic ones, only those that enqueued most recently are."""
 
     def __init__(self, unlisted: int = 0) -> None:
-        """`unlisted` counts further named producers, which a store has and does not show here."""
+        """A store that loads only some of its named producers gives the number of the others as `unlisted`."""
         self._unlisted = unlisted
         self.named: dict[str, int] = {}
         self._automatic: OrderedDict[str, int] = OrderedDict()
@@ -35,7 +35,7 @@ class Producers:
         return ProducerInfo(id=producer, next_offset=self.offset(producer), finished=finished, writer=writer)
 
     def already_stored(self, position: ProducerOffset, count: int) -> int:
-        """How many of `count` records from `origin` the queue has had before."""
+        """How many of `count` records, starting at `position`, the queue has had before."""
         if position.writer not in (None, self._writers.get(position.producer)):
             raise OffsetGap(f"producer {position.producer!r} has been taken over by another writer")
         expected = self.offset(position.producer)

@@ -15,17 +15,9 @@ from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec
 
-_PLAIN_FIELDS = ("closed", "error", "enqueued", "acknowledged", "returned", "skipped", "generations")
-_PLAIN_CONSUMER_FIELDS = (
-    "name",
-    "generation",
-    "fork_generation",
-    "fork_step",
-    "first_step",
-    "ended",
-    "carried",
-    "skipped",
-)
+# The attributes that a snapshot keeps as they are. Their names are part of the stored format.
+_QUEUE_FIELDS = ("closed", "error", "enqueued", "acknowledged", "returned", "skipped", "generations")
+_CONSUMER_FIELDS = ("name", "generation", "fork_generation", "fork_step", "first_step", "ended", "carried", "skipped")
 
 
 def slots_of(steps: Iterable[Step]) -> Ints:
@@ -109,11 +101,11 @@ class QueueCore:
                 consumer.acked = [max(acked, before) for acked in consumer.acked]
                 return self._acknowledge(slots_of(consumer.drop_acknowledged()))
             case commands.Regroup(name, fields):
-                self._empty(self.consumers[name])
+                self._return_all(self.consumers[name])
                 self.generations += 1
                 self.consumers[name].regroup(ConsumerSpec(**fields), self.generations)
             case commands.Leave(name):
-                self._empty(self.consumers.pop(name))
+                self._return_all(self.consumers.pop(name))
         return NO_SLOTS
 
     def _hold(self, consumer: Consumer, slots: Ints, shares: Sequence[int]) -> None:
@@ -133,7 +125,7 @@ class QueueCore:
         self.skipped += len(too_long)
         return self._acknowledge(too_long)
 
-    def _empty(self, consumer: Consumer) -> None:
+    def _return_all(self, consumer: Consumer) -> None:
         self._return(slots_of(consumer.drop_all()))
         self.order.put_back(consumer.drop_pool())
 
@@ -148,13 +140,13 @@ class QueueCore:
     def snapshot(self) -> tuple[dict[str, Any], Ints]:
         """The state as plain data, and every slot in use, in the order that `restore` expects them."""
         consumers = self.consumers.values()
-        state = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {
+        state = {name: getattr(self, name) for name in _QUEUE_FIELDS} | {
             "samples_used": self._random.position,
             "ready": len(self.order),
             "holds": [[hold, len(slots)] for hold, slots in self.holds.items()],
             "producers": self.producers.snapshot(),
             "consumers": [
-                {name: getattr(consumer, name) for name in _PLAIN_CONSUMER_FIELDS}
+                {name: getattr(consumer, name) for name in _CONSUMER_FIELDS}
                 | {"spec": consumer.spec.model_dump(), "acked": [*consumer.acked]}
                 | {"steps": [[len(step.slots), step.shares] for step in consumer.steps], "pool": len(consumer.pool)}
                 for consumer in consumers
@@ -173,13 +165,13 @@ class QueueCore:
             return taken
 
         core = cls(spec, table, state["samples_used"])
-        for name in _PLAIN_FIELDS:
+        for name in _QUEUE_FIELDS:
             setattr(core, name, state[name])
         core.producers.restore(state["producers"])
         core.order.add(next_slots(state["ready"]))
         core.holds = {hold: next_slots(count) for hold, count in state["holds"]}
         for saved in state["consumers"]:
-            plain = {name: saved[name] for name in _PLAIN_CONSUMER_FIELDS}
+            plain = {name: saved[name] for name in _CONSUMER_FIELDS}
             consumer = Consumer(spec=ConsumerSpec(**saved["spec"]), acked=saved["acked"], **plain)
             core.consumers[consumer.name] = consumer
             for count, shares in saved["steps"]:

@@ -13,8 +13,8 @@ from batchfeed.schema.queue import QueueSpec, record_limit
 AnyConsumer = TypeVar("AnyConsumer", bound=Progress)
 
 
-class Remains(Protocol):
-    """What a queue's end tells of."""
+class EndState(Protocol):
+    """What the error at a queue's end reports."""
 
     @property
     def error(self) -> str | None: ...
@@ -23,8 +23,8 @@ class Remains(Protocol):
     def ready(self) -> int: ...
 
 
-class Facts(Remains, Protocol):
-    """As much of a queue as most rules need, which a store that keeps it elsewhere can also tell."""
+class Facts(EndState, Protocol):
+    """The part of a queue's state that most rules need. A store that has no `QueueCore` can supply it too."""
 
     @property
     def spec(self) -> QueueSpec: ...
@@ -48,7 +48,7 @@ def check_takes_records(core: Facts, producers: Producers, producer: str | None,
 
 
 def is_sealed(core: Facts, enqueues_waiting: bool) -> bool:
-    """No new record can come, so the floor is lifted."""
+    """Whether no new record can come. From then on `min_after_dequeue` no longer applies."""
     return core.closed and not enqueues_waiting
 
 
@@ -72,7 +72,7 @@ def _others_leased(core: QueueCore, asker: str | None) -> list[Consumer]:
 def idle_pools(core: QueueCore, asker: str | None) -> list[str]:
     """Leased consumers with records that they have drawn and not planned.
 
-    Once no new record can come, those go back for whoever is first in line: their owner may be waiting behind.
+    Once no new record can come, those records go back for the first in line, since their owner may be behind it.
     """
     return [consumer.name for consumer in _others_leased(core, asker) if len(consumer.pool)]
 
@@ -80,7 +80,7 @@ def idle_pools(core: QueueCore, asker: str | None) -> list[str]:
 def drawable(core: QueueCore, count: int, *, or_fewer: bool, enqueues_waiting: bool, asker: str | None = None) -> int:
     """How many records may be drawn now by a caller who wants `count`: that or more, a last few, or 0 to wait.
 
-    Raises the end of the queue once nothing more can come, not even back from another's lease.
+    Raises the end of the queue once nothing more can come, not even back from another consumer whose lease runs out.
     """
     check_can_fill(core, count, enqueues_waiting)
     ready = above_floor(core, enqueues_waiting)
@@ -93,24 +93,22 @@ def drawable(core: QueueCore, count: int, *, or_fewer: bool, enqueues_waiting: b
     raise the_end(core)
 
 
-def the_end(core: Remains, **details: int) -> OutOfRange | ProducerFailed:
-    remaining = core.ready
+def the_end(core: EndState, **details: int) -> OutOfRange | ProducerFailed:
     if core.error is not None:
         return ProducerFailed(f"the queue was closed with the error {core.error!r}", error=core.error, **details)
-    return OutOfRange(f"the queue is closed, and has {remaining} records left", remaining=remaining, **details)
+    return OutOfRange(f"the queue is closed, and has {core.ready} records left", remaining=core.ready, **details)
 
 
-def seated(consumer: AnyConsumer | None, consumer_rank: ConsumerRank) -> AnyConsumer:
-    """The consumer that a seat belongs to, if it still does."""
+def seated(consumer: AnyConsumer | None, caller: ConsumerRank) -> AnyConsumer:
+    """The consumer, if it still exists in the caller's generation and has the caller's rank."""
     if consumer is None:
-        raise ConsumerExpired(f"consumer {consumer_rank.consumer!r} is gone: its lease ran out, or it was deleted")
-    if consumer.generation != consumer_rank.generation:
+        raise ConsumerExpired(f"consumer {caller.consumer!r} is gone: its lease ran out, or it was deleted")
+    if consumer.generation != caller.generation:
         raise ConsumerExpired(
-            f"consumer {consumer_rank.consumer!r} is in generation {consumer.generation}, "
-            f"not {consumer_rank.generation}: "
+            f"consumer {caller.consumer!r} is in generation {consumer.generation}, not {caller.generation}: "
             "it was resumed with another spec, or deleted and made again"
         )
-    check_rank(consumer.spec, consumer_rank.rank)
+    check_rank(consumer.spec, caller.rank)
     return consumer
 
 
