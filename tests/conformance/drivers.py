@@ -78,7 +78,7 @@ class JsonDriver:
                 connection.close()
         answer = self._http.finish(connection)
         if answer.status >= 400:
-            raise problems.read(answer.status, answer.body)
+            raise problems.read(answer.body)
         return answer.json
 
     async def create(self, spec):

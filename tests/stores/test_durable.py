@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -30,7 +30,9 @@ COMPONENTS = [bf.Component("x", "int64"), bf.Component("words", "text", [-1])]
 
 
 async def started(folder):
-    service = Service(FolderStores(folder, MemoryBudget()))
+    stores = FolderStores(folder, MemoryBudget())
+    service = Service(stores)
+    service.stores = stores
     try:
         await service.start()
     except BatchfeedError:
@@ -45,7 +47,7 @@ async def queue(tmp_path):
     queue = await service.create_queue(
         "c", "q", bf.QueueSpec(components=COMPONENTS, kind="random_shuffle", durable=True)
     )
-    queue.service = service
+    queue.service, queue.store = service, await service.stores.find("c", "q")
     yield queue
     await service.aclose()
 
@@ -169,12 +171,17 @@ async def test_nobody_is_answered_before_the_commit_and_those_who_wait_share_the
     await gate.reached(1)
     observer = asyncio.create_task(queue.info())
     calls += [asyncio.create_task(enqueue(queue, [x])) for x in range(1, 6)]
-    while len(queue._store._state.slab) < 6:
+    while (await queue.store.status(False)).ready < 6:
         await asyncio.sleep(0)
     assert not any(call.done() for call in [*calls, observer])
     gate.let_through(2)
     await asyncio.gather(*calls, observer)
     assert gate.groups == [1, 5]
+
+
+async def is_readable(store):
+    with suppress(Unavailable):
+        return await store.status(False)
 
 
 async def test_a_failed_commit_is_undone_with_all_that_was_built_on_it(queue, monkeypatch):
@@ -191,7 +198,7 @@ async def test_a_failed_commit_is_undone_with_all_that_was_built_on_it(queue, mo
     with pytest.raises(Unavailable, match="undone"):
         await trainer
     monkeypatch.undo()
-    while queue._store._outage:
+    while not await is_readable(queue.store):
         await asyncio.sleep(0.001)
     assert (refused.value.accepted, (await queue.producer("p")).next_offset) == (0, 2)
     assert sorted(xs(await dequeue(queue, 2))) == [0, 1]

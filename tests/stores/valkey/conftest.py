@@ -20,8 +20,11 @@ class Server:
         self.service = Service(self.stores)
 
     async def queue(self, name="q", components=NUMBER, **spec):
+        """The client's queue, with the `backend` and the `store` that lie beneath it."""
         backend = await self.service.create_queue("c", name, bf.QueueSpec(components=components, **spec))
-        return bf.AsyncQueue(QueueContext(backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
+        queue = bf.AsyncQueue(QueueContext(backend, Tasks(), Retries(Tasks(), 0), Cleanups()))
+        queue.backend, queue.store = backend, await self.stores.find("c", name)
+        return queue
 
 
 @pytest.fixture

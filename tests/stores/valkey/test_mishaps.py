@@ -39,7 +39,9 @@ async def test_every_command_can_be_sent_twice(store, serve, monkeypatch):
             seen += [one.generation, await one.fetch(3, rank=1)]
             await queue.delete_consumer(name)
         info = await queue.info()
-        return seen, info.counters, info.bytes, info.producers
+        # A writer's key is random.
+        producers = [each.model_dump() | {"writer": bool(each.writer)} for each in info.producers]
+        return seen, info.counters, info.bytes, producers
 
     doubled = await server.queue(kind="random_shuffle", components=TOKENS, **spec)
     assert await story(doubled) == await story(bf.RandomShuffleQueue(TOKENS, **spec))
@@ -223,7 +225,7 @@ async def test_a_durable_queue_waits_for_the_replica(store, own_valkey, serve):
     assert xs(await (await (await serve(replica.url)).queue(durable=True)).dequeue_many(1)) == [1]
 
 
-async def test_a_seat_from_before_a_failover_is_no_seat_in_a_consumer_made_after_it(store, own_valkey, serve):
+async def test_a_rank_from_before_a_failover_is_no_rank_of_a_consumer_made_after_it(store, own_valkey, serve):
     replica = own_valkey()
     replica.follow(store)
     queue = await (await serve(store.url)).queue()
@@ -233,7 +235,7 @@ async def test_a_seat_from_before_a_failover_is_no_seat_in_a_consumer_made_after
     before = await trainer(queue)
     queue = await (await serve(replica.url)).queue()
     await (await trainer(queue)).fetch(0)
-    before.backend = queue._context.backend
+    before.backend = queue.backend
     with pytest.raises(ConsumerExpired):
         await before.ack(1)
 

@@ -66,12 +66,12 @@ async def test_an_enqueue_waiting_at_one_server_holds_up_the_end_at_the_other(pa
 async def test_a_long_enqueue_goes_on_at_another_server_after_a_close(pair):
     here, there = await pair(capacity=1)
     await here.enqueue([0])
-    records, wait = from_any(here._context.backend.components, [1]), Wait(0, "long", keep_place=True)
+    records, wait = from_any(here.backend.components, [1]), Wait(0, "long", keep_place=True)
     with pytest.raises(DeadlineExceeded):
-        await here._context.backend.enqueue(records, None, wait)
+        await here.backend.enqueue(records, None, wait)
     await here.close()
     await there.dequeue()
-    assert (await there._context.backend.enqueue(records, None, wait)).accepted == 1
+    assert (await there.backend.enqueue(records, None, wait)).accepted == 1
     assert xs(await here.dequeue_many(1, timeout=0)) == [1]
     with pytest.raises(OutOfRange):
         await here.dequeue(timeout=0)
@@ -87,10 +87,8 @@ async def test_a_close_cancels_enqueues_at_the_other_server(pair):
 
 async def test_a_request_sent_to_both_servers_is_stored_once(pair):
     queues = await pair()
-    records = from_any(queues[0]._context.backend.components, {"x": range(20_000)})
-    answers = await asyncio.gather(
-        *(each._context.backend.enqueue(records, ProducerOffset("p", 0), Wait()) for each in queues)
-    )
+    records = from_any(queues[0].backend.components, {"x": range(20_000)})
+    answers = await asyncio.gather(*(each.backend.enqueue(records, ProducerOffset("p", 0), Wait()) for each in queues))
     assert (sum(each.accepted for each in answers), {each.next_offset for each in answers}) == (20_000, {20_000})
     assert xs(await queues[0].dequeue_many(20_000)) == list(range(20_000))
 
@@ -153,7 +151,7 @@ async def test_a_queue_made_again_elsewhere_is_found_and_is_not_the_old_one(stor
 async def test_a_queue_that_the_other_server_has_just_refilled_is_not_stalled(pair, monkeypatch):
     here, there = await pair(max_bytes=64)
     await there.enqueue_many({"x": range(8)})
-    holder, store = await trainer(there), here._context.backend._store
+    holder, store = await trainer(there), here.store
     await holder.fetch(0)
     status = store.status
 
