@@ -1,4 +1,4 @@
-"""Queues in this process, with no server: `AsyncQueue` over an in-process service."""
+"""Queues in this process, with no server: `AsyncQueue` over an in-process engine."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -56,11 +56,9 @@ class _LocalQueue(AsyncQueue):
             | {"fit_records": fit_records, "features": features, "sequence_features": sequence_features}
         )
         service = _shared if shared_name else Service(MemoryStores())
-        place = (
-            check_container(container),
-            check_name(shared_name) if shared_name else str(name or fresh_id(AUTOMATIC_PREFIX)),
-        )
-        backend = run_blocking(service.create_queue(*place, spec))
+        container = check_container(container)
+        name = check_name(shared_name) if shared_name else str(name or fresh_id(AUTOMATIC_PREFIX))
+        backend = run_blocking(service.create_queue(container, name, spec))
         super().__init__(QueueContext(backend, Tasks(), Retries(Tasks(), 0), _cleanups))
 
     def __reduce__(self) -> NoReturn:

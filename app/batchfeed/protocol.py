@@ -1,6 +1,7 @@
-"""The backend: what the service offers, and what HTTP carries. The client is written against this alone."""
+"""The backend: the calls that the engine offers and HTTP carries. The client is written against this alone."""
 
 import os
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ AUTOMATIC_PREFIX = "auto."
 
 _COUNTS = ":counts"
 _key_numbers = count()
+_KEY_STEM = re.compile(r"[0-9a-f]{16}(?=\.\d+$)")
 
 
 def fresh_id(prefix: str = "") -> str:
@@ -35,8 +37,16 @@ def fresh_id(prefix: str = "") -> str:
 
 
 def waiter_key() -> str:
-    """Unique, but no secret. Asking the system for each would hand a trainer's GIL over in the middle of a request."""
+    """A number after a stem that is the same throughout a process. It is unique, but no secret.
+
+    Asking the system for random bytes each time would release the GIL to the trainer in the middle of a request.
+    """
     return f"{_key_stem(os.getpid())}.{next(_key_numbers)}"
+
+
+def process_of(waiter: str | None) -> str | None:
+    """Which process a call comes from, if its key is one from `waiter_key`."""
+    return stem[0] if waiter and (stem := _KEY_STEM.match(waiter)) else None
 
 
 @cache
@@ -55,7 +65,7 @@ class Identity:
 
     @property
     def draw_key(self) -> str:
-        """What augmentation's random choices follow from. A generated name would make a seeded run unrepeatable."""
+        """The seed of augmentation's random choices. A generated name is left out, so that a seeded run repeats."""
         return f"{self.spec.seed}:{self.spec.seed2}:{'' if self.name.startswith(AUTOMATIC_PREFIX) else self.name}"
 
 
@@ -158,7 +168,7 @@ class QueueBackend(Protocol):
     async def enqueue(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Enqueued: ...
 
     async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
-        """Without a recipe, the record is as stored."""
+        """Without a batch format, the record is returned as stored."""
 
     async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch: ...
 
@@ -178,7 +188,7 @@ class QueueBackend(Protocol):
     async def delete(self) -> None: ...
 
     async def claim_producer(self, producer: str, writer: str) -> ProducerInfo:
-        """Make `writer` the producer's writer. Earlier ones' requests are refused, even those on their way."""
+        """Make `writer` the producer's writer. Requests of earlier writers are refused, even those on their way."""
 
     async def finish_producer(self, producer: str) -> ProducerInfo: ...
 
@@ -192,7 +202,7 @@ class QueueBackend(Protocol):
     async def fetch_transformed(
         self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
     ) -> Steps:
-        """The records come out of their pipelines, unless the first step is too large for that."""
+        """Like `fetch`, with the pipelines run on the records, unless the first step is too large for that."""
 
     async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
         """Acknowledge the steps before `before`, and in any case renew the lease."""

@@ -30,7 +30,7 @@ async def test_a_large_enqueue_lets_other_queues_move_and_stays_in_one_run():
     assert not storing.done()
     await large.enqueue(one, None, Wait(0))
     assert (await storing).accepted == count
-    assert (await large._store.peek(count + 1)).columns[0].elements().tolist() == [*range(count), -1]
+    assert (await large.sample(count + 1)).columns[0].elements().tolist() == [*range(count), -1]
 
 
 async def test_a_large_enqueue_that_is_sent_again_skips_what_went_in():
@@ -118,9 +118,8 @@ def test_a_poll_is_short_beside_a_short_lease(lease, first, later):
 
 
 async def test_a_fetch_that_is_cut_off_leaves_a_whole_lease_to_come_back_in():
-    queue = await Service(MemoryStores()).create_queue("c", "q", bf.QueueSpec(components=NUMBER))
     now = 0
-    queue._store.clock = lambda: now
+    queue = await Service(MemoryStores(clock=lambda: now)).create_queue("c", "q", bf.QueueSpec(components=NUMBER))
 
     async def cut_off():
         nonlocal now

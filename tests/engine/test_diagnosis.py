@@ -121,10 +121,10 @@ async def test_a_byte_limit_names_who_holds_the_bytes(scene):
 async def test_a_rank_that_falls_behind_is_named(scene, acks):
     await scene.create()
     await scene.put(100)
-    seats = await scene.join(world_size=3)
+    ranks = await scene.join(world_size=3)
     for step in range(8):
         scene.now += 1
-        for consumer_rank in seats:
+        for consumer_rank in ranks:
             if step < 3 or consumer_rank.rank != 1:
                 await scene.fetch(consumer_rank, step, step if acks else None)
         assert (await scene.verdict())[0] == ("slow_rank" if step >= 5 else "none")
@@ -135,10 +135,10 @@ async def test_a_rank_that_falls_behind_is_named(scene, acks):
 async def test_a_rank_that_hangs_while_the_others_wait_for_it_is_one_step_behind(scene):
     await scene.create()
     await scene.put(10)
-    seats = await scene.join(world_size=2)
-    for consumer_rank in seats:
+    ranks = await scene.join(world_size=2)
+    for consumer_rank in ranks:
         await scene.fetch(consumer_rank, 0)
-    await scene.queue.ack(seats[0], 1)
+    await scene.queue.ack(ranks[0], 1)
     scene.now += 600
     assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' is 1 step and 10 min behind.")
     await scene.take(1)
@@ -148,12 +148,12 @@ async def test_a_rank_that_hangs_while_the_others_wait_for_it_is_one_step_behind
 async def test_ranks_that_pause_together_are_not_slow_and_one_that_never_came_is(scene):
     await scene.create()
     await scene.put(10)
-    seats = await scene.join(world_size=2)
-    await scene.fetch(seats[0], 0)
-    await scene.fetch(seats[0], 1)
+    ranks = await scene.join(world_size=2)
+    await scene.fetch(ranks[0], 0)
+    await scene.fetch(ranks[0], 1)
     scene.now += 30
     assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' has not fetched, and the others began 30 s ago.")
-    await scene.fetch(seats[1], 0)
+    await scene.fetch(ranks[1], 0)
     assert (await scene.verdict())[0] == "none"
 
 
@@ -205,8 +205,8 @@ async def test_the_details_of_a_crowd_are_short_and_show_who_needs_a_look(scene)
     for producer in range(100):
         await scene.put(1, ProducerOffset(f"p{producer}", 0))
     await scene.queue.report_error("p99", "broke")
-    seats = await scene.join("zoo", world_size=100)
-    for consumer_rank in seats[:-1]:
+    ranks = await scene.join("zoo", world_size=100)
+    for consumer_rank in ranks[:-1]:
         await scene.fetch(consumer_rank, 0)
     for consumer in range(50):
         await scene.park(scene.fetch(*await scene.join(f"c{consumer}"), 0))

@@ -2,15 +2,18 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import numpy as np
 import pytest
 
 import batchfeed as bf
+from batchfeed.batching.batch_format import dequeue_batch_format
 from batchfeed.engine import fitter
-from batchfeed.engine.queue import QueueService
-from batchfeed.engine.stall_watch import Watches
+from batchfeed.engine.registry import Service
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, OutOfRange, ProducerFailed, SpecMismatch
 from batchfeed.protocol import Wait
+from batchfeed.records.convert import from_any
+from batchfeed.stores.memory import MemoryStores
 from tests.support.inputs import centred, cifar, drain, pixels
 from tests.support.staging import parked, until, until_info, xs
 
@@ -162,15 +165,26 @@ async def test_producers_go_on_during_a_fit_which_outlasts_its_caller(slow_fit):
 
 
 async def test_the_first_statistics_to_reach_the_store_win(slow_fit):
-    queue = bf.FIFOQueue([centred()], fit_records=1)
-    waiting = await fitting(queue)
-    store = queue._context.backend._store
-    listeners, other_server = store.listeners, QueueService(store, lambda: None, Watches())
-    store.listeners = listeners
+    stores, spec = MemoryStores(), bf.QueueSpec(components=[centred()], fit_records=1)
+    # The queue that is served last is the one that hears from the store.
+    other_server, queue = [await Service(stores).create_queue("c", "q", spec) for _ in range(2)]
+    await queue.enqueue(from_any(queue.components, {"x": [1]}), None, Wait())
+    waiting = await parked(queue, queue.dequeue(dequeue_batch_format(queue.components, 1, False, {}), Wait()))
+    await until_info(queue, lambda info: "being fitted" in info.waiters[0].reason)
     await other_server.set_statistics({"x": {"mean": 10}})
     slow_fit.set()
-    assert (await waiting)["x"] == -9
+    assert xs(await waiting) == [-9]
     assert await other_server.fit(Wait()) == await queue.statistics()
+
+
+async def test_a_call_whose_timeout_ends_during_a_fit_waits_for_that_fit(slow_fit):
+    queue = bf.FIFOQueue([centred()], fit_records=1)
+    await queue.enqueue(1)
+    call = asyncio.create_task(queue.dequeue(timeout=0))
+    await anyio.wait_all_tasks_blocked()
+    assert (call.done(), (await queue.info()).waiters) == (False, [])
+    slow_fit.set()
+    assert (await call)["x"] == 0
 
 
 async def test_a_deletion_during_a_fit_wakes_the_caller(slow_fit):

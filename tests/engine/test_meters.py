@@ -15,11 +15,11 @@ from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.queue import QueueSpec, resolve_components
 
-FORMS = resolve_components(QueueSpec(components=[bf.Component("x", "int8", [-1, 2, -1])]))
+COMPONENTS = resolve_components(QueueSpec(components=[bf.Component("x", "int8", [-1, 2, -1])]))
 
 
 def ones(shapes):
-    columns = from_any(FORMS, {"x": [np.ones((rows, 2, columns), np.int8) for rows, columns in shapes]}).columns
+    columns = from_any(COMPONENTS, {"x": [np.ones((rows, 2, columns), np.int8) for rows, columns in shapes]}).columns
     return Records(columns, np.arange(len(shapes)))
 
 
@@ -63,7 +63,7 @@ def test_a_tally_forgets_old_seconds_and_keeps_their_sum():
     ),
 )
 def test_the_count_from_lengths_is_that_of_the_finished_batches(steps, options):
-    batch_format = BatchFormat(BatchSpec(batch_size=4, **options), FORMS)
+    batch_format = BatchFormat(BatchSpec(batch_size=4, **options), COMPONENTS)
     batches = [collate(ones(step), batch_format)["x"] for step in steps]
     records = ones([shape for step in steps for shape in step])
     expected = sum(int(batch.sum()) for batch in batches), sum(batch.size for batch in batches)
@@ -79,7 +79,7 @@ class Clock:
 
 @pytest.fixture
 def meters():
-    return Meters(FORMS, WaitClock(), WaitClock(), Clock())
+    return Meters(COMPONENTS, WaitClock(), WaitClock(), Clock())
 
 
 def test_a_flood_is_counted_in_full_and_only_sampled_for_the_rest(meters):

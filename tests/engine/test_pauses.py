@@ -114,8 +114,7 @@ async def test_a_dead_trainer_expires_on_a_server_that_is_nearly_always_blocked(
 
 
 async def test_a_waiting_enqueue_keeps_its_place_at_a_close_through_a_blocked_loop(queue, monkeypatch):
-    for module in ("waiting", "intake"):
-        monkeypatch.setattr(f"batchfeed.service.{module}.KEEP_PLACE_SECONDS", 0.8)
+    monkeypatch.setattr(waiting, "KEEP_PLACE_SECONDS", 0.8)
     await Trainer(queue, "short", lease=0.8).open()  # On Valkey, the shortest lease sets how much of a silence counts.
     records, wait = from_any(queue.components, {"x": [2]}), Wait(0, "long", keep_place=True)
     with pytest.raises(DeadlineExceeded):
@@ -130,11 +129,12 @@ async def test_a_waiting_enqueue_keeps_its_place_at_a_close_through_a_blocked_lo
 @pytest.mark.parametrize("queue", ["memory"], indirect=True)
 async def test_a_producer_that_hung_up_on_a_paused_server_keeps_its_place_at_a_close(queue):
     async def hang_up():
-        queue._offers.places[0]._expire()  # Its timeout and its leaving are noticed together.
+        block_the_loop(0.02)
+        await asyncio.sleep(0)  # Its timeout and its leaving are noticed together.
 
     records = from_any(queue.components, {"x": [2]})
     with pytest.raises(waiting.CallerLeft):
-        await queue.enqueue(records, None, Wait(30, "long", keep_place=True, abandoned=hang_up))
+        await queue.enqueue(records, None, Wait(0.01, "long", keep_place=True, abandoned=hang_up))
     await queue.close(False, None)
     await queue.dequeue_one(Wait(0))
     assert (await queue.enqueue(records, None, Wait(0, "long"))).accepted == 1

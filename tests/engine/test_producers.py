@@ -69,7 +69,14 @@ async def test_a_client_whose_automatic_id_was_forgotten_takes_another(monkeypat
     for x in range(12):
         await handles[x % 4].enqueue([x])
     assert xs(await handles[0].dequeue_many(12)) == list(range(12))
-    assert len(handles[0]._context.backend._store._core.producers.snapshot()["offsets"]) == 2
+
+
+async def test_only_the_latest_automatic_producers_are_remembered(monkeypatch):
+    monkeypatch.setattr(producers, "MAX_AUTOMATIC", 2)
+    queue, names = bf.FIFOQueue(NUMBER), [f"auto.{number}" for number in range(4)]
+    for name in names:
+        await send(queue, [0], 0, name)
+    assert [(await queue._context.backend.producer(name)).next_offset for name in names] == [0, 0, 1, 1]
 
 
 async def test_named_producers_are_bounded_and_never_forgotten(monkeypatch):

@@ -1,6 +1,8 @@
 """Queues that fill `--max-memory` together: who is warned, who is stalled, and who must go on waiting."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,9 +87,11 @@ async def test_trainers_that_all_wait_are_all_stalled(serve, count):
             await wait
 
 
-async def test_one_trainer_of_three_queues_with_one_producer_is_stalled_and_goes_on_after_a_commit(serve):
+async def test_one_trainer_of_three_queues_with_one_producer_is_stalled_and_goes_on_after_a_commit(serve, monkeypatch):
     server = serve(12, spare=RECORD - 1)  # No queue is refused until its own producer comes.
     web, code, math = [await server.job(name, 2, HERE) for name in ("web", "code", "math")]
+    web.backend.meters.clock = clock = lambda: time.monotonic() + server.now
+    monkeypatch.setattr("batchfeed.engine.waiting.time", SimpleNamespace(monotonic=clock))
     waiting = await server.park(web.queue, fetch(web, None))
     producer = await server.park(code.queue, code.queue.enqueue([0]))
     filled = "queue 'code' takes 128 bytes (2 steps that 'code-job' has not committed, 0 records ready); queue 'math'"
@@ -98,7 +102,7 @@ async def test_one_trainer_of_three_queues_with_one_producer_is_stalled_and_goes
     server.now += 60
     with pytest.raises(Stalled, match="'web-job' has not committed; queue 'code'.*queue 'math'.*commit more often"):
         await waiting
-    assert "--max-memory" in (await web.backend._explained_status()).full.setting
+    assert "--max-memory" in (await web.backend.summary()).verdict
     await math.ack(2)
     await producer
     await web.queue.enqueue_many({"x": [4, 5]}, timeout=0)

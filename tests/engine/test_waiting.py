@@ -148,7 +148,7 @@ async def test_a_kept_place_holds_back_the_end_only_for_a_while(monkeypatch):
     await queue.enqueue([1])
     backend = queue._context.backend
     with pytest.raises(DeadlineExceeded):
-        await backend.enqueue(await backend._store.peek(1), None, Wait(0, "gone", keep_place=True))
+        await backend.enqueue(await backend.sample(1), None, Wait(0, "gone", keep_place=True))
     await queue.close()
     await queue.dequeue()
     with pytest.raises(OutOfRange):

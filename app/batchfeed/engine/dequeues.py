@@ -1,133 +1,106 @@
-"""Plain dequeues and peeks: records that become an answer with no consumer."""
+"""Plain dequeues, which need no consumer: records are drawn, held while the answer is built, and then acknowledged."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from batchfeed.batching.batch_format import BatchFormat, single_batch_format
-from batchfeed.batching.collate import collate, collate_one
-from batchfeed.engine.inputs import Inputs
-from batchfeed.engine.offload import is_heavy, off_loop, run
-from batchfeed.engine.wait_reasons import Demand
+import anyio
+
+from batchfeed.batching.batch_format import BatchFormat
+from batchfeed.engine.calls import Calls, PendingDraw
+from batchfeed.engine.fitter import Fitter
+from batchfeed.engine.monitoring.meters import Meters
+from batchfeed.engine.offload import is_heavy, off_loop
+from batchfeed.engine.stall_watch import StallWatch
+from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.engine.waiting import CallerLeft
-from batchfeed.errors import BatchfeedError, DeadlineExceeded, InvalidArgument, NotFound
+from batchfeed.errors import BatchfeedError, InvalidArgument
 from batchfeed.protocol import Wait
-from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
-from batchfeed.stores.base import Hold, Undone
-from batchfeed.transforms.checks import check_runnable
+from batchfeed.schema.component import ResolvedComponent
+from batchfeed.stores.base import Hold
 
 Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, slots=True)
 class Order(Generic[Answer]):
-    """What a caller wants made of records. `build` may run in another thread."""
+    """How to make a caller's answer from records. `build` may run in another thread."""
 
     batch_format: BatchFormat
     build: Callable[[Records], Answer]
     as_json: bool = False
 
 
-class Dequeues(Inputs):
-    # Set anew each time that the store loses its holds, by being deleted or going back to what is on disk.
-    _holds_lost: Callable[[], BatchfeedError] | None = None
+class Dequeues:
+    def __init__(self, calls: Calls, fitter: Fitter, stalls: StallWatch, reasons: WaitReasons, meters: Meters) -> None:
+        self._store, self._calls, self._fitter = calls.store, calls, fitter
+        self._stalls, self._reasons, self._meters = stalls, reasons, meters
+        self._holds_lost: Callable[[], BatchfeedError] | None = None
 
-    def _dismiss_all(self, error: Callable[[], BatchfeedError]) -> None:
-        if isinstance(error(), Undone | NotFound):
-            self._holds_lost = error
-        super()._dismiss_all(error)
-
-    async def peek(self, batch_format: BatchFormat) -> Batch:
-        return await self.show(Order(batch_format, lambda records: collate(records, batch_format)))
-
-    async def show(self, order: Order[Answer]) -> Answer:
-        if order.batch_format.spec.layout in ("padded", "sparse"):
-            self._check_shapes_declared()
-        async with self._call():
-            records = await self._store.peek(order.batch_format.spec.batch_size or 0)
-        return await run(partial(order.build, records), is_heavy(records, order.batch_format, order.as_json))
-
-    async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
-        """Without a recipe, the record is as stored."""
-        own = batch_format or single_batch_format(self.components, "raw", None)
-        return await self.deliver(Order(own, lambda records: collate_one(records, own, self.constants)), wait)
-
-    async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch:
-        return await self.deliver(
-            Order(batch_format, lambda records: collate(records, batch_format, None, self.constants)), wait
-        )
+    def lose_holds(self, error: Callable[[], BatchfeedError]) -> None:
+        """The store was deleted or has gone back to what is on disk, so the answers being built fail with `error`."""
+        self._holds_lost = error
 
     async def deliver(self, order: Order[Answer], wait: Wait) -> Answer:
-        """Draw a batch, or with no batch size one record. It is acknowledged once its answer is built."""
-        if not order.batch_format.transforms:
-            return await self._deliver(order, wait)
-        check_runnable(self.components, order.batch_format.training)
-        await self._fitter.load()
-        return await self._with_grace(partial(self._deliver, order), wait)
-
-    async def _deliver(self, order: Order[Answer], wait: Wait) -> Answer:
-        spec = order.batch_format.spec
+        store, calls, spec = self._store, self._calls, order.batch_format.spec
         count, or_fewer = (1, False) if spec.batch_size is None else (spec.batch_size, spec.ending != "leave")
-        async with self._call(settle=False):
+        async with calls.call(settle=False):
             if spec.batch_size is not None:
-                self._check_shapes_declared()
+                check_shapes_declared(self._fitter.components)
             if count == 0:
-                return order.build(await self._store.peek(0))
-            await self._store.check_can_fill(count, bool(self._offers))
-            demand = Demand(count, fit=self._fit_needed(spec))
-            with self._room.join(self._demands, demand, wait) as place:
+                return order.build(await store.peek(0))
+            await store.check_can_fill(count, calls.enqueues_waiting)
+            draw = PendingDraw(count, fitter=self._fitter.needed_for(spec))
+            with calls.room.join(calls.draws, draw, wait) as place:
                 while await place.turn():
-                    if await self._may_draw(demand) and (
-                        hold := await self._store.draw(count, or_fewer, bool(self._offers))
-                    ):
+                    has_statistics = draw.fitter is None or await draw.fitter.advance(calls.enqueues_waiting)
+                    if has_statistics and (hold := await store.draw(count, or_fewer, calls.enqueues_waiting)):
                         break
-                    await self._check_not_stalled(demand)
+                    await self._stalls.check(draw)
                 else:
-                    raise DeadlineExceeded(f"timed out: {await self._reason(place)}")
+                    raise await self._reasons.timeout(place)
                 if not is_heavy(hold.records, order.batch_format, order.as_json):
-                    return await self._build_here(order, hold)
-            return await self._build_elsewhere(order, hold, wait)
+                    return await self._build_on_loop(order, hold)
+            return await self._build_in_thread(order, hold, wait)
 
-    async def _build_here(self, order: Order[Answer], hold: Hold) -> Answer:
+    async def _build_on_loop(self, order: Order[Answer], hold: Hold) -> Answer:
         delivered = False
         try:
             answer, delivered = order.build(hold.records), True
         finally:
             await self._store.settle(hold, delivered)
-        self.meters.dequeued(hold.records, order.batch_format.spec)
+        self._meters.dequeued(hold.records, order.batch_format.spec)
         return answer
 
-    async def _build_elsewhere(self, order: Order[Answer], hold: Hold, wait: Wait) -> Answer:
-        """The line moves on meanwhile. Unless the answer can still be given, the records go back."""
+    async def _build_in_thread(self, order: Order[Answer], hold: Hold, wait: Wait) -> Answer:
+        """Other callers are served meanwhile. If the answer can no longer be given, the records go back."""
         lost_before, delivered = self._holds_lost, False
         building = off_loop(partial(order.build, hold.records))
-        leaving: list[asyncio.Future[Any]] = [asyncio.ensure_future(wait.abandoned())] if wait.abandoned else []
         try:
-            await asyncio.wait([building, *leaving], return_when=asyncio.FIRST_COMPLETED)
-            if self._refusal is not None:
-                raise self._refusal()
+            with anyio.CancelScope() as until_built:
+                building.add_done_callback(lambda _: until_built.cancel())
+                await (wait.abandoned or anyio.sleep_forever)()
+            self._calls.raise_if_refused()
             if self._holds_lost is not None and self._holds_lost is not lost_before:
                 raise self._holds_lost()
-            if any(watcher.done() for watcher in leaving):
+            if not until_built.cancelled_caught:
                 raise CallerLeft("the caller went away")
             answer, delivered = building.result(), True
         finally:
-            for future in (building, *leaving):
-                if not future.cancel() and not future.cancelled():
-                    future.exception()  # Seen, so that asyncio does not log it.
+            if not building.cancel() and not building.cancelled():
+                building.exception()  # asyncio logs an error that nobody has asked for.
             if self._holds_lost is lost_before:
                 await self._store.settle(hold, delivered)
-        self.meters.dequeued(hold.records, order.batch_format.spec)
+        self._meters.dequeued(hold.records, order.batch_format.spec)
         return answer
 
-    def _check_shapes_declared(self) -> None:
-        for component in self.components:
-            if component.shape is None:
-                raise InvalidArgument(
-                    f"component {component.name!r} has no declared shape, "
-                    "so records can only be dequeued one at a time",
-                    component=component.name,
-                )
+
+def check_shapes_declared(components: Sequence[ResolvedComponent]) -> None:
+    for component in components:
+        if component.shape is None:
+            raise InvalidArgument(
+                f"component {component.name!r} has no declared shape, so records can only be dequeued one at a time",
+                component=component.name,
+            )

@@ -1,39 +1,58 @@
-"""One queue's fitted statistics. They are a note in the store, where the first value stays, whoever else is fitting."""
+"""Fits and keeps one queue's statistics. Several servers may fit at once, and the store keeps the first result."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
+import anyio
 import numpy as np
 
 from batchfeed.core import rules
 from batchfeed.engine.offload import off_loop
-from batchfeed.errors import BatchfeedError
+from batchfeed.errors import BatchfeedError, DeadlineExceeded
+from batchfeed.protocol import Wait
 from batchfeed.records.records import Records
+from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import record_limit
 from batchfeed.stores.base import Status, Store
 from batchfeed.transforms.checks import check_runnable
 from batchfeed.transforms.run import Constants, Statistics
-from batchfeed.transforms.statistics import fit, needs_fitting
+from batchfeed.transforms.statistics import fit, needs_fitting, unfitted_error
 from batchfeed.wire import statistics as stored
 
 _NOTE = "statistics"
+# A call whose timeout ends while a fit is running gets this long more, since the queue is working and not waiting.
+_GRACE_SECONDS = 10.0
+
+Result = TypeVar("Result")
 
 
 class Fitter:
     def __init__(self, store: Store, components: Sequence[ResolvedComponent], on_change: Callable[[], None]) -> None:
         spec = store.identity.spec
+        self.components = components
         self.wanted = min(spec.fit_records, record_limit(spec))
         self.is_fitted = not needs_fitting(components)
         self.constants = Constants(store.identity.draw_key)
         self._store = store
-        self._components = components
         self._on_change = on_change
+        # A fit outlasts its caller, and an in-process queue has no lifespan, so no task group could own this task.
         self._fitting: asyncio.Task[Exception | None] | None = None
+        self._fit_ended: anyio.Event | None = None
 
     @property
     def is_fitting(self) -> bool:
         return self._fitting is not None and not self._fitting.done()
+
+    def needed_for(self, spec: BatchSpec) -> "Fitter | None":
+        """This fitter, if batches of `spec` have to wait for it."""
+        if self.is_fitted or spec.layout == "raw":
+            return None
+        if spec.training is False:
+            raise unfitted_error(self._store.identity.name)
+        return self
 
     async def load(self) -> bool:
         """Whether there are statistics, from this server or another."""
@@ -42,7 +61,7 @@ class Fitter:
         return self.is_fitted
 
     async def give(self, statistics: Statistics) -> None:
-        """They are the queue's from now on, unless it has some already."""
+        """Make these the queue's statistics, unless it has some already."""
         if not self.is_fitted:
             note = await off_loop(lambda: b"".join(stored.write(statistics)))
             self._adopt(await self._store.set_note(_NOTE, note))
@@ -53,7 +72,7 @@ class Fitter:
         self._on_change()
 
     async def advance(self, enqueues_waiting: bool) -> bool:
-        """Whether there are statistics. If not, fitting begins as soon as it can, and outlasts the caller."""
+        """Whether there are statistics. If not, start a fit in the background once its records are there."""
         if self.is_fitted or self.is_fitting:
             return self.is_fitted
         last, self._fitting = self._fitting, None
@@ -61,17 +80,20 @@ class Fitter:
             return True
         if last is not None and not last.cancelled() and (error := last.result()) is not None:
             raise error
-        check_runnable(self._components, training=True, fitting_only=True)
+        check_runnable(self.components, training=True, fitting_only=True)
         if (sample := await self.sample(enqueues_waiting)) is not None:
             self._fitting = asyncio.create_task(self._fit(sample))
+            self._fit_ended = ended = anyio.Event()
+            self._fitting.add_done_callback(lambda _: ended.set())
+            self._fitting.add_done_callback(lambda _: self._on_change())
         return False
 
     async def sample(self, enqueues_waiting: bool) -> Records | None:
-        """The records to fit on, once they are there or no more can come. Raises the end if there will be none."""
+        """The records to fit on, once they are there or no more can come. Raises if the queue ends empty."""
         status = await self._store.status(enqueues_waiting)
         if status.ready >= self.wanted or (status.ready and (status.sealed or status.full)):
             records = await self._store.earliest(self.wanted)
-            # Its records must be safe before statistics that tell of them are.
+            # The records must be safely stored before statistics that describe them are.
             await self._store.sync()
             return records if len(records) else None
         if status.sealed and not _may_come_back(status) and not await self.load():
@@ -79,20 +101,27 @@ class Fitter:
         return None
 
     async def _fit(self, sample: Records) -> Exception | None:
-        """A failure is kept for the next caller in line."""
+        """A failure is returned, for `advance` to raise to the next caller in line."""
         try:
             await self.give(await off_loop(lambda: fit(sample, self.constants.key)))
         except (BatchfeedError, MemoryError, np.linalg.LinAlgError) as error:
             return error
-        finally:
-            asyncio.get_running_loop().call_soon(self._on_change)  # By then this task is done.
         return None
 
-    async def is_fitted_within(self, seconds: float) -> bool:
-        """It waits only for a fit that is under way."""
-        if self._fitting is not None and not self._fitting.done():
-            await asyncio.wait([self._fitting], timeout=seconds)
-        return self.is_fitted
+    async def with_grace(self, call: Callable[[Wait], Awaitable[Result]], wait: Wait) -> Result:
+        """Make a call. If it times out during a fit, and will not be repeated, try once more when the fit is done."""
+        was_fitted = self.is_fitted
+        try:
+            return await call(wait)
+        except DeadlineExceeded:
+            if was_fitted or wait.keep_place:
+                raise
+            if self.is_fitting and self._fit_ended is not None:
+                with anyio.move_on_after(_GRACE_SECONDS):
+                    await self._fit_ended.wait()
+            if not self.is_fitted:
+                raise
+        return await call(replace(wait, timeout=0))
 
     def stop(self) -> None:
         if self._fitting is not None:
@@ -100,4 +129,5 @@ class Fitter:
 
 
 def _may_come_back(status: Status) -> bool:
+    """Whether any held record may return to the queue. A consumer with no lease keeps its records."""
     return status.held > sum(consumer.held for consumer in status.consumers if consumer.spec.lease is None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from batchfeed.errors import BatchfeedError
 from batchfeed.stores.base import Store
@@ -15,7 +15,8 @@ _LEAST_SECONDS = 0.25
 
 
 class LeaseTimer:
-    def __init__(self, store: Store, waiting: Callable[[], Collection[str]]) -> None:
+    def __init__(self, store: Store, waiting: Collection[str]) -> None:
+        """`waiting` is a live view of the consumers that wait in a fetch, whose leases do not run out."""
         self._store = store
         self._waiting = waiting
         self._timer: Alarm | None = None
@@ -23,24 +24,24 @@ class LeaseTimer:
         self._running: asyncio.Task[None] | None = None
 
     async def check(self) -> None:
-        """Expire what is overdue, and come back when the next lease is."""
+        """Expire what is overdue, and check again when the next lease falls due."""
         try:
-            delay = await self._store.expire_leases(self._waiting())
+            delay = await self._store.expire_leases(self._waiting)
             await self._store.sync()
         except BatchfeedError as error:
             _log.warning("leases of queue %r could not be checked: %s", self._store.identity.name, error)
             delay = _RETRY_SECONDS
-        self._disarm()
+        self._cancel_timer()
         if delay is not None and not self._stopped:
             self._timer = Alarm(max(delay, _LEAST_SECONDS), self._fire, self._store.clock)
 
     def stop(self) -> None:
         self._stopped = True
-        self._disarm()
+        self._cancel_timer()
 
-    def _disarm(self) -> None:
+    def _cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
     def _fire(self) -> None:
-        self._running = asyncio.create_task(self.check())
+        self._running = asyncio.create_task(self.check())  # Kept, since the event loop holds tasks only weakly.

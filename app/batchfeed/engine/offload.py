@@ -1,4 +1,4 @@
-"""Work that would stall the event loop goes to a few threads of its own. NumPy lets go of the interpreter's lock."""
+"""Work that would stall the event loop goes to a few threads, where NumPy releases the GIL."""
 
 import asyncio
 import os
@@ -13,16 +13,20 @@ from batchfeed.records.records import Records
 
 Result = TypeVar("Result")
 
-# Costs are in bytes copied. Below this, a few milliseconds, a thread would only add delay.
+# Costs are in bytes copied. Work below this cost takes a few milliseconds, and a thread would only delay it.
 _LOOP_COST = 4 * 2**20
-_OBJECT_COST = 512  # Of a value that is handled alone, in Python.
-_JSON_COST = 32  # Of a byte that is spelled as text, or given an index.
+_OBJECT_COST = 512  # For each value that Python handles on its own.
+_JSON_COST = 32  # For each byte that is written as text, or given an index in a sparse batch.
 
 
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork. Its size bounds the batches being built."""
-    return ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 1)), "batchfeed-finish")
+    """One pool for each process, since threads do not survive a fork. Its size bounds the batches being built.
+
+    anyio's `to_thread` would not keep that bound: a cancelled caller gives up its slot while its thread runs on.
+    Its idle threads also keep a program from exiting after Ctrl-C in `run_until_complete`.
+    """
+    return ThreadPoolExecutor(max(2, min(8, os.cpu_count() or 1)), "batchfeed-collate")
 
 
 def off_loop(work: Callable[[], Result]) -> asyncio.Future[Result]:
@@ -30,7 +34,7 @@ def off_loop(work: Callable[[], Result]) -> asyncio.Future[Result]:
 
 
 def is_heavy(records: Records, batch_format: BatchFormat, as_json: bool = False, batches: int = 1) -> bool:
-    """Whether finishing the records, as that many batches, is too much for the event loop."""
+    """Whether collating the records, as that many batches, is too much for the event loop."""
     if batch_format.transforms:
         return True
     objects = sum(

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from batchfeed.engine.queue import QueueService
-from batchfeed.engine.stall_watch import Watches
+from batchfeed.engine.stall_watch import StallWatches
 from batchfeed.errors import NotFound, SpecMismatch, Unavailable
 from batchfeed.protocol import Identity, fresh_id
 from batchfeed.schema.limits import Limits
@@ -24,14 +24,15 @@ class Service:
         self.catalog = stores.catalog
         self._stores = stores
         self._queues: dict[tuple[str, str], QueueService] = {}
-        self._watches = Watches()
+        self._watches = StallWatches()
+        # Not anyio's lock, which needs an event loop: an in-process queue is created without one.
         self._creating = asyncio.Lock()
         self._stopped = False
 
     async def start(self) -> None:
         await self._stores.start()
-        for place in await self._stores.places():
-            await self._find(*place)
+        for container, name in await self._stores.places():
+            await self._find(container, name)
 
     async def check_ready(self) -> None:
         """Raise `Unavailable` unless queues can be served."""
@@ -111,25 +112,26 @@ class Service:
             await self.catalog.remove(key)
 
     async def _queues_in(self, container: str) -> list[QueueService]:
-        places = [place for place in await self._stores.places() if place[0] == container]
-        return [queue for place in places if (queue := await self._find(*place))]
+        names = [name for other, name in await self._stores.places() if other == container]
+        return [queue for name in names if (queue := await self._find(container, name))]
 
     async def _find(self, container: str, name: str) -> QueueService | None:
         store = await self._stores.find(container, name)
         return None if store is None else await self._serve(store)
 
     async def _serve(self, store: Store) -> QueueService:
-        place = store.identity.container, store.identity.name
-        if known := self._queues.get(place):
+        """The one `QueueService` of this store. It replaces that of an earlier queue with the same name."""
+        key = store.identity.container, store.identity.name
+        if known := self._queues.get(key):
             if known.identity.incarnation == store.identity.incarnation:
                 return known
             known.mark_deleted()
 
         def forget() -> None:
-            if self._queues.get(place) is queue:
-                del self._queues[place]
+            if self._queues.get(key) is queue:
+                del self._queues[key]
 
-        queue = self._queues[place] = QueueService(store, forget, self._watches)
+        queue = self._queues[key] = QueueService(store, forget, self._watches)
         if self._stopped:
             queue.refuse_all(_stopping)
         else:

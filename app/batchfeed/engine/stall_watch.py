@@ -1,4 +1,4 @@
-"""Watches one queue's waiters for a stall. It gathers the facts, from other queues too, and `stalls` judges them."""
+"""StallWatches one queue's waiters for a stall. It gathers the state of the queues, and `stalls` judges that."""
 
 import heapq
 import time
@@ -6,41 +6,35 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from batchfeed.engine import stalls
-from batchfeed.engine.stalls import QueueView, Ranks
-from batchfeed.engine.wait_reasons import Demand, Offer, process_of
-from batchfeed.engine.waiting import Line, WaitingRoom
-from batchfeed.stores.base import Full, Status, Store, Undone
+from batchfeed.engine.calls import Calls, PendingDraw
+from batchfeed.engine.fitter import Fitter
+from batchfeed.engine.stalls import QueueView, RankActivity
+from batchfeed.protocol import process_of
+from batchfeed.stores.base import Full, Status, Undone
 from batchfeed.stores.budget import Share
 from batchfeed.stores.clock import Alarm
 
-# A stall can come about with no change to this queue, so while a limit is reached its first trainer looks this often.
+# A stall can come about with no change to this queue, so at a byte limit the first in line retries this often.
 RECHECK_SECONDS = 1.0
 # Looking at every queue takes long if there are many, so then each look is followed by a rest in proportion.
 _MANY_QUEUES, _REST_SECONDS_PER_QUEUE = 50, 0.001
 
 
 @dataclass
-class Watches:
-    """Those of the queues that share one server's memory."""
+class StallWatches:
+    """The watches of all queues that share one server's memory."""
 
     by_share: dict[Share, "StallWatch"] = field(default_factory=dict)
     resting_until: float = 0.0
 
 
 class StallWatch:
-    def __init__(
-        self,
-        store: Store,
-        room: WaitingRoom,
-        offers: Line[Offer],
-        demands: Line[Demand],
-        watches: Watches,
-    ) -> None:
-        self.ranks = Ranks(store.clock)
-        self._store, self._room, self._offers, self._demands = store, room, offers, demands
-        self._watches = watches
+    def __init__(self, calls: Calls, fitter: Fitter, watches: StallWatches) -> None:
+        self._store = store = calls.store
+        self._calls, self._fitter, self._watches = calls, fitter, watches
+        self.ranks = RankActivity(store.clock)
         self._recheck: Alarm | None = None
-        self._unmet: Demand | None = None  # The demand that was tried in vain since the queue last changed.
+        self._unmet: PendingDraw | None = None  # The draw that was tried in vain since the queue last changed.
         if store.share is not None:
             watches.by_share[store.share] = self
 
@@ -48,30 +42,32 @@ class StallWatch:
         self._unmet = None
 
     async def status(self, waited_lately: bool = False) -> Status:
-        """The store's. If callers wait while the server's memory is full, it also says what fills that."""
-        status = await self._store.status(bool(self._offers))
-        if not (self._offers or self._demands or waited_lately):
+        """The store's status. If callers wait while the server's memory is full, it also says which queues fill it."""
+        status = await self._store.status(self._calls.enqueues_waiting)
+        if not (self._calls.enqueues or self._calls.draws or waited_lately):
             return status
-        full = status.full or (None if self._offers or status.sealed else self._reached_elsewhere())
+        full = status.full or (None if self._calls.enqueues or status.sealed else self._reached_elsewhere())
         if full is None or full.scope != "server":
             return status
         return replace(status, full=full._replace(elsewhere=await self._describe_others()))
 
-    async def check(self, demand: Demand) -> None:
-        """Raise `Stalled` if the demand that is first in line, and has just been tried, can never be met."""
-        self._unmet = demand
-        status = await self._store.status_if_stuck(bool(self._offers))
+    async def check(self, draw: PendingDraw) -> None:
+        """Raise `Stalled` if the draw that is first in line, and has just been tried, can never be met."""
+        if self._fitter.is_fitting:
+            return
+        self._unmet = draw
+        status = await self._store.status_if_stuck(self._calls.enqueues_waiting)
         full = status.full if status else self._reached_elsewhere()
         if full is None:
             if self._store.share is not None:
                 self._store.share.budget.watch(self._look_again_soon)
             return
-        status = status or await self._store.status(bool(self._offers))
-        # Nobody can say that a full store will stay full: it is shared, and frees memory in its own time.
+        status = status or await self._store.status(self._calls.enqueues_waiting)
+        # A full Valkey store may not stay full: others share it, and it frees memory in its own time.
         if status.sealed or full.scope == "store":
             return
         self._look_again_soon()
-        own, processes = self._view(status, demand), cache(partial(self._waiting_processes, demand))
+        own, processes = self._view(status, draw), cache(partial(self._waiting_processes, draw))
         if stalls.can_go_on(own, processes):
             return
         elsewhere = ""
@@ -80,8 +76,8 @@ class StallWatch:
             if others is None or stalls.others_may_make_room(own, others, processes):
                 return
             elsewhere = await self._describe_others()
-        if demand.consumer_rank is not None and not demand.prefetch:
-            self.ranks.moved(demand.consumer_rank, was_stalled=True)
+        if draw.consumer_rank is not None and not draw.prefetch:
+            self.ranks.moved(draw.consumer_rank, was_stalled=True)
         raise stalls.stalled(own, full.setting, elsewhere)
 
     def stop(self) -> None:
@@ -92,12 +88,12 @@ class StallWatch:
             self._store.share.budget.unwatch(self._look_again_soon)
 
     def _look_again_soon(self) -> None:
-        if self._recheck is None and self._demands.places:
+        if self._recheck is None and self._calls.draws.places:
             self._recheck = Alarm(RECHECK_SECONDS, self._look_again)
 
     def _look_again(self) -> None:
         self._recheck = None
-        self._room.changed(self._demands)
+        self._calls.retry_draws()
 
     def _reached_elsewhere(self) -> Full | None:
         """One producer may feed several queues, so an enqueue that waits for memory at another can starve this one."""
@@ -105,15 +101,15 @@ class StallWatch:
         if share is None:
             return None
         refused = (self._watches.by_share.get(other) for other in share.budget.refused if other is not share)
-        waits = any(other is not None and other._offers for other in refused)
+        waits = any(other is not None and other._calls.enqueues for other in refused)
         return Full(share.budget.setting, "server") if waits else None
 
-    def _waiting_processes(self, asker: Demand) -> set[str | None]:
+    def _waiting_processes(self, asker: PendingDraw) -> set[str | None]:
         return {
             process_of(place.waiter)
             for watch in {self, *self._watches.by_share.values()}
-            for place in watch._demands.places
-            if place.want is asker or not place.want.prefetch
+            for place in watch._calls.draws.places
+            if place.call is asker or not place.call.prefetch
         }
 
     @property
@@ -124,13 +120,13 @@ class StallWatch:
         return [other for other in self._watches.by_share.values() if other is not self and other._nbytes]
 
     async def _view_others(self) -> list[QueueView] | None:
-        """None if it has to wait for the next look."""
+        """The other queues that take memory, or None if they cannot be looked at now."""
         if (now := time.monotonic()) < self._watches.resting_until:
             return None
         if len(others := self._others()) > _MANY_QUEUES:
             self._watches.resting_until = now + len(others) * _REST_SECONDS_PER_QUEUE
         try:
-            return [await other._present_view() for other in others]
+            return [await other._current_view() for other in others]
         except Undone:
             return None  # A queue is being read back from the disk.
 
@@ -140,16 +136,16 @@ class StallWatch:
         known = (other for other in others if other._store.identity.container == container)
         largest = heapq.nlargest(stalls.NAMES_SHOWN, known, key=lambda other: other._nbytes)
         try:
-            views = [await other._present_view() for other in largest]
+            views = [await other._current_view() for other in largest]
         except Undone:
             views = []
         return stalls.describe_others(views, sum(other._nbytes for other in others))
 
-    async def _present_view(self) -> QueueView:
-        return self._view(await self._store.status(bool(self._offers)), None)
+    async def _current_view(self) -> QueueView:
+        return self._view(await self._store.status(self._calls.enqueues_waiting), None)
 
-    def _view(self, status: Status, asker: Demand | None) -> QueueView:
-        waiting = [place.want for place in self._demands.places]
+    def _view(self, status: Status, asker: PendingDraw | None) -> QueueView:
+        waiting = [place.call for place in self._calls.draws.places]
         head = waiting[0] if waiting else None
         return QueueView(
             self._store.identity,
@@ -162,5 +158,5 @@ class StallWatch:
                 for each in waiting
                 if each.consumer_rank is not None and (each is asker or not each.prefetch)
             },
-            is_busy=head is not None and (head is not self._unmet or bool(head.fit and head.fit.is_fitting)),
+            is_busy=head is not None and (head is not self._unmet or bool(head.fitter and head.fitter.is_fitting)),
         )

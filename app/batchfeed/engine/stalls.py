@@ -1,4 +1,4 @@
-"""Whether a wait for records can ever end, once a byte limit lets none in.
+"""Whether a wait for records can ever end, once a byte limit lets no more records in.
 
 Only an acknowledgement frees bytes, so the question is who could still give one. For `--max-memory` it is asked of
 every queue of the server.
@@ -7,7 +7,7 @@ every queue of the server.
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
-from batchfeed.engine.wait_reasons import Demand
+from batchfeed.engine.calls import PendingDraw
 from batchfeed.errors import Stalled
 from batchfeed.protocol import ConsumerRank, Identity
 from batchfeed.schema.status import ConsumerInfo
@@ -28,13 +28,13 @@ Processes = Callable[[], Set[str | None]]
 
 @dataclass(slots=True)
 class _Rank:
-    step: int  # The one that it last asked for.
+    step: int  # The step that the rank last asked for.
     process: str | None
     since: float
     was_stalled: bool = False
 
 
-class Ranks:
+class RankActivity:
     """What this server last saw of each rank of a queue's consumers."""
 
     def __init__(self, clock: Clock) -> None:
@@ -42,7 +42,7 @@ class Ranks:
         self._seen: dict[tuple[str, int], _Rank] = {}
 
     def asked(self, consumer_rank: ConsumerRank, step: int, process: str | None) -> None:
-        """A prefetch that is repeated is no progress."""
+        """Note a fetch. Asking for the same step again, as a prefetch does, does not count as progress."""
         seen = self._seen.pop((consumer_rank.consumer, consumer_rank.rank), None)
         if seen is None or (seen.step, seen.process) != (step, process):
             seen = _Rank(step, process, self._clock())
@@ -55,10 +55,10 @@ class Ranks:
             seen.since, seen.was_stalled = self._clock(), was_stalled
 
     def has_stopped(self, status: Status, consumer: str, rank: int, waiting_processes: Processes) -> bool:
-        """Silence alone proves nothing, since a trainer may evaluate for hours and then commit.
+        """Whether a rank is not going to commit. Silence does not prove that: a trainer may evaluate for hours.
 
-        But one that reads several streams cannot commit this one while it waits on another, and one that got
-        `Stalled` has most likely ended with it.
+        But a trainer that reads several streams cannot commit this one while it waits on another, and a trainer that
+        got `Stalled` has most likely exited.
         """
         seen = self._seen.get((consumer, rank))
         if seen is None or self._clock() - seen.since < IDLE_SECONDS:
@@ -75,9 +75,9 @@ class QueueView:
     identity: Identity
     status: Status
     share: Share | None
-    ranks: Ranks
-    head: Demand | None  # What the first in line wants.
-    waiting_ranks: Set[tuple[str, int]]  # Those whose trainer waits, and not only its prefetch.
+    ranks: RankActivity
+    head: PendingDraw | None  # What the first in line wants.
+    waiting_ranks: Set[tuple[str, int]]  # The ranks whose trainer is waiting, as opposed to prefetching.
     is_busy: bool  # The first in line has yet to try, or statistics are being fitted.
 
     @property
@@ -86,7 +86,7 @@ class QueueView:
 
     @property
     def dequeued(self) -> int:
-        """Records whose plain dequeue is about to end."""
+        """The records that plain dequeues hold, which are freed as soon as their answers are built."""
         return self.status.held - sum(consumer.held for consumer in self.status.consumers)
 
     def can_commit(self, consumer: ConsumerInfo, waiting_processes: Processes) -> bool:
@@ -110,7 +110,7 @@ def can_go_on(own: QueueView, waiting_processes: Processes) -> bool:
 
 
 def others_may_make_room(own: QueueView, others: Sequence[QueueView], waiting_processes: Processes) -> bool:
-    """A queue that gets the room that it waits for may in turn give up all that it has."""
+    """Whether other queues could free enough. One that gets the room it waits for may then free all that it has."""
     freeable = {other.identity.incarnation: _freeable(other, own, waiting_processes) for other in others}
     room = sum(freeable.values())
     for other in sorted((other for other in others if other.head), key=_needed):
@@ -124,24 +124,23 @@ def _nbytes(queue: QueueView) -> int:
 
 
 def _missing_bytes(queue: QueueView) -> int:
-    """About how much must come in before the head of its line can be served."""
+    """About how many bytes must come in before the head of its line can be served."""
     assert queue.head is not None
     assert queue.share is not None
-    consumer_rank = queue.head.consumer_rank
-    gathered = sum(
-        each.gathered for each in queue.status.consumers if consumer_rank and each.id == consumer_rank.consumer
-    )
+    rank = queue.head.consumer_rank
+    gathered = sum(each.gathered for each in queue.status.consumers if rank and each.id == rank.consumer)
     missing = queue.head.count + queue.identity.spec.min_after_dequeue - queue.status.ready - gathered
     return max(1, missing) * queue.share.record_bytes
 
 
 def _needed(queue: QueueView) -> int:
-    """About how much must be freed for that."""
+    """About how many bytes must be freed before the head of its line can be served."""
     assert queue.share is not None
     return max(1, _missing_bytes(queue) - queue.share.budget.room)
 
 
 def _freeable(queue: QueueView, asker: QueueView, waiting_processes: Processes) -> int:
+    """How many bytes `queue` could free with no further record coming in."""
     status, share = queue.status, queue.share
     assert share is not None
     is_starved = queue.head is not None and status.full is not None
@@ -149,7 +148,7 @@ def _freeable(queue: QueueView, asker: QueueView, waiting_processes: Processes) 
         return share.nbytes
     able = [consumer for consumer in status.consumers if queue.can_commit(consumer, waiting_processes)]
     records = queue.dequeued + sum(consumer.held for consumer in able)
-    # A large queue that nobody reads yet is the obstacle itself, and its trainer may be about to start.
+    # A queue with no consumer counts as read if it is the larger one, since its trainer may be about to start.
     has_reader = any(not each.ended for each in able) if status.consumers else share.nbytes > _nbytes(asker)
     if has_reader and queue.head is None:
         records += max(0, status.ready - (0 if status.closed else queue.identity.spec.min_after_dequeue))
@@ -157,7 +156,7 @@ def _freeable(queue: QueueView, asker: QueueView, waiting_processes: Processes) 
 
 
 def stalled(own: QueueView, setting: str, elsewhere: str) -> Stalled:
-    """`elsewhere` is what `describe_others` gives."""
+    """The error for a stall. `elsewhere` is the text from `describe_others`."""
     rest = f"; {elsewhere}" if elsewhere else ""
     if own.holders:
         filled = "reached, with" if elsewhere else "filled by"

@@ -1,4 +1,4 @@
-"""Finishes the steps of a fetch. One that cannot be finished must not take the steps before it along."""
+"""Collates the steps of a fetch. If one is too large for that, the steps before it are still delivered."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,7 +26,7 @@ def collate_steps(
     limits: Limits | None,
     build: Callable[[Records, int], Result],
 ) -> Iterator[Result]:
-    """What `build` makes of each step's transformed records, for the first step and as many more as is sensible."""
+    """What `build` makes of each step's transformed records, until the answer is large enough."""
     nbytes = 0
     for step, stored in steps:
         try:
@@ -42,7 +42,7 @@ def collate_steps(
 
 
 def transform_steps(steps: Steps, batch_format: BatchFormat, constants: Constants, limits: Limits | None) -> Steps:
-    """If the first step is too large the steps come back as they were, for the caller's client to meet the error."""
+    """If the first step is too large, the steps are returned untransformed, and the client meets the error itself."""
     try:
         parts = list(collate_steps(steps, batch_format, constants, limits, lambda records, step: records))
     except TooLarge:

@@ -1,53 +1,50 @@
 """Why a caller is waiting, in one sentence."""
 
-import re
 import time
-from dataclasses import dataclass
 
-from batchfeed.engine.fitter import Fitter
-from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank
+from batchfeed.engine.calls import Calls, PendingDraw, PendingEnqueue
+from batchfeed.engine.stall_watch import StallWatch
+from batchfeed.engine.waiting import Place
+from batchfeed.errors import DeadlineExceeded
+from batchfeed.protocol import AUTOMATIC_PREFIX
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec, record_limit
-from batchfeed.schema.status import ConsumerInfo
+from batchfeed.schema.status import ConsumerInfo, WaiterInfo
 from batchfeed.stores.base import Status
 
-# The Python client's waiter keys are a number after a stem that is the same throughout a process.
-_PROCESS_STEM = re.compile(r"[0-9a-f]{16}(?=\.\d+$)")
+# A status describes every consumer. So once this many are waiting, their timeouts share one status for a while.
+_MANY_CONSUMERS, _SHARED_SECONDS = 100, 5.0
 
 
-@dataclass(slots=True)
-class Offer:
-    """A waiting enqueue, and how far it has got."""
+class WaitReasons:
+    def __init__(self, calls: Calls, stalls: StallWatch) -> None:
+        self._calls, self._stalls = calls, stalls
+        self._index: _IndexedStatus | None = None
 
-    count: int
-    producer: str | None
-    accepted: int = 0
-    skipped: int = 0
-    next_offset: int | None = None
-    safe: tuple[int, int] = (0, 0)  # Those two, as of the last sync.
+    async def timeout(self, place: Place[PendingDraw]) -> DeadlineExceeded:
+        return DeadlineExceeded(f"timed out: {await self.of(place)}")
 
-    @property
-    def done(self) -> int:
-        return self.accepted + self.skipped
+    async def of(self, place: Place[PendingEnqueue] | Place[PendingDraw]) -> str:
+        index, are_many = self._index, len(self._calls.waiting_consumers) >= _MANY_CONSUMERS
+        if index and are_many and time.monotonic() - index.since < _SHARED_SECONDS:
+            return self.describe(index.status, place, place.ahead).reason
+        return self.describe(await self._stalls.status(), place, place.ahead).reason
 
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    """A waiting dequeue or, with a seat, a waiting fetch."""
-
-    count: int
-    consumer_rank: ConsumerRank | None = None
-    prefetch: bool = False
-    fit: Fitter | None = None  # If it came before the queue had its statistics.
-
-
-def process_of(waiter: str | None) -> str | None:
-    """Which process a call comes from, if its key tells."""
-    return stem[0] if waiter and (stem := _PROCESS_STEM.match(waiter)) else None
+    def describe(self, status: Status, place: Place[PendingEnqueue] | Place[PendingDraw], ahead: int) -> WaiterInfo:
+        call, spec, seconds = place.call, self._calls.store.identity.spec, round(time.monotonic() - place.since, 3)
+        if isinstance(call, PendingEnqueue):
+            reason = _why_enqueue_waits(spec, status, call, ahead)
+            return WaiterInfo(operation="enqueue", id=call.producer, seconds=seconds, reason=reason)
+        if self._index is None or self._index.status is not status:
+            self._index = _IndexedStatus(status)
+        reason = _why_draw_waits(spec, self._index, call, ahead, self._calls.enqueues_waiting)
+        if call.consumer_rank is None:
+            return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
+        return WaiterInfo(operation="fetch", id=call.consumer_rank.consumer, seconds=seconds, reason=reason)
 
 
-class Roster:
-    """A status with its consumers looked through once, since a thousand waiters may each need a reason from it."""
+class _IndexedStatus:
+    """A status whose consumers are indexed once, since a thousand waiters may each need a reason from it."""
 
     def __init__(self, status: Status) -> None:
         self.status = status
@@ -57,8 +54,8 @@ class Roster:
         self.largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
 
 
-def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -> str:
-    parts = [f"wanted room for {offer.count - offer.done} records"]
+def _why_enqueue_waits(spec: QueueSpec, status: Status, enqueue: PendingEnqueue, ahead: int) -> str:
+    parts = [f"wanted room for {enqueue.count - enqueue.done} records"]
     if status.ready >= record_limit(spec):
         parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
     elif full := status.full:
@@ -69,19 +66,17 @@ def why_offer_waits(spec: QueueSpec, status: Status, offer: Offer, ahead: int) -
     return "; ".join(parts + _ahead(ahead))
 
 
-def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int, enqueues_waiting: bool) -> str:
-    status, largest = roster.status, roster.largest
+def _why_draw_waits(
+    spec: QueueSpec, index: _IndexedStatus, draw: PendingDraw, ahead: int, enqueues_waiting: bool
+) -> str:
+    status, largest = index.status, index.largest
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
-    own = roster.by_id.get(demand.consumer_rank.consumer) if demand.consumer_rank else None
-    wanted = (own and _step_in_tokens(own.spec)) or demand.count
+    own = index.by_id.get(draw.consumer_rank.consumer) if draw.consumer_rank else None
+    wanted = (own and _step_in_tokens(own.spec)) or draw.count
     what = f"wanted {wanted}{floor}"
-    if (fit := demand.fit) is not None and not fit.is_fitted:
-        setting = f"fit_records={spec.fit_records}"
-        what = (
-            "the statistics are being fitted"
-            if fit.is_fitting
-            else f"wanted {fit.wanted} to fit statistics ({setting})"
-        )
+    if (fitter := draw.fitter) is not None and not fitter.is_fitted:
+        sample = f"wanted {fitter.wanted} to fit statistics (fit_records={spec.fit_records})"
+        what = "the statistics are being fitted" if fitter.is_fitting else sample
     parts = [what, f"{status.ready} ready", *_ahead(ahead)]
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")
@@ -90,7 +85,7 @@ def why_demand_waits(spec: QueueSpec, roster: Roster, demand: Demand, ahead: int
         parts += filter(None, [status.full.elsewhere])
     if status.closed:
         parts.append("the queue is closed")
-        for each in [each for each in roster.may_return if each is not own][:3]:
+        for each in [each for each in index.may_return if each is not own][:3]:
             parts.append(f"{each.held} records may yet come back from consumer {each.id!r}, whose stream is open")
     elif status.full and enqueues_waiting:
         parts.append("an enqueue waits for room")

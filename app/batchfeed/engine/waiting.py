@@ -1,8 +1,8 @@
 """The waiting room: a line of producers and a line of consumers, who take turns at the store.
 
-Only the head of a line gets a turn, so callers are served in arrival order. A waiter is woken empty-handed and takes
-what it wants itself, since asyncio can still cancel a task that has been woken. As in TensorFlow, a line goes on for
-as far as it can before the other line moves; seeded orders depend on that.
+Only the head of a line gets a turn, so callers are served in arrival order. A waiter is woken with no records and takes
+them itself: asyncio can still cancel a task that has been woken, and records handed to it would then be lost. As in
+TensorFlow, a line goes on for as long as it can before the other line moves. Seeded orders depend on that.
 """
 
 import asyncio
@@ -23,41 +23,44 @@ from batchfeed.stores.clock import Alarm, Clock, listening_time
 # How long a place is kept for a caller who said that it would call again.
 KEEP_PLACE_SECONDS = 5.0
 
-Want = TypeVar("Want")
+Call = TypeVar("Call")
 
 
 class CallerLeft(Unavailable):
-    pass
+    """The caller hung up before it was answered."""
 
 
 @dataclass(eq=False)
-class _Absence:
+class _KeptPlace:
+    """The place of a caller who counts as waiting, though it has no call in line at the moment."""
+
     ticket: int
     since: float
     timer: Alarm | None = None
 
 
 @dataclass(eq=False)
-class Line(Generic[Want]):
-    places: list["Place[Want]"] = field(default_factory=list)
-    absent: dict[str, _Absence] = field(default_factory=dict)
-    expired: set["Place[Want]"] = field(default_factory=set)
-    # Something has changed since the head last tried.
-    due: bool = False
+class Line(Generic[Call]):
+    places: list["Place[Call]"] = field(default_factory=list)
+    kept: dict[str, _KeptPlace] = field(default_factory=dict)
+    expired: set["Place[Call]"] = field(default_factory=set)  # The places whose timeout has passed.
+    due: bool = False  # Something has changed since the head last tried.
     waits: WaitClock = field(default_factory=WaitClock)
 
     def __bool__(self) -> bool:
-        return bool(self.places or self.absent)
+        return bool(self.places or self.kept)
 
     def has(self, waiter: str | None) -> bool:
-        return waiter is not None and (waiter in self.absent or any(place.waiter == waiter for place in self.places))
+        return waiter is not None and (waiter in self.kept or any(place.waiter == waiter for place in self.places))
 
 
-class Place(Generic[Want]):
+class Place(Generic[Call]):
+    """One call in a line. A lower `ticket` arrived earlier."""
+
     def __init__(
-        self, room: "WaitingRoom", line: Line[Want], want: Want, wait: Wait, ticket: int, since: float
+        self, room: "WaitingRoom", line: Line[Call], call: Call, wait: Wait, ticket: int, since: float
     ) -> None:
-        self.want = want
+        self.call = call
         self.ticket = ticket
         self.since = since
         self.line = line
@@ -80,7 +83,7 @@ class Place(Generic[Want]):
         return places.index(self, bisect_left(places, self.ticket, key=lambda place: place.ticket))
 
     async def turn(self) -> bool:
-        """Wait for a turn; calling again says that the last one was of no use. False if timed out or dismissed."""
+        """Wait for a turn, giving up the previous one. Returns False if the call has timed out or was dismissed."""
         if self._tried:
             self._room.give_up_turn(self)
         while True:
@@ -91,7 +94,7 @@ class Place(Generic[Want]):
             if self._room.has_turn(self):
                 self._tried = True
                 return True
-            # While its line is moving, a caller is only waiting for those before it to run, which is no timeout.
+            # A call does not time out while its line is moving: it only waits for those ahead of it to run.
             if self in self.line.expired and not self._room.is_moving(self.line):
                 self.timed_out = True
                 return False
@@ -135,8 +138,8 @@ class Place(Generic[Want]):
         await abandoned()
         self.dismiss(CallerLeft("the caller went away"))
 
-    def disarm(self) -> None:
-        """An error and a cancelled task both lead back here, in cycles that would keep the request in memory."""
+    def release(self) -> None:
+        """Drop the error and the alarms. Both refer back to this place, and a cycle would keep the request alive."""
         self._error = None
         if self._has_slept:
             self.line.waits.stop(time.monotonic())
@@ -151,15 +154,15 @@ class WaitingRoom:
         self._tickets = count()
         self._turn: Place[Any] | None = None
         self._line = lines[0]
-        # The current line yields to the other before anyone who came after it began to move, so neither starves.
+        # The ticket at which `_line` began to move. Later arrivals wait for the other line, so that neither starves.
         self._line_began = 0
-        self._observers: list[tuple[int, asyncio.Future[None]]] = []
+        self._awaiting_settled: list[tuple[int, asyncio.Future[None]]] = []
 
     @contextmanager
-    def join(self, line: Line[Want], want: Want, wait: Wait, linger: float = 0) -> Iterator[Place[Want]]:
-        """A place that is `lingering` gets a further turn when that time ends, which is well before its timeout."""
-        absence = self._recall(line, wait.waiter) or _Absence(next(self._tickets), time.monotonic())
-        place = Place(self, line, want, wait, absence.ticket, absence.since)
+    def join(self, line: Line[Call], call: Call, wait: Wait, linger: float = 0) -> Iterator[Place[Call]]:
+        """Take a place in line. It gets a further turn after `linger` seconds, or half its timeout if that is less."""
+        kept = self._pop_kept(line, wait.waiter) or _KeptPlace(next(self._tickets), time.monotonic())
+        place = Place(self, line, call, wait, kept.ticket, kept.since)
         place.linger(min(linger, linger if wait.timeout is None else wait.timeout / 2))
         insort(line.places, place, key=lambda place: place.ticket)
         line.due |= line.places[0] is place
@@ -167,11 +170,11 @@ class WaitingRoom:
         try:
             yield place
         finally:
-            place.disarm()
+            place.release()
             del line.places[place.ahead]
             line.expired.discard(place)
             if (place.will_return or (place.timed_out and wait.keep_place)) and wait.waiter is not None:
-                self._keep(line, wait.waiter, absence)
+                self._keep(line, wait.waiter, kept)
             if self._turn is place:
                 self._turn = None
             self.changed()
@@ -179,22 +182,22 @@ class WaitingRoom:
     @contextmanager
     def expect(self, line: Line[Any], waiter: str, keep_place: bool) -> Iterator[None]:
         """Count a caller as waiting who cannot join yet, because its request is still on its way in."""
-        absence = self._recall(line, waiter) or _Absence(next(self._tickets), time.monotonic())
-        expected = line.absent[waiter] = _Absence(absence.ticket, absence.since)
+        kept = self._pop_kept(line, waiter) or _KeptPlace(next(self._tickets), time.monotonic())
+        expected = line.kept[waiter] = _KeptPlace(kept.ticket, kept.since)
         try:
             yield
         except DeadlineExceeded:
-            if keep_place and line.absent.get(waiter) is expected:
+            if keep_place and line.kept.get(waiter) is expected:
                 self._keep(line, waiter, expected)
             raise
         finally:
-            if line.absent.get(waiter) is expected:
+            if line.kept.get(waiter) is expected:
                 self._forget(line, waiter)
 
-    def _keep(self, line: Line[Any], waiter: str, place: _Absence) -> None:
-        self._recall(line, waiter)
+    def _keep(self, line: Line[Any], waiter: str, place: _KeptPlace) -> None:
+        self._pop_kept(line, waiter)
         timer = Alarm(KEEP_PLACE_SECONDS, partial(self._forget, line, waiter), self._clock)
-        line.absent[waiter] = _Absence(place.ticket, place.since, timer)
+        line.kept[waiter] = _KeptPlace(place.ticket, place.since, timer)
 
     def changed(self, *lines: Line[Any]) -> None:
         """Have the heads of these lines, or of all, try again."""
@@ -205,15 +208,15 @@ class WaitingRoom:
     def dismiss_all(self, line: Line[Any], error: Callable[[], BatchfeedError]) -> None:
         for place in line.places:
             place.dismiss(error())
-        for waiter in list(line.absent):
-            self._recall(line, waiter)
+        for waiter in list(line.kept):
+            self._pop_kept(line, waiter)
         self.changed()
 
     async def settled(self) -> None:
         """Let the waiters whom an earlier call has released finish first, as if that call had served them."""
         if self._turn is not None:
             future = asyncio.get_running_loop().create_future()
-            self._observers.append((next(self._tickets), future))
+            self._awaiting_settled.append((next(self._tickets), future))
             await future
 
     def has_turn(self, place: Place[Any]) -> bool:
@@ -223,6 +226,7 @@ class WaitingRoom:
         return line.due or (self._turn is not None and self._turn.line is line)
 
     def give_up_turn(self, place: Place[Any]) -> None:
+        """The head could not be served, so neither can those behind it. Those whose timeout has passed now end."""
         self._turn = None
         for other in sorted(place.line.expired, key=lambda other: other.ticket):
             other.timed_out = True
@@ -240,17 +244,17 @@ class WaitingRoom:
             self._line.due = False
             self._turn = self._line.places[0]
             self._turn.wake()
-        while self._observers and (self._turn is None or self._observers[0][0] < self._turn.ticket):
-            _, future = self._observers.pop(0)
+        while self._awaiting_settled and (self._turn is None or self._awaiting_settled[0][0] < self._turn.ticket):
+            _, future = self._awaiting_settled.pop(0)
             if not future.done():
                 future.set_result(None)
 
-    def _recall(self, line: Line[Any], waiter: str | None) -> _Absence | None:
-        absence = None if waiter is None else line.absent.pop(waiter, None)
-        if absence is not None and absence.timer is not None:
-            absence.timer.cancel()
-        return absence
+    def _pop_kept(self, line: Line[Any], waiter: str | None) -> _KeptPlace | None:
+        kept = None if waiter is None else line.kept.pop(waiter, None)
+        if kept is not None and kept.timer is not None:
+            kept.timer.cancel()
+        return kept
 
     def _forget(self, line: Line[Any], waiter: str) -> None:
-        self._recall(line, waiter)
+        self._pop_kept(line, waiter)
         self.changed()

@@ -1,4 +1,4 @@
-"""How much of a batch is real, worked out from lengths alone: the batch itself may be made elsewhere."""
+"""How much of a batch is not padding. Only lengths are used, since the client may be the one to build the batch."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from batchfeed.records.records import Records
 def count_elements(records: Records, counts: Sequence[int], batch_format: BatchFormat) -> tuple[float, float]:
     """The real elements in the variable components of batches of `counts` records, and all their elements.
 
-    Components whose lengths only running their pipeline would tell are left out.
+    A component is left out if its lengths are not known until its pipeline has run.
     """
     spec, rows = batch_format.spec, np.array([count for count in counts if count], np.int64)
     varying = [column for column in records.columns if column.component.shape and column.component.variable_axes]

@@ -1,6 +1,6 @@
 """What one server measures of one queue.
 
-Every hook runs once for a request, never for a record, and what needs arrays runs only for a sample of requests.
+Each hook runs once for a request, never for a record. Work on arrays is done only for a sample of the requests.
 """
 
 import time
@@ -40,6 +40,8 @@ def _remember(latest: OrderedDict[Key, Value], key: Key, value: Value) -> None:
 
 
 class _Sampler:
+    """Picks the first few requests of each second."""
+
     def __init__(self) -> None:
         self._second = self._taken = 0
 
@@ -66,12 +68,10 @@ class Meters:
         self.delivered_at = 0.0
         # For each producer, its records and when the last came.
         self.producers: OrderedDict[str, tuple[int, float]] = OrderedDict()
-        self.paces: OrderedDict[tuple[str, int], RankLag] = OrderedDict()
-        varying = [
-            index for index, component in enumerate(components) if component.variable_axes or component.is_string
-        ]
+        self.rank_lags: OrderedDict[tuple[str, int], RankLag] = OrderedDict()
+        varying = [index for index, each in enumerate(components) if each.variable_axes or each.is_string]
         self.lengths = {index: array("q") for index in varying[:MEASURED_COMPONENTS]}
-        self._components = components
+        self.components = components
         self._batch_formats = BatchFormats()
         self._pads = any(component.shape and component.variable_axes for component in components)
         self._began = clock()
@@ -107,47 +107,45 @@ class Meters:
         _remember(self._sent_before, consumer_rank, max(sent_before, steps.first + len(steps.counts)))
         if spec.world_size > 1:
             key = consumer_rank.consumer, consumer_rank.generation
-            _remember(self.paces, key, pace := self.paces.get(key) or RankLag())
-            pace.asked.reach(fetch.step, now)
-            pace.acked.reach(fetch.ack_before or 0, now)
+            _remember(self.rank_lags, key, lag := self.rank_lags.get(key) or RankLag())
+            lag.asked.reach(fetch.step, now)
+            lag.acked.reach(fetch.ack_before or 0, now)
 
     def acked(self, consumer_rank: ConsumerRank, before: int | None) -> None:
-        if before is not None and (pace := self.paces.get((consumer_rank.consumer, consumer_rank.generation))):
-            pace.acked.reach(before, self.clock())
+        if before is not None and (lag := self.rank_lags.get((consumer_rank.consumer, consumer_rank.generation))):
+            lag.acked.reach(before, self.clock())
 
     def _delivered(self, records: Records, counts: Sequence[int], spec: BatchSpec | None, now: float) -> None:
         self.outgoing.add(now, len(records))
         self.delivered_at = now
         if self._pads and spec is not None and self._deliveries.takes(now):
-            real, whole = count_elements(records, counts, self._batch_formats.of(spec, self._components))
+            real, whole = count_elements(records, counts, self._batch_formats.of(spec, self.components))
             self.real_elements.add(now, real)
             self.batch_elements.add(now, whole)
 
     # Readings
 
-    def per_second(self, tally: RollingSum, now: float) -> float:
+    def per_second(self, sums: RollingSum, now: float) -> float:
         span = min(WINDOW_SECONDS - 1 + now % 1, now - self._began)
-        return sum(tally.seconds(now, WINDOW_SECONDS)) / max(span, 1.0)
+        return sum(sums.seconds(now, WINDOW_SECONDS)) / max(span, 1.0)
 
     def share(self, waits: WaitClock, now: float) -> float:
         return min(1.0, self.per_second(waits.occupied(now), now))
 
     def rates(self, enqueued: int, delivered: int, now: float) -> tuple[float, float]:
-        """From the store's counts, and so of all servers, once they have been watched for a window. Until then, own."""
+        """Records in and out per second: from all servers' counts once those span a window, else this server's."""
         readings = self._readings
         while readings and now - readings[0][0] > 1.5 * WINDOW_SECONDS:
             readings.popleft()
         if not readings or now - readings[-1][0] >= 0.5:
             readings.append((now, enqueued, delivered))
         for then, enqueued_then, delivered_then in reversed(readings):
-            if now - then >= WINDOW_SECONDS - 1:
-                return max(0, enqueued - enqueued_then) / (now - then), max(0, delivered - delivered_then) / (
-                    now - then
-                )
+            if (seconds := now - then) >= WINDOW_SECONDS - 1:
+                return max(0, enqueued - enqueued_then) / seconds, max(0, delivered - delivered_then) / seconds
         return self.per_second(self.incoming, now), self.per_second(self.outgoing, now)
 
     def padding_efficiency(self, now: float) -> float | None:
-        """Of the last two minutes or, if they had no batch, of all time."""
+        """The real share of the batches of the last two minutes or, if there were none, of all batches."""
         if whole := sum(self.batch_elements.seconds(now, HISTORY_SECONDS)):
             return sum(self.real_elements.seconds(now, HISTORY_SECONDS)) / whole
         return self.real_elements.total / self.batch_elements.total if self.batch_elements.total else None

@@ -1,4 +1,4 @@
-"""For how long a rank has been behind. Steps alone do not tell: ranks that keep pace differ by what they read ahead."""
+"""For how long a rank has been behind. Steps alone do not tell, since ranks read ahead by different amounts."""
 
 import heapq
 from collections import deque
@@ -10,7 +10,7 @@ from batchfeed.schema.status import ConsumerInfo
 _RESOLUTION_SECONDS = 0.25
 
 
-class _Front:
+class _LeaderHistory:
     """When the leading rank got to which step."""
 
     def __init__(self) -> None:
@@ -29,11 +29,11 @@ class _Front:
 
 
 class RankLag:
-    """One generation of a consumer with several ranks."""
+    """The leading rank's fetches and acknowledgements, in one generation of a consumer with several ranks."""
 
     def __init__(self) -> None:
-        self.asked = _Front()
-        self.acked = _Front()
+        self.asked = _LeaderHistory()
+        self.acked = _LeaderHistory()
 
     @property
     def moved_at(self) -> float:
@@ -41,29 +41,29 @@ class RankLag:
 
 
 def ranks_of(
-    consumer: ConsumerInfo, asked: Mapping[int, int], pace: RankLag | None, now: float, count: int
+    consumer: ConsumerInfo, asked: Mapping[int, int], lag: RankLag | None, now: float, count: int
 ) -> list[RankStatus]:
     """The `count` ranks that are furthest behind, in the order of their numbers.
 
     Acknowledgements are exact. Where they are level, as between two checkpoints, fetches are all there is to go by.
     """
     by_acks = max(consumer.acked) > consumer.step
-    places = consumer.acked if by_acks else [asked.get(rank, -1) for rank in range(len(consumer.acked))]
-    leader = max(places)
+    steps = consumer.acked if by_acks else [asked.get(rank, -1) for rank in range(len(consumer.acked))]
+    leader = max(steps)
     return [
         RankStatus(
             rank=rank,
             acked=consumer.acked[rank],
             asked=asked.get(rank),
-            lag=leader - places[rank],
-            lag_seconds=_seconds_behind(pace, places[rank], by_acks, now) if pace and places[rank] < leader else 0.0,
+            lag=leader - steps[rank],
+            lag_seconds=_seconds_behind(lag, steps[rank], by_acks, now) if lag and steps[rank] < leader else 0.0,
         )
-        for rank in sorted(heapq.nsmallest(count, range(len(places)), key=places.__getitem__))
+        for rank in sorted(heapq.nsmallest(count, range(len(steps)), key=steps.__getitem__))
     ]
 
 
-def _seconds_behind(pace: RankLag, place: int, by_acks: bool, now: float) -> float:
-    passed = (pace.acked if by_acks else pace.asked).passed(place)
+def _seconds_behind(lag: RankLag, step: int, by_acks: bool, now: float) -> float:
+    passed = (lag.acked if by_acks else lag.asked).passed(step)
     # If all ranks pause, one that happened to read less far ahead is not falling behind.
-    until = now if by_acks or place < 0 else pace.asked.moved_at
+    until = now if by_acks or step < 0 else lag.asked.moved_at
     return 0.0 if passed is None else round(until - passed, 1)

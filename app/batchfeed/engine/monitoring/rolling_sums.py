@@ -1,4 +1,4 @@
-"""Sums that remember the last two minutes. They are told the time, and do nothing between calls."""
+"""Sums that remember the last two minutes. Callers pass in the time, so no timer runs between calls."""
 
 HISTORY_SECONDS = 120
 

@@ -1,4 +1,4 @@
-"""A queue as its observers see it: the store's counts and this server's meters, in documents of bounded size."""
+"""A queue's status documents, made from the store's counts and this server's meters."""
 
 import heapq
 import math
@@ -6,11 +6,13 @@ from array import array
 
 import numpy as np
 
-from batchfeed.engine.calls import QueueCalls
-from batchfeed.engine.monitoring.diagnosis import Facts, judge
-from batchfeed.engine.monitoring.meters import WINDOW_SECONDS
+from batchfeed.engine.calls import Calls
+from batchfeed.engine.monitoring.diagnosis import QueueMetrics, diagnose
+from batchfeed.engine.monitoring.meters import WINDOW_SECONDS, Meters
 from batchfeed.engine.monitoring.rank_lag import ranks_of
 from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS
+from batchfeed.engine.stall_watch import StallWatch
+from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.protocol import AUTOMATIC_PREFIX
 from batchfeed.records.records import Records
 from batchfeed.schema.activity import (
@@ -25,7 +27,7 @@ from batchfeed.schema.activity import (
 )
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import UNBOUNDED
-from batchfeed.schema.status import ConsumerInfo, ProducerInfo
+from batchfeed.schema.status import ConsumerInfo, ProducerInfo, QueueInfo
 from batchfeed.stores.base import Status
 
 WAITERS_SHOWN = 5  # Of each line.
@@ -35,16 +37,44 @@ _BINS = 40
 _SAMPLE_BYTES = 32 * 2**20
 
 
-class Observed(QueueCalls):
+class StatusReporter:
+    def __init__(self, calls: Calls, stalls: StallWatch, reasons: WaitReasons, meters: Meters) -> None:
+        self._store, self._identity, self._calls = calls.store, calls.store.identity, calls
+        self._stalls, self._reasons, self._meters = stalls, reasons, meters
+
+    async def info(self) -> QueueInfo:
+        async with self._calls.call():
+            status, identity = await self._stalls.status(), self._identity
+            return QueueInfo(
+                name=identity.name,
+                container=identity.container,
+                incarnation=identity.incarnation,
+                spec=identity.spec,
+                size=status.ready,
+                held=status.held,
+                bytes=status.nbytes,
+                closed=status.closed,
+                error=status.error,
+                counters=status.counters,
+                waiters=[
+                    self._reasons.describe(status, line.places[ahead], ahead)
+                    for line in (self._calls.enqueues, self._calls.draws)
+                    for ahead in range(len(line.places))
+                ],
+                producers=await self._store.named_producers(),
+                consumers=status.consumers,
+            )
+
     async def summary(self) -> QueueSummary:
-        async with self._call():
+        async with self._calls.call():
             return self._summary(await self._explained_status())
 
     async def details(self) -> QueueStatus:
-        async with self._call():
+        """Its size is bounded: of many waiters, producers or consumers, only those that matter most are listed."""
+        async with self._calls.call():
             named = await self._store.named_producers()
             status = await self._explained_status()
-        meters, now = self.meters, self.meters.clock()
+        meters, now = self._meters, self._meters.clock()
         producers, producer_count = self._producers(named, status, now)
         consumers = heapq.nsmallest(
             CALLERS_SHOWN,
@@ -52,43 +82,43 @@ class Observed(QueueCalls):
             key=lambda each: (each.id.startswith(AUTOMATIC_PREFIX), -each.spec.world_size),
         )
         enqueued, delivered = (
-            list(map(int, tally.seconds(now - 1, HISTORY_SECONDS))) for tally in (meters.incoming, meters.outgoing)
+            list(map(int, sums.seconds(now - 1, HISTORY_SECONDS))) for sums in (meters.incoming, meters.outgoing)
         )
         return QueueStatus(
             **dict(self._summary(status)),
-            spec=self.identity.spec,
+            spec=self._identity.spec,
             error=status.error,
             waiters=[
-                self._describe(status, line.places[ahead], ahead)
-                for line in (self._demands, self._offers)
+                self._reasons.describe(status, line.places[ahead], ahead)
+                for line in (self._calls.draws, self._calls.enqueues)
                 for ahead in range(min(len(line.places), WAITERS_SHOWN))
             ],
             producers=producers,
             producer_count=producer_count,
             consumers=[self._consumer(consumer, status, now) for consumer in consumers],
             consumer_count=len(status.consumers),
-            lengths=[_histogram(self.components[index], kept) for index, kept in meters.lengths.items() if kept],
+            lengths=[_histogram(meters.components[index], kept) for index, kept in meters.lengths.items() if kept],
             history=History(enqueued=enqueued, delivered=delivered),
         )
 
     async def sample(self, count: int) -> Records:
         """Up to `count` ready records as stored, and fewer if they are large."""
-        async with self._call():
-            status = await self._store.status(bool(self._offers))
+        async with self._calls.call():
+            status = await self._store.status(self._calls.enqueues_waiting)
             fitting = _SAMPLE_BYTES * (status.ready + status.held) // (status.nbytes + 1)
             return await self._store.peek(min(count, max(1, fitting)))
 
     async def _explained_status(self) -> Status:
-        """A verdict also speaks of waits that have just ended."""
-        meters = self.meters
+        """The diagnosis also covers waits that have just ended, so the status must explain those too."""
+        meters = self._meters
         return await self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
 
     def _summary(self, status: Status) -> QueueSummary:
-        meters, now, spec, counters = self.meters, self.meters.clock(), self.identity.spec, status.counters
+        meters, now, spec, counters = self._meters, self._meters.clock(), self._identity.spec, status.counters
         slowest = self._slowest_rank(status, now)
         measured = Measured(
-            waiting_trainers=len(self._demands.places),
-            waiting_producers=len(self._offers.places),
+            waiting_trainers=len(self._calls.draws.places),
+            waiting_producers=len(self._calls.enqueues.places),
             starved_share=round(meters.share(meters.starved, now), 3),
             blocked_share=round(meters.share(meters.blocked, now), 3),
             starved_seconds=meters.starved.caller_seconds(now),
@@ -99,12 +129,13 @@ class Observed(QueueCalls):
         )
         dealt = status.held - sum(consumer.gathered for consumer in status.consumers)
         rates = meters.rates(counters.enqueued, counters.acknowledged + counters.returned + dealt, now)
-        head = self._demands.places[0].want if self._demands.places else None
-        cause, verdict = judge(Facts(spec, status, measured, *rates, head, self._waiting_consumers(), slowest))
+        head = self._calls.draws.places[0].call if self._calls.draws.places else None
+        metrics = QueueMetrics(spec, status, measured, *rates, head, self._calls.waiting_consumers, slowest)
+        cause, verdict = diagnose(metrics)
         return QueueSummary(
-            name=self.identity.name,
-            container=self.identity.container,
-            incarnation=self.identity.incarnation,
+            name=self._identity.name,
+            container=self._identity.container,
+            incarnation=self._identity.incarnation,
             cause=cause,
             verdict=verdict,
             kind=spec.kind,
@@ -123,17 +154,17 @@ class Observed(QueueCalls):
 
     def _slowest_rank(self, status: Status, now: float) -> tuple[str, RankStatus] | None:
         # A job that stopped while others went on is no longer what anyone waits for.
-        since = self.meters.delivered_at - WINDOW_SECONDS
+        since = self._meters.delivered_at - WINDOW_SECONDS
         running = [
             (consumer.id, self._ranks(consumer, status, now, 1)[0])
             for consumer in status.consumers
-            if (pace := self.meters.paces.get((consumer.id, consumer.generation))) and pace.moved_at >= since
+            if (lag := self._meters.rank_lags.get((consumer.id, consumer.generation))) and lag.moved_at >= since
         ]
         return max(running, key=lambda each: each[1].lag_seconds, default=None)
 
     def _ranks(self, consumer: ConsumerInfo, status: Status, now: float, count: int) -> list[RankStatus]:
-        pace = self.meters.paces.get((consumer.id, consumer.generation))
-        return ranks_of(consumer, status.asked.get(consumer.id, {}), pace, now, count)
+        lag = self._meters.rank_lags.get((consumer.id, consumer.generation))
+        return ranks_of(consumer, status.asked.get(consumer.id, {}), lag, now, count)
 
     def _consumer(self, consumer: ConsumerInfo, status: Status, now: float) -> ConsumerStatus:
         return ConsumerStatus(
@@ -143,16 +174,16 @@ class Observed(QueueCalls):
         )
 
     def _producers(self, named: list[ProducerInfo], status: Status, now: float) -> tuple[list[ProducerStatus], int]:
-        seen, known = self.meters.producers, {producer.id: producer for producer in named}
+        seen, known = self._meters.producers, {producer.id: producer for producer in named}
         lately = {producer for producer, (_, at) in seen.items() if now - at < HISTORY_SECONDS}
         ids = known.keys() | lately | status.reports.keys()
 
-        def urgency(producer: str) -> tuple[bool, bool, bool, str]:
+        def relevance(producer: str) -> tuple[bool, bool, bool, str]:
             info = known.get(producer)
             return producer not in status.reports, info is not None and info.finished, info is None, producer
 
         rows = []
-        for producer in heapq.nsmallest(CALLERS_SHOWN, ids, key=urgency):
+        for producer in heapq.nsmallest(CALLERS_SHOWN, ids, key=relevance):
             info, (records, at) = known.get(producer), seen.get(producer, (0, None))
             rows.append(
                 ProducerStatus(

@@ -1,0 +1,71 @@
+"""Fetches: a rank reads steps of its consumer, and waits in line to deal them if no other rank has yet."""
+
+from batchfeed.engine.calls import Calls, PendingDraw
+from batchfeed.engine.fitter import Fitter
+from batchfeed.engine.monitoring.meters import Meters
+from batchfeed.engine.stall_watch import StallWatch
+from batchfeed.engine.wait_reasons import WaitReasons
+from batchfeed.engine.waiting import CallerLeft
+from batchfeed.protocol import ConsumerRank, Fetch, Steps, Wait, process_of
+from batchfeed.schema.batch import ConsumerSpec
+from batchfeed.stores.base import DealConditions
+from batchfeed.transforms.checks import check_runnable
+
+
+class Fetches:
+    def __init__(
+        self, calls: Calls, fitter: Fitter, stalls: StallWatch, reasons: WaitReasons, meters: Meters, linger: float
+    ) -> None:
+        self._store, self._calls, self._fitter = calls.store, calls, fitter
+        self._stalls, self._reasons, self._meters, self._linger = stalls, reasons, meters, linger
+
+    async def fetch(
+        self, rank: ConsumerRank, fetch: Fetch, will_transform: bool, wait: Wait
+    ) -> tuple[Steps, ConsumerSpec]:
+        store = self._store
+        # This may suspend, which the call must not do once it has applied the fetch's acknowledgement.
+        await self._fitter.load()
+        async with self._calls.call(settle=False):
+            spec = await store.begin_fetch(rank, fetch)
+            self._stalls.ranks.asked(rank, fetch.step, process_of(wait.waiter))
+            fitter = self._fitter.needed_for(spec)
+            if will_transform and spec.layout != "raw":
+                check_runnable(self._fitter.components, bool(spec.training))
+            while (steps := await store.read(rank, fetch)) is None:
+                try:
+                    await self._deal_in_turn(rank, fetch, spec, fitter, wait)
+                except CallerLeft:
+                    await store.ack(rank, None)  # This renews the lease: the connection may only have been cut.
+                    raise
+            if fitter is not None:
+                await fitter.load()  # Another server may have fitted the statistics and dealt this step meanwhile.
+            self._stalls.ranks.moved(rank)
+            self._meters.fetched(rank, spec, fetch, steps)
+            return steps, spec
+
+    async def _deal_in_turn(
+        self, rank: ConsumerRank, fetch: Fetch, spec: ConsumerSpec, fitter: Fitter | None, wait: Wait
+    ) -> None:
+        """Returns once the step is dealt, or the consumer has changed in another way."""
+        calls, draw = self._calls, PendingDraw(spec.step_size, rank, fetch.prefetch, fitter)
+        linger = self._linger if spec.is_length_aware else 0
+        with calls.room.join(calls.draws, draw, wait, linger) as place, calls.waiting_fetch(rank.consumer, place):
+            calls.retry_draws()  # Now that this trainer waits too, the first in line may be stalled.
+            while await place.turn():
+                now = DealConditions(calls.enqueues_waiting, len(calls.waiting_consumers) - 1, not place.lingering)
+                has_statistics = fitter is None or await fitter.advance(calls.enqueues_waiting)
+                if has_statistics and await self._store.deal(rank, fetch, now):
+                    calls.wake_fetches(rank.consumer)
+                    return
+                if not calls.draws.due:
+                    await self._stalls.check(draw)
+            if place.timed_out:
+                await self._store.ack(rank, None)
+                raise await self._reasons.timeout(place)
+
+    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+        async with self._calls.call(settle=False):
+            await self._store.ack(consumer_rank, before)
+            if before is not None:
+                self._stalls.ranks.moved(consumer_rank)
+            self._meters.acked(consumer_rank, before)
