@@ -26,6 +26,8 @@ DEFAULT_PORT = 8750
 MAX_TIMEOUT = 300.0
 # Producers and consumers that no user named. The queue may forget such a producer once it has long been idle.
 AUTOMATIC_PREFIX = "auto."
+# Producers that `batchfeed load` names itself. They are never finished, so that a later load can reuse the name.
+LOAD_PREFIX = "load."
 
 _COUNTS = ":counts"
 _key_numbers = count()

@@ -217,3 +217,19 @@ async def test_the_details_of_a_crowd_are_short_and_show_who_needs_a_look(scene)
     assert (details.producers[0].id, details.producers[0].error) == ("p99", "broke")
     ranks = details.consumers[0].ranks
     assert (len(ranks), ranks[-1].rank, ranks[-1].lag) == (status.RANKS_SHOWN, 99, 1)
+
+
+async def test_loads_that_have_ended_do_not_crowd_out_other_producers(scene):
+    await scene.create()
+    await scene.put(1, ProducerOffset("worker", 0))
+    await scene.queue.finish_producer("worker")
+    for number in range(status.CALLERS_SHOWN):
+        await scene.put(1, ProducerOffset(f"load.{number}", 0))
+    await scene.put(1, ProducerOffset("silent", 0))
+    await scene.put(1, ProducerOffset("auto.1", 0))
+    assert [each.id for each in (await scene.queue.details()).producers[:3]] == ["silent", "auto.1", "load.0"]
+    scene.now += 600
+    await scene.put(1, ProducerOffset("load.running", 0))
+    details = await scene.queue.details()
+    assert [each.id for each in details.producers[:4]] == ["silent", "load.running", "worker", "load.0"]
+    assert details.producer_count == status.CALLERS_SHOWN + 3

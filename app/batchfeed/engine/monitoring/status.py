@@ -13,7 +13,7 @@ from batchfeed.engine.monitoring.rank_lag import ranks_of
 from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS
 from batchfeed.engine.stall_watch import StallWatch
 from batchfeed.engine.wait_reasons import WaitReasons
-from batchfeed.protocol import AUTOMATIC_PREFIX
+from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
 from batchfeed.records.records import Records
 from batchfeed.schema.activity import (
     ConsumerStatus,
@@ -178,9 +178,11 @@ class StatusReporter:
         lately = {producer for producer, (_, at) in seen.items() if now - at < HISTORY_SECONDS}
         ids = known.keys() | lately | status.reports.keys()
 
-        def relevance(producer: str) -> tuple[bool, bool, bool, str]:
-            info = known.get(producer)
-            return producer not in status.reports, info is not None and info.finished, info is None, producer
+        def relevance(producer: str) -> tuple[bool, bool, bool, bool, str]:
+            """Lower comes first. Every load leaves an unfinished producer behind, so the idle ones come last."""
+            info, is_load = known.get(producer), producer.startswith(LOAD_PREFIX)
+            is_idle_load, has_finished = is_load and producer not in lately, info is not None and info.finished
+            return producer not in status.reports, is_idle_load, has_finished, is_load or info is None, producer
 
         rows = []
         for producer in heapq.nsmallest(CALLERS_SHOWN, ids, key=relevance):
