@@ -135,7 +135,8 @@ class Tasks:
         await anyio.sleep(seconds)
 
     async def compute(self, work: Callable[[], Result]) -> Result:
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+        # anyio's idle worker would keep a program from exiting after Ctrl-C in `run_until_complete`.
+        return await asyncio.to_thread(work)
 
 
 class _ThreadJob:

@@ -130,9 +130,11 @@ class Prefetcher:
             cursor.parked_until = time.monotonic() + (wait.timeout or 0)
         try:
             steps = await builder.fetch(cursor.consumer_rank, fetch, wait)
-        except Unavailable:
-            long_wait.may_be_lazy &= not long_wait.is_lazy  # A proxy may not wait that long.
-            raise
+        except Unavailable as error:
+            if not long_wait.is_lazy or "retry_after" in error.details:
+                raise
+            long_wait.may_be_lazy = False  # A proxy may not wait that long, which is no outage.
+            return await self._fetch(fetch, long_wait, deadline, is_idle)
         finally:
             cursor.parked_until = 0.0
         return await builder.transform_ahead(steps, wait)
