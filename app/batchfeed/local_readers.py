@@ -29,13 +29,13 @@ def _open(name: str) -> IO[bytes]:
 _shared_readers = Readers(_shared.catalog, _open)
 
 
-class _Place(TypedDict, total=False):
+class _Naming(TypedDict, total=False):
     container: str | None
     shared_name: str | None
     name: str | None
 
 
-class _FileOptions(_Place, total=False):
+class _FileOptions(_Naming, total=False):
     max_record_bytes: int
 
 
@@ -62,8 +62,8 @@ class _LocalReader(AsyncReader):
 class IdentityReader(_LocalReader):
     """Gives each work item as both key and value."""
 
-    def __init__(self, **place: Unpack[_Place]) -> None:
-        super().__init__(kind="identity", **place)
+    def __init__(self, **naming: Unpack[_Naming]) -> None:
+        super().__init__(kind="identity", **naming)
 
 
 class WholeFileReader(_LocalReader):

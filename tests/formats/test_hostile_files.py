@@ -15,7 +15,7 @@ import pytest
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss, TooLarge
-from batchfeed.ingest.reading import Reading
+from batchfeed.ingest.reading import RecordStream
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
 from tests.support.files import file_set, loader, npy, npz, parquet, tfrecord
@@ -147,7 +147,7 @@ def test_a_false_length_is_refused_before_it_is_read(tmp_path):
 def test_parquet_that_repeats_a_large_value_is_read_in_small_runs(tmp_path):
     repeated = pa.DictionaryArray.from_arrays(np.zeros(50_000, np.int32), [os.urandom(2**21)])
     (tmp_path / "t").write_bytes(parquet({"x": repeated}, store_schema=False, dictionary_pagesize_limit=2**23))
-    reading = Reading(file_set(tmp_path / "t"), FileOptions(), QueueSpec(components=[bf.Component("x", "string")]))
+    reading = RecordStream(file_set(tmp_path / "t"), FileOptions(), QueueSpec(components=[bf.Component("x", "string")]))
     try:
         assert 0 < next(reading).nbytes <= 2**26
     finally:

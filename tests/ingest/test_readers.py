@@ -2,6 +2,8 @@ import asyncio
 import gzip
 import json
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -29,7 +31,7 @@ LINES = SharedReaderSpec(kind="text_line")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("batchfeed.ingest.readers.reader.LOOK_AGAIN_SECONDS", 0.02)
+    monkeypatch.setattr("batchfeed.ingest.readers.reader.POLL_SECONDS", 0.02)
     (tmp_path / "abc").write_bytes(b"a\nb\nc\n")
     return tmp_path
 
@@ -214,3 +216,33 @@ async def test_a_reader_stored_in_format_1_opens():
     await catalog.swap(Key("reader", "c", "r"), None, json.dumps(stored).encode())
     [reader], backend = await servers(1, catalog=catalog), (await work(closed=True))._context.backend
     assert await drain(lambda: reader.read(backend, 9, Wait())) == [b"b", b"c", b"a", b"b", b"c"]
+
+
+def test_a_reader_serves_one_event_loop_after_another():
+    queue, reader = bf.FIFOQueue(["string"], [[]]), bf.TextLineReader()
+
+    async def read_three():
+        reads = [await parked(queue, reader.read(queue)), *(asyncio.create_task(reader.read(queue)) for _ in range(2))]
+        await queue.enqueue(["abc"])
+        return sorted(value for _, value in await asyncio.gather(*reads))
+
+    assert asyncio.run(read_three()) == asyncio.run(read_three()) == [b"a", b"b", b"c"]
+
+
+def test_a_program_that_leaves_its_main_task_unfinished_can_exit():
+    program = """
+import asyncio, contextlib, batchfeed as bf
+
+async def main():
+    queue = bf.FIFOQueue(["string"], [[]])
+    await queue.enqueue(["abc"])
+    await bf.TextLineReader().read(queue)
+    loop.stop()
+    await asyncio.Event().wait()
+
+loop = asyncio.new_event_loop()
+with contextlib.suppress(RuntimeError):
+    loop.run_until_complete(main())
+print("done")
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60).stdout == b"done\n"

@@ -7,7 +7,7 @@ import pytest
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss
-from batchfeed.ingest.reading import Reading, file_order
+from batchfeed.ingest.reading import RecordStream, file_order
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
 from tests.support.files import file_set, in_small_reads, load
@@ -44,7 +44,7 @@ def test_resuming_at_every_position_gives_the_rest(tmp_path, monkeypatch, parall
     paths = save(tmp_path, [0, 1, "?", "null", 2, 3, "?"], [], [10], [20, 21, 22, 23, 24], ["?", 30, 31])
     files = file_set(*paths)
     options = FileOptions(parallel=parallel, block_length=2, num_epochs=2, shuffle=True, on_error="skip")
-    with monkeypatch.context() as patched, closing(Reading(files, options, QUEUE)) as reading:
+    with monkeypatch.context() as patched, closing(RecordStream(files, options, QUEUE)) as reading:
         patched.setattr("batchfeed.ingest.reading.RUN_BYTES", 1)
         in_small_reads(patched, 12)
         full, states = [], [reading.state()]
@@ -57,14 +57,14 @@ def test_resuming_at_every_position_gives_the_rest(tmp_path, monkeypatch, parall
     for position in range(len(full) + 1):
         # The nearest state, and the first: a checkpoint may lag by any number of records.
         for state in (states[0], [state for state in states if state["records"] <= position][-1]):
-            with closing(Reading(files, options, QUEUE, state, position)) as resumed:
+            with closing(RecordStream(files, options, QUEUE, state, position)) as resumed:
                 assert xs(resumed) == full[position:]
                 assert resumed.progress() == end
 
 
 def test_endless_epochs_go_on_unless_there_is_nothing_to_read(tmp_path):
     full, empty = save(tmp_path, [1, 2], [])
-    with closing(Reading(file_set(full), FileOptions(num_epochs=None), QUEUE)) as reading:
+    with closing(RecordStream(file_set(full), FileOptions(num_epochs=None), QUEUE)) as reading:
         assert list(islice((x for run in reading for x in xs([run])), 7)) == [1, 2, 1, 2, 1, 2, 1]
     assert load(empty, num_epochs=None, components=QUEUE.components).column("x") == []
 
@@ -77,10 +77,10 @@ def test_a_failure_comes_at_its_place_in_the_order(tmp_path):
 def test_a_state_saved_just_before_a_failure_fails_again(tmp_path, monkeypatch):
     monkeypatch.setattr("batchfeed.ingest.reading._LINGER_SECONDS", 60)
     files = file_set(*save(tmp_path, [0, 1, "?", 3]))
-    with closing(Reading(files, FileOptions(), QUEUE)) as reading:
+    with closing(RecordStream(files, FileOptions(), QUEUE)) as reading:
         assert xs([next(reading)]) == [0, 1]
         state = reading.state()
-    with closing(Reading(files, FileOptions(), QUEUE, state)) as resumed, pytest.raises(DataLoss):
+    with closing(RecordStream(files, FileOptions(), QUEUE, state)) as resumed, pytest.raises(DataLoss):
         next(resumed)
 
 
@@ -88,7 +88,7 @@ def test_a_state_of_version_1_can_be_resumed(tmp_path):
     files = file_set(*save(tmp_path, [0, 1, 2, 3], [10, "?", 11, 12], [20]))
     options = FileOptions(parallel=2, block_length=2, on_error="skip")
     state = {"version": 1, "epoch": 0, "started": 2, "lanes": [[0, 2, 0], [1, 1, 1]], "turn": 1, "taken": 1}
-    with closing(Reading(files, options, QUEUE, state | {"records": 3, "skipped": 1})) as resumed:
+    with closing(RecordStream(files, options, QUEUE, state | {"records": 3, "skipped": 1})) as resumed:
         assert (xs(resumed), resumed.progress().skipped) == ([11, 2, 3, 12, 20], 1)
 
 
@@ -97,7 +97,7 @@ def test_a_file_that_has_changed_is_not_read_even_when_skipping(tmp_path, values
     files = file_set(*save(tmp_path, [1, 2]))
     os.utime(save(tmp_path, values)[0], (0, 0))
     with (
-        closing(Reading(files, FileOptions(on_error="skip"), QUEUE)) as reading,
+        closing(RecordStream(files, FileOptions(on_error="skip"), QUEUE)) as reading,
         pytest.raises(DataLoss, match="changed"),
     ):
         next(reading)

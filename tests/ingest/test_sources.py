@@ -211,3 +211,16 @@ def test_a_fill_may_be_any_value_that_a_record_may_hold(root, start, client, con
     start(files="nulls.jsonl", fill={"v": [float("inf")], "b": b"\xff", "n": np.int32(7)}).wait()
     batch = client.queue("q", container=container).dequeue_many(2)
     assert [batch[name][1:].tolist() for name in "vbn"] == [[[float("inf")]], [b"\xff"], [7]]
+
+
+def test_a_stopped_source_no_longer_counts_as_a_waiting_enqueue(own_server, valkey, root):
+    server = own_server("--store", valkey.url, "--data-root", str(root), data_dir=None)
+    with bf.Client(server.url) as client:
+        queue = client.create_queue("stopped", components=NUMBER, capacity=5)
+        source = client.create_source("stopped", queue="stopped", files="shard-0*")
+        until(lambda: queue.info().waiters)
+        source.stop()
+        queue.close()
+        queue.dequeue_many(5)
+        with pytest.raises(errors.OutOfRange):
+            queue.dequeue(timeout=0)

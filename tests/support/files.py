@@ -12,7 +12,7 @@ from batchfeed.errors import BatchfeedError
 from batchfeed.formats.tfrecord.files import TFRecordWriter
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.planning import infer_queue
-from batchfeed.ingest.reading import Reading
+from batchfeed.ingest.reading import RecordStream
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions, Progress
 
@@ -45,7 +45,7 @@ def load(*paths, components=None, **options):
         queue = QueueSpec(components=components) if components else infer_queue(files, options, {}, notes.append)
     except BatchfeedError as refusal:
         return Loaded({}, [], refusal, None, notes)
-    with closing(Reading(files, options, queue)) as reading:
+    with closing(RecordStream(files, options, queue)) as reading:
         try:
             for run in reading:
                 records += plain(run)

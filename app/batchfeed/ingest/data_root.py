@@ -27,7 +27,7 @@ class DataRoot:
     def open(self, name: str) -> BinaryIO:
         """The regular file of that name. It may block, as all file access does."""
         try:
-            descriptor = self._descend(self._resolve(self._relative(name), name))
+            descriptor = self._open_without_links(self._resolve(self._relative(name), name))
         except PermissionError:
             raise PermissionDenied(f"the server's user may not read {name!r}") from None
         except (FileNotFoundError, NotADirectoryError):
@@ -58,7 +58,7 @@ class DataRoot:
         return self.folder
 
     def _relative(self, name: str) -> Path:
-        """Judged by spelling alone, so that `..` cannot be used to look around outside and come back."""
+        """The name is judged by its spelling alone, so that `..` cannot be used to probe outside the folder."""
         self._root()
         try:
             if b"\0" in os.fsencode(name):
@@ -82,7 +82,7 @@ class DataRoot:
                 raise _outside(name)
         return path
 
-    def _descend(self, path: Path) -> int:
+    def _open_without_links(self, path: Path) -> int:
         """Open a real path and follow no link, since one may have been put in its way after it was checked."""
         if os.open not in os.supports_dir_fd:
             return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))

@@ -1,4 +1,4 @@
-"""The files of one job, as they were when it began."""
+"""The files of one load or source, as they were when it began."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from batchfeed.formats.streams import Opener
 from batchfeed.schema.base import printable
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     """A pipe has neither a size nor a time."""
 
     name: str
@@ -19,40 +19,40 @@ class Stamp(NamedTuple):
 
 
 class FileChanged(DataLoss):
-    """Skipping does not get past this: the records that were counted may no longer be the file's."""
+    """Raised even when errors are skipped, since the position no longer says which records have been read."""
 
 
-def _stamp(name: str, file: IO[bytes]) -> Stamp:
+def _stat(name: str, file: IO[bytes]) -> FileStat:
     if not file.seekable():
-        return Stamp(name)
+        return FileStat(name)
     status = os.fstat(file.fileno())
-    return Stamp(name, status.st_size, status.st_mtime_ns)
+    return FileStat(name, status.st_size, status.st_mtime_ns)
 
 
 @dataclass(frozen=True)
 class FileSet:
     opener: Opener
-    stamps: Sequence[Stamp]
+    stats: Sequence[FileStat]
 
     @classmethod
     def of(cls, opener: Opener, names: Iterable[str]) -> Self:
-        """Every file is opened once, so that one which cannot be read stops the job before it starts."""
-        stamps = []
+        """Every file is opened once, so that one which cannot be read stops the work before it starts."""
+        stats = []
         for name in names:
             with opener(name) as file:
-                stamps.append(_stamp(name, file))
-        return cls(opener, stamps)
+                stats.append(_stat(name, file))
+        return cls(opener, stats)
 
     @property
     def nbytes(self) -> int | None:
-        sizes = [stamp.size for stamp in self.stamps if stamp.size is not None]
-        return sum(sizes) if len(sizes) == len(self.stamps) else None
+        sizes = [stat.size for stat in self.stats if stat.size is not None]
+        return sum(sizes) if len(sizes) == len(self.stats) else None
 
 
-def check_unchanged(stamp: Stamp, file: IO[bytes]) -> None:
-    if (now := _stamp(stamp.name, file)) != stamp:
-        how = "it has been written to" if now.size == stamp.size else f"it had {stamp.size} bytes, and has {now.size}"
+def check_unchanged(stat: FileStat, file: IO[bytes]) -> None:
+    if (now := _stat(stat.name, file)) != stat:
+        how = "it has been written to" if now.size == stat.size else f"it had {stat.size} bytes, and has {now.size}"
         raise FileChanged(
-            f"{stamp.name!r} has changed since reading began ({how}), so going on could skip or repeat records",
-            file=printable(stamp.name),
+            f"{stat.name!r} has changed since reading began ({how}), so going on could skip or repeat records",
+            file=printable(stat.name),
         )

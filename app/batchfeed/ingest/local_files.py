@@ -1,4 +1,4 @@
-"""Files on the user's own machine, and pipes, which can be read again for as long as that is needed."""
+"""Files and pipes on the user's own machine. A pipe is copied to disk for as long as it may be read again."""
 
 import glob
 import io
@@ -16,10 +16,10 @@ STANDARD_INPUT = "-"
 
 
 class _Pipe:
-    """Copies to disk what is read of it, until `keeps` is cleared."""
+    """What is read from the source is copied to a temporary file, while `is_copying` is set."""
 
     def __init__(self, source: IO[bytes]) -> None:
-        self.source, self.keeps = source, True
+        self.source, self.is_copying = source, True
         self.copy = tempfile.TemporaryFile()  # noqa: SIM115
 
     def read_at(self, position: int, size: int) -> bytes:
@@ -27,12 +27,12 @@ class _Pipe:
         if data := self.copy.read(size):
             return data
         data = self.source.read(size)
-        if self.keeps:
+        if self.is_copying:
             self.copy.write(data)
         return data
 
 
-class _FromStart(io.RawIOBase):
+class _PipeReader(io.RawIOBase):
     def __init__(self, pipe: _Pipe) -> None:
         self._pipe, self._position = pipe, 0
 
@@ -77,11 +77,12 @@ class LocalFiles:
             if os.path.isfile(name) and name != STANDARD_INPUT and not name.startswith("/dev/"):
                 return file
             self._pipes[name] = _Pipe(file)
-        return _FromStart(self._pipes[name])
+        return _PipeReader(self._pipes[name])
 
-    def read_only_once_more(self) -> None:
+    def stop_copying_pipes(self) -> None:
+        """After this, each pipe can be read only once more."""
         for pipe in self._pipes.values():
-            pipe.keeps = False
+            pipe.is_copying = False
 
     def close(self) -> None:
         for pipe in self._pipes.values():

@@ -1,4 +1,4 @@
-"""A queue's refusal of a record, numbered as the rest of a load's messages are."""
+"""Renumbers the record in a queue's error, to count from the start of the load."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from batchfeed.errors import BatchfeedError
 
 @contextmanager
 def numbered_after(earlier: int) -> Iterator[None]:
-    """A queue counts from 0 within one call, which tells nothing to someone who has files."""
+    """A queue counts records from 0 within one enqueue, which would not help a user to find one in the files."""
     try:
         yield
     except BatchfeedError as error:

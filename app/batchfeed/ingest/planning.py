@@ -1,4 +1,4 @@
-"""The spec of the queue that some files would get."""
+"""What happens before files are loaded: their queue's spec is inferred or checked, and a sample is tried."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -14,28 +14,28 @@ from batchfeed.schema.source import FileOptions
 
 SAMPLE_BYTES = 8 * 2**20
 SAMPLE_FILES = 8
-# Enough to keep trainers fed, where nothing else would stop endless epochs from filling the server.
+# The default capacity with endless epochs, which would otherwise fill the server. It is enough to keep trainers busy.
 ENDLESS_CAPACITY = 10_000
 
-_DECLARING = ("components", "component_types", "features", "sequence_features")
+_COMPONENT_FIELDS = ("components", "component_types", "features", "sequence_features")
 
 
 def _sampled(files: FileSet) -> Iterator[tuple[str, int]]:
-    """Files from all over the set, and how much to take of each."""
-    stamps = [stamp for stamp in files.stamps if stamp.size != 0] or files.stamps
-    chosen = stamps[:: -(-len(stamps) // SAMPLE_FILES)]
-    for stamp in chosen:
-        yield stamp.name, SAMPLE_BYTES // len(chosen)
+    """Files from all over the set, and how many bytes to sample of each."""
+    stats = [stat for stat in files.stats if stat.size != 0] or files.stats
+    chosen = stats[:: -(-len(stats) // SAMPLE_FILES)]
+    for stat in chosen:
+        yield stat.name, SAMPLE_BYTES // len(chosen)
 
 
 def infer_queue(
     files: FileSet, options: FileOptions, fields: Mapping[str, Any], on_note: Callable[[str], None]
 ) -> QueueSpec:
-    """`fields` are the parts of the spec that the caller has settled."""
+    """`fields` are the parts of the spec that the caller has given."""
     fields = dict(fields)
     if options.num_epochs is None and isinstance(floor := fields.get("min_after_dequeue", 0), int):
         fields.setdefault("capacity", floor + ENDLESS_CAPACITY)
-    if any(fields.get(key) for key in _DECLARING):
+    if any(fields.get(key) for key in _COMPONENT_FIELDS):
         return QueueSpec.parse(fields)
     sample = Sample(options)
     for name, nbytes in _sampled(files):
@@ -46,8 +46,8 @@ def infer_queue(
 
 def check_given_fields(name: str, existing: QueueSpec, fields: Mapping[str, Any]) -> None:
     """Refuse a part of a spec that the queue does not have. Fields that it leaves out may be anything."""
-    fields = {key: value for key, value in fields.items() if value or key not in _DECLARING}
-    declares = any(key in fields for key in _DECLARING)
+    fields = {key: value for key, value in fields.items() if value or key not in _COMPONENT_FIELDS}
+    declares = any(key in fields for key in _COMPONENT_FIELDS)
     others = {"kind": existing.kind, **fields} | ({} if declares else {"components": existing.components})
     given = {"components" if key == "component_types" else key for key in fields}
     differences = existing.differences(with_seeds(QueueSpec.parse(others), like=existing))
@@ -57,8 +57,8 @@ def check_given_fields(name: str, existing: QueueSpec, fields: Mapping[str, Any]
         )
 
 
-def rehearse(files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
-    """Raise what an option would settle, before a queue is made or half filled. Damage is left for loading."""
+def dry_run(files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
+    """Raise the errors that an option would fix, before a queue is made or half filled. The load reports damage."""
     for name, nbytes in _sampled(files):
         with (
             open_file(files.opener, name, options, queue, lambda _: None) as file,

@@ -1,4 +1,4 @@
-"""One file of several that are read at once. It is parsed a run ahead, on another thread."""
+"""One open file of a `RecordStream`. Its next records are parsed ahead of time, on another thread."""
 
 import threading
 from collections.abc import Callable, Generator
@@ -10,7 +10,7 @@ from batchfeed.errors import DataLoss, TooLarge
 from batchfeed.formats.data_file import Fault
 from batchfeed.formats.files import open_file, records_in
 from batchfeed.formats.streams import Opener
-from batchfeed.ingest.file_sets import FileChanged, Stamp, check_unchanged
+from batchfeed.ingest.file_sets import FileChanged, FileStat, check_unchanged
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
@@ -19,12 +19,12 @@ Item = Records | Fault
 
 
 class Interrupted(Exception):
-    """The reading was closed from another thread."""
+    """The stream was closed from another thread."""
 
 
 @dataclass(frozen=True)
-class Job:
-    """What all lanes share."""
+class ReadContext:
+    """What all the open files of a stream share."""
 
     opener: Opener
     options: FileOptions
@@ -34,31 +34,31 @@ class Job:
     interrupted: threading.Event
 
 
-class Lane:
-    """It starts after `records` records and `skipped` skipped ones, which are read again and dropped."""
+class PrefetchedFile:
+    """To resume, it reads and drops the first `records` good records and `skipped` bad ones."""
 
-    def __init__(self, job: Job, stamp: Stamp, records: int = 0, skipped: int = 0) -> None:
-        self.stamp, self.records, self.skipped = stamp, records, skipped
+    def __init__(self, context: ReadContext, stat: FileStat, records: int = 0, skipped: int = 0) -> None:
+        self.stat, self.records, self.skipped = stat, records, skipped
         self.bytes_read = 0
-        self._job = job
+        self._context = context
         self._items = self._read(records, skipped)
         self._rest: Records | None = None
         self._next: Future[tuple[Item, int] | None] | None = None
         self._read_ahead()
 
     def _read_ahead(self) -> None:
-        # A thread that waits on a pipe could not be stopped.
-        if self.stamp.size is not None:
-            self._next = self._job.pool.submit(next, self._items, None)
+        # A pipe is not read ahead, since a thread that waits on one cannot be stopped.
+        if self.stat.size is not None:
+            self._next = self._context.pool.submit(next, self._items, None)
 
     def _read(self, records: int, skipped: int) -> Generator[tuple[Item, int], None, None]:
-        job = self._job
-        with open_file(job.opener, self.stamp.name, job.options, job.queue, job.on_note) as file:
+        context = self._context
+        with open_file(context.opener, self.stat.name, context.options, context.queue, context.on_note) as file:
             try:
-                check_unchanged(self.stamp, file.stored)
-                with closing(records_in(file, job.queue)) as items:
+                check_unchanged(self.stat, file.stored)
+                with closing(records_in(file, context.queue)) as items:
                     for item in items:
-                        if job.interrupted.is_set():
+                        if context.interrupted.is_set():
                             raise Interrupted
                         if isinstance(item, Fault):
                             if item.records > skipped:
@@ -66,14 +66,14 @@ class Lane:
                             skipped = max(skipped - item.records, 0)
                         elif item is not None:
                             if len(item) > records:
-                                check_unchanged(self.stamp, file.stored)
+                                check_unchanged(self.stat, file.stored)
                                 yield item.slice(records, len(item)), file.bytes_read
                             records = max(records - len(item), 0)
-                check_unchanged(self.stamp, file.stored)
+                check_unchanged(self.stat, file.stored)
             except FileChanged:
                 raise
             except (DataLoss, TooLarge) as error:
-                check_unchanged(self.stamp, file.stored)
+                check_unchanged(self.stat, file.stored)
                 yield Fault(error, records=0), file.bytes_read
 
     def is_ready(self, seconds: float) -> bool:
@@ -81,7 +81,7 @@ class Lane:
         return self._rest is not None or (self._next is not None and not wait([self._next], seconds).not_done)
 
     def take(self, most: int | None) -> Item | None:
-        """Some records, or a fault, or None at the end. A fault of no records has ended the file."""
+        """Gives records, a fault, or None at the end. A fault that covers no records ends the file."""
         if self._rest is None:
             found = next(self._items, None) if self._next is None else self._next.result()
             if found is None:

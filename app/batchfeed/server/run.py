@@ -136,12 +136,15 @@ class Server(uvicorn.Server):
             raise
         self.config.ssl = self._tls
         await super().startup([listener])
-        self.resources.sources.start()
         gc.freeze()  # Every full collection would otherwise walk all that was imported, and stall all callers.
         gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
         host, port = listener.getsockname()[:2]
         self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         _log.info("serving on %s", self.url)
+
+    async def main_loop(self) -> None:
+        async with self.resources.sources.running():
+            await super().main_loop()
 
     def _reload(self) -> None:
         """A restart would lose the queues that are in memory, so tokens and certificates change without one."""
@@ -158,7 +161,6 @@ class Server(uvicorn.Server):
                 _log.info("read the certificate again")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self.resources.sources.aclose()
         # uvicorn waits for open requests before anything else, so the waiting ones must be woken first.
         self.service.stop()
         self.resources.body_budget.stop()

@@ -13,7 +13,7 @@ from batchfeed.formats.files import format_of, open_file
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.local_files import LocalFiles
 from batchfeed.ingest.planning import SAMPLE_BYTES, infer_queue
-from batchfeed.ingest.reading import Reading
+from batchfeed.ingest.reading import RecordStream
 from batchfeed.records.records import Records
 from batchfeed.schema.dtypes import Array, is_bfloat16, json_value
 from batchfeed.schema.queue import QueueSpec
@@ -49,9 +49,12 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
             print_notes(notes)
             raise
         about = _describe(files, options)
-        local.read_only_once_more()
+        local.stop_copying_pipes()
         survey, complete, failure = _Survey(shown), False, None
-        with closing(Reading(files, options, spec)) as reading, progress_bar(files.nbytes if whole else None) as show:
+        with (
+            closing(RecordStream(files, options, spec)) as reading,
+            progress_bar(files.nbytes if whole else None) as show,
+        ):
             try:
                 for run in reading:
                     survey.add(run)
@@ -81,8 +84,8 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
 
 
 def _describe(files: FileSet, options: FileOptions) -> dict[str, Any]:
-    about: dict[str, Any] = {"files": len(files.stamps), "bytes": files.nbytes, "format": None}
-    with open_file(files.opener, files.stamps[0].name, options, None, lambda _: None) as file:
+    about: dict[str, Any] = {"files": len(files.stats), "bytes": files.nbytes, "format": None}
+    with open_file(files.opener, files.stats[0].name, options, None, lambda _: None) as file:
         with suppress(BatchfeedError):
             about["format"] = options.reader.kind if options.reader else format_of(file)
         return about | {"compression": file.stream.compression}
@@ -114,7 +117,7 @@ def _cell(array: Array) -> str:
 
 
 def _print(files: FileSet, about: dict[str, Any], count: str, spec: QueueSpec, survey: _Survey) -> None:
-    name = terminal.safe(files.stamps[0].name) if len(files.stamps) == 1 else counted(len(files.stamps), "file")
+    name = terminal.safe(files.stats[0].name) if len(files.stats) == 1 else counted(len(files.stats), "file")
     compression = None if about["compression"] == "NONE" else about["compression"].lower()
     facts = [about["format"], compression, terminal.size(files.nbytes) if files.nbytes else None, count]
     print(f"{name}: {', '.join(filter(None, facts))}\n")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchfeed.cli.files.reports import counted, print_components, print_notes, progress_bar, skips, with_codes
-from batchfeed.cli.files.resuming.fingerprints import FingerprintedReading
+from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream
 from batchfeed.cli.files.resuming.matching import resume_named, resume_unnamed
 from batchfeed.cli.files.resuming.producer import LoadProducer
 from batchfeed.client.clients import Client
@@ -16,7 +16,7 @@ from batchfeed.client.queues import Queue
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, QueueClosed, SpecMismatch
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.local_files import LocalFiles
-from batchfeed.ingest.planning import check_given_fields, infer_queue, rehearse
+from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue
 from batchfeed.schema.base import check_name
 from batchfeed.schema.source import FileOptions
 
@@ -45,8 +45,8 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
         finally:
             print_notes(notes)
         if options.num_epochs == 1:
-            local.read_only_once_more()
-        with closing(FingerprintedReading(files, options, queue.spec)) as stream:
+            local.stop_copying_pipes()
+        with closing(FingerprintedStream(files, options, queue.spec)) as stream:
             if to.producer is None:
                 producer = resume_unnamed(queue._context, stream, to.from_start)
             else:
@@ -80,7 +80,7 @@ def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dic
     with suppress(NotFound):
         return _existing(to, files, options)
     spec = infer_queue(files, options, to.fields, notes.setdefault)
-    rehearse(files, options, spec)
+    dry_run(files, options, spec)
     try:
         queue = to.client.create_queue(to.name, container=to.container, **spec.model_dump())
     except SpecMismatch:
@@ -95,11 +95,11 @@ def _existing(to: Destination, files: FileSet, options: FileOptions) -> Queue:
     check_given_fields(to.name, queue.spec, to.fields)
     # A pipe may be slow, and its first records should not wait for a sample to fill.
     if files.nbytes is not None:
-        rehearse(files, options, queue.spec)
+        dry_run(files, options, queue.spec)
     return queue
 
 
-def _send(to: Destination, queue: Queue, stream: FingerprintedReading, producer: LoadProducer) -> None:
+def _send(to: Destination, queue: Queue, stream: FingerprintedStream, producer: LoadProducer) -> None:
     epochs, nbytes = stream.options.num_epochs, stream.files.nbytes
     try:
         with progress_bar(epochs * nbytes if epochs and nbytes else None) as show:
@@ -119,7 +119,7 @@ def _earlier(to: Destination) -> str:
     return "an unfinished run" if to.producer is None else repr(to.producer)
 
 
-def _report(to: Destination, stream: FingerprintedReading, producer: LoadProducer, told: Mapping[str, None]) -> None:
+def _report(to: Destination, stream: FingerprintedStream, producer: LoadProducer, told: Mapping[str, None]) -> None:
     progress = stream.reading.progress()
     print_notes(note for note in progress.notes if note not in told)
     count = counted(producer.loaded, "record")

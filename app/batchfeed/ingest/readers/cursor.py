@@ -1,4 +1,4 @@
-"""A work item's open file. It is only a cache: each read says where it starts, and may be made again."""
+"""The open file of a work item. The cursor is only a cache: each read says where it starts, and may be repeated."""
 
 import copy
 import os
@@ -16,7 +16,7 @@ from batchfeed.schema.reader import ReaderSpec
 from batchfeed.wire.readings import Reading
 
 
-class Span(NamedTuple):
+class ReadResult(NamedTuple):
     reading: Reading
     end: Position | None  # None once the item's end has been found.
 
@@ -27,43 +27,43 @@ class Cursor:
         self._item = item
         self._name = os.fsdecode(item)
         self._opener = opener
-        # A cancelled caller leaves its thread running.
+        # A cancelled caller leaves its thread running, so two reads can overlap.
         self._lock = threading.Lock()
         self._chunks: Chunks | None = None
         self._close: Callable[[], object] = lambda: None
         self._can_seek = False
-        # Another server may win the race for these, and take fewer; so they stay until a read starts beyond them.
-        self._held: deque[Chunk] = deque()
+        # Chunks stay until a read starts beyond them, since another server may win the race and take only a part.
+        self._buffer: deque[Chunk] = deque()
         self._first = self._reached = Position()
         self._ended = False
         self._failure: BatchfeedError | None = None
 
-    def read_held(self, start: Position, count: int, max_bytes: int) -> Span | None:
-        """As `read`, or None where that would block."""
+    def read_buffered(self, start: Position, count: int, max_bytes: int) -> ReadResult | None:
+        """Like `read`, but gives None instead of blocking."""
         if self._spec.kind == "identity":
-            return Span(Reading([self._item], [self._item]), None)
+            return ReadResult(Reading([self._item], [self._item]), None)
         if not self._lock.acquire(blocking=False):
             return None
         try:
-            if self._chunks is None or not self._held:
+            if self._chunks is None or not self._buffer:
                 return None
-            enough = self._held[0].first <= start.index <= self._reached.index - count
-            return self._cut(start, count, max_bytes) if enough else None
+            enough = self._buffer[0].first <= start.index <= self._reached.index - count
+            return self._collect(start, count, max_bytes) if enough else None
         finally:
             self._lock.release()
 
-    def read(self, start: Position, count: int, max_bytes: int) -> Span:
-        """Up to `count` records, and fewer once they make `max_bytes`. A fault is raised only if it comes first."""
+    def read(self, start: Position, count: int, max_bytes: int) -> ReadResult:
+        """Up to `count` records, or fewer once they reach `max_bytes`. An error is raised if no record precedes it."""
         with self._lock:
             far_ahead = self._can_seek and start.offset > self._reached.offset + BLOCK_BYTES
             if self._chunks is None or start.index < self._first.index or far_ahead:
                 self._open(start)
-            span = self._cut(start, count, max_bytes)
-            if self._failure is not None and not span.reading.values:
-                # The next read looks at the file afresh, which may have been mended or completed.
+            result = self._collect(start, count, max_bytes)
+            if self._failure is not None and not result.reading.values:
+                # The next read opens the file again, since it may have been repaired or completed by then.
                 self._chunks = None
                 raise copy.copy(self._failure)
-            return span
+            return result
 
     def _open(self, start: Position) -> None:
         self._close()
@@ -77,18 +77,18 @@ class Cursor:
         self._close = weakref.finalize(self, file.close)
         self._chunks = _closing(chunks_of(self._spec, stream, start), file)
         self._can_seek = stream.compression == "NONE"
-        self._held.clear()
+        self._buffer.clear()
         self._first = self._reached = start
         self._ended, self._failure = False, None
 
-    def _cut(self, start: Position, count: int, max_bytes: int) -> Span:
+    def _collect(self, start: Position, count: int, max_bytes: int) -> ReadResult:
         reading, end, place = Reading([], []), start, 0
         while len(reading.values) < count and max_bytes > 0:
-            if place == len(self._held) and not self._advance():
-                return Span(reading, None if self._ended else end)
-            chunk = self._held[place]
+            if place == len(self._buffer) and not self._advance():
+                return ReadResult(reading, None if self._ended else end)
+            chunk = self._buffer[place]
             if chunk.end.index <= start.index:
-                self._first = self._held.popleft().end
+                self._first = self._buffer.popleft().end
                 continue
             first = max(start.index - chunk.first, 0)
             values = chunk.values[first : first + count - len(reading.values)]
@@ -97,21 +97,21 @@ class Cursor:
             reading.values.extend(values)
             max_bytes -= sum(map(len, values)) + len(values) * len(self._item)
             end, place = chunk.position(first + len(values)), place + 1
-        return Span(reading, None if self._spec.kind == "whole_file" else end)
+        return ReadResult(reading, None if self._spec.kind == "whole_file" else end)
 
     def _advance(self) -> bool:
         assert self._chunks is not None
         try:
             if not self._ended and self._failure is None:
-                self._held.append(next(self._chunks))
-                self._reached = self._held[-1].end
+                self._buffer.append(next(self._chunks))
+                self._reached = self._buffer[-1].end
                 return True
         except StopIteration:
             self._ended = True
         except BatchfeedError as error:
             self._failure = copy.copy(error)
         except BaseException:
-            self._chunks = None  # The generator is spent, and would pass for one that had reached the end.
+            self._chunks = None  # A generator that has raised would look like one that has reached the end.
             raise
         return False
 

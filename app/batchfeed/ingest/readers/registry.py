@@ -6,13 +6,14 @@ from contextlib import suppress
 from batchfeed.errors import DataLoss, NotFound, SpecMismatch
 from batchfeed.formats.streams import Opener
 from batchfeed.ingest.readers.reader import ReaderService
-from batchfeed.ingest.readers.state import KIND, Ledger, Standing
+from batchfeed.ingest.readers.state import KIND, ReaderRepository, StoredReader
 from batchfeed.protocol import fresh_id
 from batchfeed.schema.limits import Limits
 from batchfeed.schema.reader import ReaderInfo, SharedReaderSpec
 from batchfeed.stores.catalog import Catalog, Entry, Key
 
-# An idle reader's file is closed, for the reader may have been deleted through another server. Longer than any wait.
+# A reader that is idle for this long is forgotten, which closes its file: another server may have deleted the reader.
+# No request waits for as long.
 IDLE_SECONDS = 600.0
 
 
@@ -29,7 +30,7 @@ class Readers:
         while (entry := await self._catalog.get(key)) is None:
             if self._limits is not None:
                 self._limits.check_room("readers", len(await self._catalog.list(KIND, container)))
-            fresh = Standing(incarnation=fresh_id(), spec=spec)
+            fresh = StoredReader(incarnation=fresh_id(), spec=spec)
             if entry := await self._catalog.swap(key, None, fresh.write(), durable=spec.durable):
                 return self._service(key, entry), True
         reader = self._service(key, entry)
@@ -46,7 +47,7 @@ class Readers:
             why = "" if incarnation is None else ": it was deleted, or was not durable and the server has restarted"
             raise NotFound(f"there is no reader {name!r} in container {container!r}{why}")
         reader = self._service(key, entry)
-        if incarnation not in (None, reader.ledger.incarnation):
+        if incarnation not in (None, reader.repository.incarnation):
             raise NotFound(f"reader {name!r} is not the one that this caller attached to: it was created since")
         return reader
 
@@ -59,13 +60,13 @@ class Readers:
 
     async def list(self, container: str) -> list[ReaderInfo]:
         entries = await self._catalog.list(KIND, container)
-        return [Standing.read(key, entry).info(key) for key, entry in entries.items()]
+        return [StoredReader.read(key, entry).info(key) for key, entry in entries.items()]
 
     def _service(self, key: Key, entry: Entry) -> ReaderService:
         now = time.monotonic()
         _, reader = self._used.pop(key, (now, None))
-        if reader is None or reader.ledger.recognise(entry) is None:
-            reader = ReaderService(Ledger(self._catalog, key, entry), self._opener, self._limits)
+        if reader is None or reader.repository.parse(entry) is None:
+            reader = ReaderService(ReaderRepository(self._catalog, key, entry), self._opener, self._limits)
         self._used[key] = now, reader
         while self._used[oldest := next(iter(self._used))][0] < now - IDLE_SECONDS:
             del self._used[oldest]

@@ -1,4 +1,7 @@
-"""A reader's entry in the catalog. Whoever changes it first has the records that the change passes over."""
+"""A reader's entry in the catalog.
+
+A read moves the stored position by compare-and-swap. When servers race for the same records, only one gives them out.
+"""
 
 from collections.abc import Callable
 from typing import Literal, Self
@@ -15,7 +18,7 @@ from batchfeed.stores.catalog import Catalog, Entry, Key
 KIND = "reader"
 
 
-class Standing(Document):
+class StoredReader(Document):
     """The stored format."""
 
     format: Literal[1] = 1
@@ -24,10 +27,10 @@ class Standing(Document):
     produced: int = 0
     completed: int = 0
     work: WorkItem | None = None
-    visit: str = ""  # Differs each time that an item is begun, since its file may have changed.
+    visit: str = ""  # A new id whenever an item is begun, so that its file, which may have changed, is opened again.
     offset: int = 0
     index: int = 0
-    # Two servers may each take an item at once. The spare ones count as still queued, so a reset keeps them.
+    # Two servers may each take an item at once. The extra items count as still queued, so a reset keeps them.
     spare: tuple[WorkItem, ...] = ()
 
     @classmethod
@@ -49,7 +52,7 @@ class Standing(Document):
     def begin(self, work: WorkItem | None) -> Self:
         return self.changed(work=work, visit=fresh_id(), offset=0, index=0)
 
-    def given(self, work: WorkItem) -> Self:
+    def with_item(self, work: WorkItem) -> Self:
         return self.begin(work) if self.work is None and not self.spare else self.changed(spare=(*self.spare, work))
 
     def info(self, key: Key) -> ReaderInfo:
@@ -65,42 +68,42 @@ class Standing(Document):
         )
 
 
-class Ledger:
-    """The entry of one incarnation of one reader."""
+class ReaderRepository:
+    """Loads and saves the entry of one incarnation of one reader."""
 
     def __init__(self, catalog: Catalog, key: Key, entry: Entry) -> None:
         self.key = key
         self._catalog = catalog
-        self._known = entry, Standing.read(key, entry)
+        self._known = entry, StoredReader.read(key, entry)  # The latest version, kept to save parsing it again.
         self.incarnation, self.spec = self._known[1].incarnation, self._known[1].spec
 
-    def recognise(self, entry: Entry | None) -> Standing | None:
-        """What an entry says, unless it is of another incarnation."""
+    def parse(self, entry: Entry | None) -> StoredReader | None:
+        """The reader that an entry holds, or None if that is another incarnation."""
         if entry is None:
             return None
-        standing = self._known[1] if entry.version == self._known[0].version else Standing.read(self.key, entry)
-        if standing.incarnation != self.incarnation:
+        stored = self._known[1] if entry.version == self._known[0].version else StoredReader.read(self.key, entry)
+        if stored.incarnation != self.incarnation:
             return None
-        self._known = entry, standing
-        return standing
+        self._known = entry, stored
+        return stored
 
-    async def get(self) -> tuple[Entry, Standing]:
+    async def get(self) -> tuple[Entry, StoredReader]:
         entry = await self._catalog.get(self.key)
-        standing = self.recognise(entry)
-        if entry is None or standing is None:
+        stored = self.parse(entry)
+        if entry is None or stored is None:
             raise NotFound(f"reader {self.key.name!r} was deleted")
-        return entry, standing
+        return entry, stored
 
-    async def swap(self, expected: Entry, standing: Standing) -> bool:
-        entry = await self._catalog.swap(self.key, expected, standing.write(), durable=self.spec.durable)
+    async def swap(self, expected: Entry, stored: StoredReader) -> bool:
+        entry = await self._catalog.swap(self.key, expected, stored.write(), durable=self.spec.durable)
         if entry is not None:
-            self._known = entry, standing
+            self._known = entry, stored
         return entry is not None
 
-    async def update(self, change: Callable[[Standing], Standing]) -> None:
+    async def update(self, change: Callable[[StoredReader], StoredReader]) -> None:
         while True:
-            entry, standing = await self.get()
-            if await self.swap(entry, change(standing)):
+            entry, stored = await self.get()
+            if await self.swap(entry, change(stored)):
                 return
 
     async def remove(self) -> None:

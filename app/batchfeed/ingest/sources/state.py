@@ -1,4 +1,4 @@
-"""What the catalog keeps of a source. Every server of a store works from this alone."""
+"""What the catalog keeps of a source, which is all that another server needs to go on with it."""
 
 import json
 import zlib
@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from batchfeed.errors import DataLoss
-from batchfeed.ingest.file_sets import Stamp
+from batchfeed.ingest.file_sets import FileStat
 from batchfeed.schema.source import Progress, SourceFailure, SourceState
 from batchfeed.stores.catalog import Catalog, Entry, Key
 
@@ -16,20 +16,20 @@ VERSION = 1
 _SOURCE, _FILES = "source", "source_files"
 
 
-class Saved(BaseModel):
-    """The checkpoint may lag behind the queue, whose offset for the producer says how many records to pass over."""
+class StoredSource(BaseModel):
+    """The stored format. The checkpoint may lag: the producer's offset in the queue says how many records to skip."""
 
     version: int = VERSION
     container: str
     name: str
     id: str  # Differs between a source and one made later under its name.
     spec: dict[str, Any]
-    incarnation: str  # The queue's.
+    incarnation: str  # The incarnation of the queue.
     durable: bool
     files: int
     nbytes: int
     state: SourceState = "running"
-    announced: bool = False  # The queue has been told of the end.
+    announced: bool = False  # Whether the queue has been told that the source has ended.
     owner: str | None = None
     lease_until: float = 0.0
     checkpoint: dict[str, Any] | None = None
@@ -40,61 +40,68 @@ class Saved(BaseModel):
     def producer(self) -> str:
         return f"source.{self.name[:100]}.{self.id}"
 
+    @property
+    def key(self) -> Key:
+        return Key(_SOURCE, self.container, self.name)
 
-def _parse(entry: Entry) -> Saved:
+    @property
+    def files_key(self) -> Key:
+        return Key(_FILES, self.container, self.id)
+
+
+def _parse(entry: Entry) -> StoredSource:
     document = json.loads(entry.value)
     if document["version"] > VERSION:
         raise DataLoss(f"source {document.get('name')!r} was saved by a later release of batchfeed")
-    return Saved.model_validate(document)
+    return StoredSource.model_validate(document)
 
 
-def _encode(saved: Saved) -> bytes:
-    return json.dumps(saved.model_dump()).encode()
+def _encode(source: StoredSource) -> bytes:
+    return json.dumps(source.model_dump()).encode()
 
 
-class Ledger:
+class SourceRepository:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
 
-    async def get(self, container: str, name: str) -> Saved | None:
+    async def get(self, container: str, name: str) -> StoredSource | None:
         entry = await self.catalog.get(Key(_SOURCE, container, name))
         return entry and _parse(entry)
 
-    async def all(self, container: str | None = None) -> list[Saved]:
-        """Those that a later release saved are left to it."""
+    async def all(self, container: str | None = None) -> list[StoredSource]:
+        """Sources that a later release saved are left out, for a server of that release to run."""
         entries = (await self.catalog.list(_SOURCE, container)).values()
         return [_parse(entry) for entry in entries if json.loads(entry.value)["version"] <= VERSION]
 
-    async def create(self, saved: Saved, stamps: list[Stamp]) -> bool:
-        """False if the name is taken. The list of files is long and never changes, so it is kept apart."""
-        files = Key(_FILES, saved.container, saved.id)
-        await self.catalog.swap(files, None, zlib.compress(json.dumps(stamps).encode()), durable=saved.durable)
-        if await self.catalog.swap(
-            Key(_SOURCE, saved.container, saved.name), None, _encode(saved), durable=saved.durable
-        ):
+    async def create(self, source: StoredSource, stats: list[FileStat]) -> bool:
+        """Gives False if the name is taken. The list of files is long and never changes, so it has its own entry."""
+        listing = zlib.compress(json.dumps(stats).encode())
+        await self.catalog.swap(source.files_key, None, listing, durable=source.durable)
+        if await self.catalog.swap(source.key, None, _encode(source), durable=source.durable):
             return True
-        await self.catalog.remove(files)
+        await self.catalog.remove(source.files_key)
         return False
 
-    async def stamps(self, saved: Saved) -> list[Stamp]:
-        entry = await self.catalog.get(Key(_FILES, saved.container, saved.id))
+    async def stats(self, source: StoredSource) -> list[FileStat]:
+        entry = await self.catalog.get(source.files_key)
         if entry is None:
-            raise DataLoss(f"the list of the files of source {saved.name!r} is lost")
-        return [Stamp(*stamp) for stamp in json.loads(zlib.decompress(entry.value))]
+            raise DataLoss(f"the list of the files of source {source.name!r} is lost")
+        return [FileStat(*stat) for stat in json.loads(zlib.decompress(entry.value))]
 
-    async def change(self, saved: Saved, only_if: Callable[[Saved], bool], **changes: Any) -> Saved | None:
-        """The source with these changes; None if it is gone, or is not as `only_if` wants it."""
-        key = Key(_SOURCE, saved.container, saved.name)
-        while entry := await self.catalog.get(key):
+    async def change(
+        self, source: StoredSource, only_if: Callable[[StoredSource], bool], **changes: Any
+    ) -> StoredSource | None:
+        """Apply the changes atomically, and give the result. Gives None if the source is gone or fails `only_if`."""
+        while entry := await self.catalog.get(source.key):
             now = _parse(entry)
-            if now.id != saved.id or not only_if(now):
+            if now.id != source.id or not only_if(now):
                 break
             changed = now.model_copy(update=changes)
-            if changed == now or await self.catalog.swap(key, entry, _encode(changed), durable=now.durable):
+            if changed == now or await self.catalog.swap(source.key, entry, _encode(changed), durable=now.durable):
                 return changed
         return None
 
-    async def remove(self, saved: Saved) -> None:
-        if (now := await self.get(saved.container, saved.name)) and now.id == saved.id:
-            await self.catalog.remove(Key(_SOURCE, saved.container, saved.name))
-        await self.catalog.remove(Key(_FILES, saved.container, saved.id))
+    async def remove(self, source: StoredSource) -> None:
+        if (now := await self.get(source.container, source.name)) and now.id == source.id:
+            await self.catalog.remove(source.key)
+        await self.catalog.remove(source.files_key)

@@ -37,12 +37,12 @@ class Command(NamedTuple):
 
     @classmethod
     def of(cls, files: FileSet, options: FileOptions) -> Self:
-        given, stamps = options.model_dump_json(exclude_defaults=True), files.stamps
-        folder = os.stat(os.path.dirname(stamps[0].name) or ".")
+        given, stats = options.model_dump_json(exclude_defaults=True), files.stats
+        folder = os.stat(os.path.dirname(stats[0].name) or ".")
         return cls(
-            digest_of(given, [os.path.basename(stamp.name) for stamp in stamps]),
-            digest_of(given, [stamp.size for stamp in stamps]),
-            digest_of(given, [stamp.name for stamp in stamps], socket.gethostname(), folder.st_dev, folder.st_ino),
+            digest_of(given, [os.path.basename(stat.name) for stat in stats]),
+            digest_of(given, [stat.size for stat in stats]),
+            digest_of(given, [stat.name for stat in stats], socket.gethostname(), folder.st_dev, folder.st_ino),
         )
 
 

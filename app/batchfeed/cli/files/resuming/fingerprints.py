@@ -16,7 +16,7 @@ import numpy as np
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.table_records import loosely, setting_for
 from batchfeed.ingest.file_sets import FileSet
-from batchfeed.ingest.reading import Reading, start_of_epoch
+from batchfeed.ingest.reading import RecordStream, start_of_epoch
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
@@ -77,15 +77,15 @@ class Run:
         return Fingerprint(count, checksums, self.order)
 
 
-class FingerprintedReading:
+class FingerprintedStream:
     """An error in the files looks like their end to `skip_to` and `mark_at`. Iterating raises it."""
 
     def __init__(self, files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
         self.files, self.options, self._queue = files, options, queue
         self._columns = _data_columns(queue, options)
-        shuffles = options.shuffle and len(files.stamps) > 1
-        self._order = (options.seed, options.parallel, options.block_length, len(files.stamps)) if shuffles else ()
-        self.reading = Reading(files, options, queue, run_bytes=RUN_BYTES)
+        shuffles = options.shuffle and len(files.stats) > 1
+        self._order = (options.seed, options.parallel, options.block_length, len(files.stats)) if shuffles else ()
+        self.reading = RecordStream(files, options, queue, run_bytes=RUN_BYTES)
         self.position = Fingerprint(0, {})
         self.failure: BatchfeedError | None = None
         self.first = self.head = b""  # The digests of 1 and of HEAD_RECORDS records, once those have been read.
@@ -122,7 +122,7 @@ class FingerprintedReading:
             if epoch * size > at:
                 self.close()
                 state = start_of_epoch(epoch, size)
-                self.reading = Reading(self.files, self.options, self._queue, state, run_bytes=RUN_BYTES)
+                self.reading = RecordStream(self.files, self.options, self._queue, state, run_bytes=RUN_BYTES)
                 self.position = replace(self.position, records=epoch * size)
                 self._ahead.clear()
 

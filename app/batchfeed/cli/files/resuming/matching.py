@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from batchfeed.cli.files.reports import counted, print_notes
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
-from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, FingerprintedReading
+from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, FingerprintedStream
 from batchfeed.cli.files.resuming.producer import LoadProducer, give_up, named_producers
 from batchfeed.client.context import QueueContext
 from batchfeed.errors import SpecMismatch
@@ -23,7 +23,7 @@ class _Earlier(NamedTuple):
     stored: int
 
 
-def resume_named(context: QueueContext, stream: FingerprintedReading, name: str) -> LoadProducer:
+def resume_named(context: QueueContext, stream: FingerprintedStream, name: str) -> LoadProducer:
     """The files are checked before the name is claimed, so that a wrong command does not stop a running load."""
     owner, advice = f"producer {name!r}", "use another name to load these"
     for earlier in _loads(context):
@@ -36,7 +36,7 @@ def resume_named(context: QueueContext, stream: FingerprintedReading, name: str)
     return producer
 
 
-def resume_unnamed(context: QueueContext, stream: FingerprintedReading, from_start: bool) -> LoadProducer:
+def resume_unnamed(context: QueueContext, stream: FingerprintedStream, from_start: bool) -> LoadProducer:
     loads = [each for each in _loads(context) if each.name.startswith(_PREFIX)]
     unfinished = [each for each in loads if each.checkpoint.state != State.DONE]
     command, are_files = Command.of(stream.files, stream.options), stream.files.nbytes is not None
@@ -80,7 +80,7 @@ def resume_unnamed(context: QueueContext, stream: FingerprintedReading, from_sta
     return LoadProducer(context, stream, name, saved.base + stored)
 
 
-def _go_on(context: QueueContext, stream: FingerprintedReading, earlier: _Earlier) -> LoadProducer:
+def _go_on(context: QueueContext, stream: FingerprintedStream, earlier: _Earlier) -> LoadProducer:
     if not _skip_stored(stream, earlier.checkpoint, earlier.stored):
         raise _changed(stream, earlier.stored)
     producer = LoadProducer(context, stream, earlier.name, earlier.checkpoint.base)
@@ -95,13 +95,13 @@ def _loads(context: QueueContext) -> list[_Earlier]:
     return [_Earlier(each.id, found, each.next_offset - found.base) for each, found in saved if found]
 
 
-def _begins_with(stream: FingerprintedReading, saved: Checkpoint, stored: int) -> bool:
+def _begins_with(stream: FingerprintedStream, saved: Checkpoint, stored: int) -> bool:
     """A load that has stored nothing is known by the run that it was sending."""
     mark = saved.before if 0 < stored == saved.before.records else saved.after
     return stream.mark_at(mark.records) == mark
 
 
-def _skip_stored(stream: FingerprintedReading, saved: Checkpoint | None, stored: int) -> bool:
+def _skip_stored(stream: FingerprintedStream, saved: Checkpoint | None, stored: int) -> bool:
     """Pass over the stored records. False if they are not these. Without a checkpoint, only their number is known."""
     if saved is not None and stored and stream.position.records <= saved.after.records:
         stream.skip_to(min(stored, saved.after.records))
@@ -111,11 +111,11 @@ def _skip_stored(stream: FingerprintedReading, saved: Checkpoint | None, stored:
     return stream.position.records == stored
 
 
-def _changed(stream: FingerprintedReading, stored: int) -> SpecMismatch:
+def _changed(stream: FingerprintedStream, stored: int) -> SpecMismatch:
     return _mismatch(stream, "an unfinished load like this one", stored, "pass --from-start to load all of these too")
 
 
-def _mismatch(stream: FingerprintedReading, owner: str, stored: int, advice: str) -> SpecMismatch:
+def _mismatch(stream: FingerprintedStream, owner: str, stored: int, advice: str) -> SpecMismatch:
     failure = f" ({stream.failure})" if stream.failure else ""
     return SpecMismatch(
         f"{owner} has stored {counted(stored, 'record')}, and these files and options do not begin with the "

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
-from batchfeed.cli.files.resuming.fingerprints import FingerprintedReading, Mark, Run
+from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream, Mark, Run
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing.sender import Producer, Sender
 from batchfeed.client.retry import POLL_SECONDS, Deadline
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 class LoadProducer:
     """`base` is the producer's offset at the load's first record. Records are counted from there."""
 
-    def __init__(self, context: QueueContext, stream: FingerprintedReading, name: str, base: int) -> None:
+    def __init__(self, context: QueueContext, stream: FingerprintedStream, name: str, base: int) -> None:
         self.start = 0  # The records that earlier runs of the load have stored.
         self.count_is_known = True
         self._context, self._stream, self._base = context, stream, base
