@@ -1,10 +1,10 @@
 import json
-import logging
+import subprocess
+import sys
 
 import pytest
 
 import batchfeed as bf
-from batchfeed.cli import logs
 from batchfeed.errors import Unauthenticated
 from tests.support.http import Http
 from tests.support.staging import NUMBER
@@ -12,17 +12,23 @@ from tests.support.staging import NUMBER
 FORGERY = "x\n2030-01-01 00:00:00 INFO forged\x1b[2J\u202e"
 
 
-def written(formatter):
-    error = ValueError(FORGERY)
-    return formatter.format(logging.LogRecord("batchfeed", logging.ERROR, "", 0, "%s", (FORGERY,), (None, error, None)))
+def written(log_format):
+    """In a process of its own, since `start_logging` replaces the process's handlers."""
+    program = f"""
+import logging
+from batchfeed.cli.logs import start_logging
+start_logging({log_format!r})
+logging.error("%s", {FORGERY!a}, exc_info=ValueError({FORGERY!a}))
+"""
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr.decode().rstrip("\n")
 
 
 def test_no_text_can_forge_a_line():
-    first, *rest = written(logs._Text()).split("\n")
+    first, *rest = written("text").split("\n")
     assert first.endswith(r"ERROR x\n2030-01-01 00:00:00 INFO forged\x1b[2J\u202e")
     assert rest
     assert all(line.startswith("    ") and line.isprintable() for line in rest)
-    line = written(logs._Json())
+    line = written("json")
     assert line.isprintable()
     assert json.loads(line).items() >= {"message": FORGERY, "traceback": f"ValueError: {FORGERY}"}.items()
 

@@ -7,9 +7,10 @@ import typer
 
 import batchfeed
 from batchfeed.cli.files import commands
+from batchfeed.cli.option_groups import expand_groups
 from batchfeed.cli.queues import admin_commands, status_commands, transfer_commands
 from batchfeed.cli.serve import serve
-from batchfeed.cli.terminal import let_stdout_take_any_text, replace_closed_streams, safe
+from batchfeed.cli.terminal import replace_closed_streams, safe, set_stdout_encoding
 from batchfeed.errors import BatchfeedError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,7 +43,7 @@ for _command in (
     admin_commands.rm,
     status_commands.top,
 ):
-    app.command()(_command)
+    app.command()(expand_groups(_command))
 
 
 @app.command()
@@ -60,7 +61,7 @@ def demo(
 
 def main() -> None:
     replace_closed_streams()
-    let_stdout_take_any_text()
+    set_stdout_encoding()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="batchfeed", standalone_mode=False))
     except BatchfeedError as error:

@@ -1,5 +1,6 @@
 """How commands reach a server. The token comes only from BATCHFEED_TOKEN, since flags show in the process list."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,27 +9,16 @@ import typer
 if TYPE_CHECKING:
     from batchfeed.client.clients import Client
 
-UrlOption = Annotated[
-    str | None,
-    typer.Option(
-        "--url",
-        envvar="BATCHFEED_URL",
-        metavar="URL",
-        help="The server. Default: http://127.0.0.1:8750. Its token, if it has one, is read from BATCHFEED_TOKEN.",
-    ),
-]
-CaFileOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--ca-file",
-        envvar="BATCHFEED_CA_FILE",
-        metavar="FILE",
-        help="Trust these PEM certificates for an https URL, in place of the system's.",
-    ),
-]
+_URL_HELP = "The server. Default: http://127.0.0.1:8750. Its token, if it has one, is read from BATCHFEED_TOKEN."
+_CA_FILE_HELP = "Trust these PEM certificates for an https URL, in place of the system's."
 
 
-def connect(url: str | None, ca_file: Path | None, retry_for: float | None = None) -> "Client":
-    from batchfeed.client.clients import Client
+@dataclass(frozen=True)
+class ServerFlags:
+    url: Annotated[str | None, typer.Option("--url", envvar="BATCHFEED_URL", metavar="URL", help=_URL_HELP)] = None
+    ca_file: Annotated[Path | None, typer.Option(envvar="BATCHFEED_CA_FILE", metavar="FILE", help=_CA_FILE_HELP)] = None
 
-    return Client(url, ca_file=ca_file, retry_for=retry_for)
+    def connect(self, retry_for: float | None = None) -> "Client":
+        from batchfeed.client.clients import Client
+
+        return Client(self.url, ca_file=self.ca_file, retry_for=retry_for)

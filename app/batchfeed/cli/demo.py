@@ -41,7 +41,7 @@ def run_demo(records: int) -> None:
         producers = [stack.enter_context(_worker(_produce, queue, share)) for share in shares]
         trainers = [stack.enter_context(_worker(_train, queue)) for _ in range(TRAINERS)]
         for worker in producers + trainers:
-            _hear(worker)
+            _receive(worker)
         began = time.perf_counter()
         for worker in producers + trainers:
             worker.send("go")
@@ -80,18 +80,8 @@ def _train(queue: Queue) -> Any:
 @contextmanager
 def _server() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "batchfeed",
-            "serve",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            "0",
-            "--data-dir",
-            folder,
-        ]
+        flags = ["--host", "127.0.0.1", "--port", "0", "--data-dir", folder]
+        command = [sys.executable, "-m", "batchfeed", "serve", *flags]
         # The user's own settings, such as a token file or a store, are not for this server.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("BATCHFEED_")}
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
@@ -129,7 +119,7 @@ def _work_when_told(parent: Connection, work: Callable[..., Any], *arguments: An
     parent.send(work(*arguments))
 
 
-def _hear(worker: Connection) -> Any:
+def _receive(worker: Connection) -> Any:
     try:
         return worker.recv()
     except EOFError:
@@ -142,6 +132,6 @@ def _gather(workers: list[Connection], others: list[Connection], show: Callable[
     while len(results) < len(workers):
         watched = [worker for worker in workers + others if worker not in results]
         ready = wait(watched, 0.1)
-        results |= {worker: _hear(worker) for worker in watched if worker in ready}
+        results |= {worker: _receive(worker) for worker in watched if worker in ready}
         show()
     return list(results.values())

@@ -28,8 +28,8 @@ class _ClosedInput(io.RawIOBase):
 
 
 def replace_closed_streams() -> None:
-    """A command may be started with one closed, as by `>&-`. Messages to it are dropped, and reading it is an error."""
-    # Otherwise the next file or socket would get that descriptor, and with it what libraries write there.
+    """A standard stream may be closed from the start, by `>&-`. Writes to it are then dropped, and reading fails."""
+    # The descriptor is filled, or the next file or socket would get it, and receive what libraries print.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -39,12 +39,12 @@ def replace_closed_streams() -> None:
 
 
 def check_stdout_is_open() -> None:
-    """For output that would be lost for good."""
+    """For commands that print records, which a closed output would lose."""
     if sys.__stdout__ is None:
         raise InvalidArgument("standard output is closed, so records would be lost; none was taken")
 
 
-def let_stdout_take_any_text() -> None:
+def set_stdout_encoding() -> None:
     """A pipe or file gets UTF-8, as JSON must be. A terminal gets escapes for what its encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
@@ -61,7 +61,7 @@ def safe(text: object, limit: int | None = None) -> str:
 
 
 def json_line(document: object) -> str:
-    """JSON with the same meaning as any other, in which only printable characters stand for themselves."""
+    """Compact JSON in which every character that is not printable is escaped."""
     line = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
     if line.isprintable():
         return line
@@ -69,7 +69,7 @@ def json_line(document: object) -> str:
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """Reads no markup. Into a pipe or a file it wraps no line."""
+    """A console that interprets no markup, and wraps lines only on a terminal."""
     from rich.console import Console
 
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)

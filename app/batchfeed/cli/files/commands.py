@@ -1,11 +1,11 @@
 """`batchfeed load` and `batchfeed inspect`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from batchfeed.cli.connection import CaFileOption, UrlOption, connect
-from batchfeed.cli.files import options as shared
+from batchfeed.cli.connection import ServerFlags
+from batchfeed.cli.files.options import FileFlags, file_options, json_argument
 from batchfeed.cli.queues.remote import ContainerOption
 from batchfeed.errors import InvalidArgument
 
@@ -34,37 +34,23 @@ def load(
         str | None,
         typer.Option(metavar="JSON", help='The spec of the queue, or part of it, such as {"durable": true}.'),
     ] = None,
-    on_error: shared.OnError = None,
-    format: shared.Format = None,
-    reader: shared.Reader = None,
-    features: shared.Features = None,
-    compression: shared.Compression = None,
-    column: shared.Columns = None,
-    dtype: shared.DTypes = None,
-    fill: shared.Fill = None,
-    encoding: shared.Encoding = None,
-    delimiter: shared.Delimiter = None,
-    decimal: shared.Decimal = None,
-    header_line: shared.HeaderLine = None,
-    no_quotes: shared.NoQuotes = False,
-    max_record_bytes: shared.MaxRecordBytes = None,
+    *,
+    flags: FileFlags,
     container: ContainerOption = None,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    server: ServerFlags,
 ) -> None:
     """Put the records of files into a queue.
 
     If it does not get to the end, the same command goes on where it stopped.
     """
-    given: dict[str, Any] = dict(locals())
     if epochs != "forever" and not (epochs.isdecimal() and len(epochs) < 19 and int(epochs)):
         raise InvalidArgument(f"--epochs takes a number above 0, or forever; not {epochs!r}")
     order = {"shuffle": shuffle, "seed": seed, "parallel": parallel, "block_length": block_length}
-    options = shared.file_options(given, num_epochs=None if epochs == "forever" else int(epochs), **order)
-    fields = shared.json_argument("--queue-spec", queue_spec) if queue_spec else {}
+    options = file_options(flags, num_epochs=None if epochs == "forever" else int(epochs), **order)
+    fields = json_argument("--queue-spec", queue_spec) if queue_spec else {}
     from batchfeed.cli.files.loading import Destination, run_load
 
-    with connect(url, ca_file) as client:
+    with server.connect() as client:
         run_load(Destination(client, queue, container, fields, producer, close, from_start), files or ["-"], options)
 
 
@@ -73,23 +59,11 @@ def inspect(
     records: Annotated[int, typer.Option("--records", "-n", min=0, metavar="N", help="How many records to show.")] = 5,
     whole: Annotated[bool, typer.Option("--all", help="Read to the end, to count and check every record.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
-    on_error: shared.OnError = None,
-    format: shared.Format = None,
-    reader: shared.Reader = None,
-    features: shared.Features = None,
-    compression: shared.Compression = None,
-    column: shared.Columns = None,
-    dtype: shared.DTypes = None,
-    fill: shared.Fill = None,
-    encoding: shared.Encoding = None,
-    delimiter: shared.Delimiter = None,
-    decimal: shared.Decimal = None,
-    header_line: shared.HeaderLine = None,
-    no_quotes: shared.NoQuotes = False,
-    max_record_bytes: shared.MaxRecordBytes = None,
+    *,
+    flags: FileFlags,
 ) -> None:
     """Show what is in files, and the spec that their queue would get. It needs no server."""
-    options = shared.file_options(dict(locals()))
+    options = file_options(flags)
     from batchfeed.cli.files.inspection import run_inspect
 
     run_inspect(files or ["-"], options, records, whole, as_json)

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from batchfeed.cli import terminal
-from batchfeed.cli.files.reports import counted, print_components, print_notes, progress_bar, skips, with_codes
+from batchfeed.cli.files.reports import (
+    counted,
+    print_components,
+    print_notes,
+    progress_bar,
+    skip_summary,
+    with_error_codes,
+)
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.files import format_of, open_file
 from batchfeed.ingest.file_sets import FileSet
@@ -22,11 +29,11 @@ from batchfeed.schema.source import FileOptions
 _CELL_WIDTH = 90
 
 
-class _Survey:
+class _Summary:
     def __init__(self, wanted: int) -> None:
         self.wanted, self.nbytes = wanted, 0
         self.records: list[dict[str, Array]] = []
-        self.lengths: dict[str, tuple[int, int]] = {}  # The least and the most, along the first variable axis.
+        self.lengths: dict[str, tuple[int, int]] = {}  # The shortest and longest, on the first variable axis.
 
     def add(self, run: Records) -> None:
         self.nbytes += run.nbytes + len(run)
@@ -41,7 +48,7 @@ class _Survey:
 
 
 def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole: bool, as_json: bool) -> None:
-    with with_codes(), closing(LocalFiles()) as local:
+    with with_error_codes(), closing(LocalFiles()) as local:
         files, notes = local.find(patterns), dict[str, None]()
         try:
             spec = infer_queue(files, options, {}, notes.setdefault)
@@ -50,34 +57,34 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
             raise
         about = _describe(files, options)
         local.stop_copying_pipes()
-        survey, complete, failure = _Survey(shown), False, None
+        summary, complete, failure = _Summary(shown), False, None
         with (
-            closing(RecordStream(files, options, spec)) as reading,
+            closing(RecordStream(files, options, spec)) as stream,
             progress_bar(files.nbytes if whole else None) as show,
         ):
             try:
-                for run in reading:
-                    survey.add(run)
-                    show(reading.progress())
-                    if not whole and survey.nbytes > 2 * SAMPLE_BYTES and len(survey.records) == shown:
+                for run in stream:
+                    summary.add(run)
+                    show(stream.progress())
+                    if not whole and summary.nbytes > 2 * SAMPLE_BYTES and len(summary.records) == shown:
                         break
                 else:
                     complete = True
             except BatchfeedError as error:
                 failure = error
-            progress = reading.progress()
+            progress = stream.progress()
         notes |= dict.fromkeys(progress.notes)
         if as_json:
             counts = progress.model_dump(include={"skipped", "skipped_files", "first_skipped"})
-            records = [{name: _plain(value) for name, value in record.items()} for record in survey.records]
-            about |= {"count": progress.records, "complete": complete, "spec": _spelled(spec), "records": records}
-            print(terminal.json_line(about | counts | {"lengths": survey.lengths, "notes": list(notes)}))
+            records = [{name: _plain(value) for name, value in record.items()} for record in summary.records]
+            about |= {"count": progress.records, "complete": complete, "spec": _spec_document(spec), "records": records}
+            print(terminal.json_line(about | counts | {"lengths": summary.lengths, "notes": list(notes)}))
         else:
             print_notes(notes)
             count = counted(progress.records, "record")
             count += "" if complete else " before the error" if failure else " so far; --all reads the rest"
-            _print(files, about, count, spec, survey)
-            if skipped := skips(progress):
+            _print(files, about, count, spec, summary)
+            if skipped := skip_summary(progress):
                 print(skipped)
         if failure:
             raise failure
@@ -91,14 +98,14 @@ def _describe(files: FileSet, options: FileOptions) -> dict[str, Any]:
         return about | {"compression": file.stream.compression}
 
 
-def _spelled(spec: QueueSpec) -> dict[str, Any]:
-    """As a request to create the queue would have it."""
+def _spec_document(spec: QueueSpec) -> dict[str, Any]:
+    """The spec as the body of a request to create the queue."""
     fields = spec.model_dump(mode="json", include={"features", "sequence_features"}, exclude_none=True)
     return {"components": [each.model_dump(include={"name", "dtype", "shape"}) for each in spec.components]} | fields
 
 
 def _plain(array: Array) -> Any:
-    # The shortest digits that stand for a float32 are not those of the float64 that it widens to.
+    # A narrow float is widened through text, so that 0.1 is not printed as 0.10000000149011612.
     narrow = array.dtype.kind == "f" and array.itemsize < 8
     wide = array.astype(str).astype(float) if narrow else array.astype(float) if is_bfloat16(array.dtype) else array
     spelled = np.empty(array.size, object)
@@ -116,15 +123,15 @@ def _cell(array: Array) -> str:
     return terminal.safe(terminal.json_line(_plain(array[:_CELL_WIDTH] if array.ndim else array)), _CELL_WIDTH)
 
 
-def _print(files: FileSet, about: dict[str, Any], count: str, spec: QueueSpec, survey: _Survey) -> None:
+def _print(files: FileSet, about: dict[str, Any], count: str, spec: QueueSpec, summary: _Summary) -> None:
     name = terminal.safe(files.stats[0].name) if len(files.stats) == 1 else counted(len(files.stats), "file")
     compression = None if about["compression"] == "NONE" else about["compression"].lower()
     facts = [about["format"], compression, terminal.size(files.nbytes) if files.nbytes else None, count]
     print(f"{name}: {', '.join(filter(None, facts))}\n")
-    print_components(spec, survey.lengths)
-    for number, record in enumerate(survey.records, 1):
+    print_components(spec, summary.lengths)
+    for number, record in enumerate(summary.records, 1):
         print(f"\nrecord {number}")
         width = max(map(len, record))
         for component, value in record.items():
             print(f"  {terminal.safe(component):{width}}  {_cell(value)}".rstrip())
-    print(f"\nspec: {terminal.json_line(_spelled(spec))}")
+    print(f"\nspec: {terminal.json_line(_spec_document(spec))}")

@@ -7,7 +7,14 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from batchfeed.cli.files.reports import counted, print_components, print_notes, progress_bar, skips, with_codes
+from batchfeed.cli.files.reports import (
+    counted,
+    print_components,
+    print_notes,
+    progress_bar,
+    skip_summary,
+    with_error_codes,
+)
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream
 from batchfeed.cli.files.resuming.matching import resume_named, resume_unnamed
 from batchfeed.cli.files.resuming.producer import LoadProducer
@@ -26,7 +33,7 @@ class Destination:
     client: Client
     name: str
     container: str | None
-    fields: Mapping[str, Any]  # Of the queue's spec.
+    fields: Mapping[str, Any]  # The parts of the queue's spec that the user gave.
     producer: str | None
     close: bool
     from_start: bool
@@ -37,7 +44,7 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
         check_name(to.producer, "--producer")
         if to.from_start:
             raise InvalidArgument("a named producer cannot go back; leave out --from-start, and use another name")
-    with _exit_on_sigterm(), with_codes(), closing(LocalFiles()) as local:
+    with _exit_on_sigterm(), with_error_codes(), closing(LocalFiles()) as local:
         files = local.find(patterns)
         notes: dict[str, None] = {}
         try:
@@ -62,13 +69,13 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
             if to.close:
                 queue.close()
                 print(f"Closed {to.name!r}.", flush=True)
-            # This comes last, so that the same command makes up for any step that a kill has prevented.
+            # This comes last, so that after a kill the same command does the steps that are left.
             producer.mark_done()
 
 
 @contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """As an exception, so that the load says where it stopped."""
+    """SIGTERM raises `SystemExit`, so that the load can say where it stopped."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -84,7 +91,7 @@ def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dic
     try:
         queue = to.client.create_queue(to.name, container=to.container, **spec.model_dump())
     except SpecMismatch:
-        return _existing(to, files, options)  # Another load has just made it, from other files.
+        return _existing(to, files, options)  # Another load has just created the queue, from other files.
     print(f"Created queue {to.name!r}:")
     print_components(spec, {})
     return queue
@@ -128,5 +135,5 @@ def _report(to: Destination, stream: FingerprintedStream, producer: LoadProducer
         print(f"Loaded {count} into {to.name!r}{earlier}.", flush=True)
     else:
         print(f"Loaded at least {count} into {to.name!r}{earlier}; whether more went in is not known.", flush=True)
-    if skipped := skips(progress):
+    if skipped := skip_summary(progress):
         print(skipped, flush=True)

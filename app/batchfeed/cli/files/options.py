@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,38 +15,41 @@ if TYPE_CHECKING:
     from batchfeed.schema.source import FileOptions
 
 
-def _option(flag: str, metavar: str, help: str, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, show_default=False, **more)
+def _option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False, **more)
 
 
-Format = Annotated[
-    str | None,
-    _option("--format", "FORMAT", "csv, tsv, json, jsonl, parquet, npy, npz, text or tfrecord. Default: detected."),
-]
-Reader = Annotated[
-    str | None,
-    _option("--reader", "KIND", "Take a reader's raw records: a kind such as whole_file, or its spec as JSON."),
-]
-Features = Annotated[
-    str | None, _option("--features", "JSON", "What to take from Examples, as JSON or a JSON file. Default: inferred.")
-]
-Compression = Annotated[str | None, _option("--compression", "KIND", "gzip, zlib or none. Default: detected.")]
-Columns = Annotated[
-    list[str] | None, _option("--column", "[NAME=]COLUMN", "Take this column, as the component NAME. Repeatable.")
-]
-DTypes = Annotated[list[str] | None, _option("--dtype", "NAME=DTYPE", "A component's type. Repeatable.")]
-Fill = Annotated[list[str] | None, _option("--fill", "NAME=VALUE", "The value of its empty cells. Repeatable.")]
-Encoding = Annotated[str | None, _option("--encoding", "NAME", "Of text. Default: UTF-8, UTF-16 or Windows-1252.")]
-Delimiter = Annotated[str | None, _option("--delimiter", "CHAR", "CSV: a character, or tab. Default: detected.")]
-Decimal = Annotated[str | None, _option("--decimal", ".|,", "CSV: the decimal mark. The other groups thousands.")]
-HeaderLine = Annotated[int | None, _option("--header-line", "N", "CSV: the line that names the columns; 0 for none.")]
-NoQuotes = Annotated[bool, typer.Option("--no-quotes", help="CSV: quotation marks are characters like any other.")]
-MaxRecordBytes = Annotated[
-    int | None, _option("--max-record-bytes", "SIZE", "Refuse larger records. Default: 64MiB.", parser=parse_size)
-]
-OnError = Annotated[str | None, _option("--on-error", "fail|skip", "What a bad record does. Default: fail.")]
+@dataclass(frozen=True)
+class FileFlags:
+    on_error: Annotated[str | None, _option("fail|skip", "What a bad record does. Default: fail.")] = None
+    format: Annotated[
+        str | None, _option("FORMAT", "csv, tsv, json, jsonl, parquet, npy, npz, text or tfrecord. Default: detected.")
+    ] = None
+    reader: Annotated[
+        str | None, _option("KIND", "Take a reader's raw records: a kind such as whole_file, or its spec as JSON.")
+    ] = None
+    features: Annotated[
+        str | None, _option("JSON", "What to take from Examples, as JSON or a JSON file. Default: inferred.")
+    ] = None
+    compression: Annotated[str | None, _option("KIND", "gzip, zlib or none. Default: detected.")] = None
+    column: Annotated[
+        list[str] | None, _option("[NAME=]COLUMN", "Take this column, as the component NAME. Repeatable.")
+    ] = None
+    dtype: Annotated[list[str] | None, _option("NAME=DTYPE", "A component's type. Repeatable.")] = None
+    fill: Annotated[list[str] | None, _option("NAME=VALUE", "The value of its empty cells. Repeatable.")] = None
+    encoding: Annotated[str | None, _option("NAME", "Of text. Default: UTF-8, UTF-16 or Windows-1252.")] = None
+    delimiter: Annotated[str | None, _option("CHAR", "CSV: a character, or tab. Default: detected.")] = None
+    decimal: Annotated[str | None, _option(".|,", "CSV: the decimal mark. The other groups thousands.")] = None
+    header_line: Annotated[int | None, _option("N", "CSV: the line that names the columns; 0 for none.")] = None
+    no_quotes: Annotated[
+        bool, typer.Option("--no-quotes", help="CSV: quotation marks are characters like any other.")
+    ] = False
+    max_record_bytes: Annotated[
+        int | None, _option("SIZE", "Refuse larger records. Default: 64MiB.", parser=parse_size)
+    ] = None
 
-_FLAGS = {"columns": "column", "dtypes": "dtype", "num_epochs": "epochs", "sequence_features": "features"}
+
+_FLAG_OF_FIELD = {"columns": "column", "dtypes": "dtype", "num_epochs": "epochs", "sequence_features": "features"}
 _PLAIN = ("format", "compression", "encoding", "delimiter", "decimal", "header_line", "max_record_bytes", "on_error")
 
 
@@ -70,18 +74,18 @@ def _pairs(flag: str, settings: list[str] | None, alone: bool = False) -> dict[s
     return pairs
 
 
-def file_options(given: dict[str, Any], **order: Any) -> "FileOptions":
-    """`given` holds a command's arguments by name."""
+def file_options(flags: FileFlags, **order: Any) -> "FileOptions":
+    """An error names the flag that the user gave, in place of the field of `FileOptions`."""
     from batchfeed.schema.source import FileOptions
 
-    fields = {name: given[name] for name in _PLAIN if given[name] is not None} | order
-    fields["quotes"] = not given["no_quotes"]
-    fields["columns"] = _pairs("--column", given["column"], alone=True) or None
-    fields["dtypes"], fields["fill"] = _pairs("--dtype", given["dtype"]), _pairs("--fill", given["fill"])
-    if reader := given["reader"]:
+    fields = {name: value for name in _PLAIN if (value := getattr(flags, name)) is not None} | order
+    fields["quotes"] = not flags.no_quotes
+    fields["columns"] = _pairs("--column", flags.column, alone=True) or None
+    fields["dtypes"], fields["fill"] = _pairs("--dtype", flags.dtype), _pairs("--fill", flags.fill)
+    if reader := flags.reader:
         fields["reader"] = json_argument("--reader", reader) if reader.lstrip().startswith("{") else reader
-    if given["features"]:
-        features = json_argument("--features", given["features"])
+    if flags.features:
+        features = json_argument("--features", flags.features)
         is_wrapped = features.keys() <= {"features", "sequence_features"} and not any(
             isinstance(each, dict) and isinstance(each.get("kind"), str) for each in features.values()
         )
@@ -92,5 +96,5 @@ def file_options(given: dict[str, Any], **order: Any) -> "FileOptions":
         found = re.fullmatch(r"(\w+)(?:\.|(?=:))(.*)", str(error), re.DOTALL)
         if not found:
             raise
-        flag = _FLAGS.get(found[1], found[1]).replace("_", "-")
+        flag = _FLAG_OF_FIELD.get(found[1], found[1]).replace("_", "-")
         raise InvalidArgument(f"--{flag} {found[2]}".replace(" :", ":", 1)) from None

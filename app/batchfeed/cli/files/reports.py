@@ -1,4 +1,4 @@
-"""What `load` and `inspect` print of a reading."""
+"""What `load` and `inspect` print about the files that they read."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,7 +29,7 @@ def print_components(spec: QueueSpec, lengths: Mapping[str, tuple[int, int]]) ->
         print(f"  {terminal.safe(component.name):{width}}  {component.dtype:7}  {shape}{span}", flush=True)
 
 
-def skips(progress: Progress) -> str | None:
+def skip_summary(progress: Progress) -> str | None:
     parts = [counted(progress.skipped, "record")] if progress.skipped else []
     if progress.skipped_files:
         parts.append(f"the rest of {counted(progress.skipped_files, 'damaged file')}")
@@ -37,7 +37,7 @@ def skips(progress: Progress) -> str | None:
 
 
 @contextmanager
-def with_codes() -> Iterator[None]:
+def with_error_codes() -> Iterator[None]:
     """A script can tell damage from a wrong option by the code in front of the message."""
     try:
         yield
@@ -48,7 +48,7 @@ def with_codes() -> Iterator[None]:
 
 @contextmanager
 def progress_bar(total: int | None) -> Iterator[Callable[[Progress], None]]:
-    """Shown only on a terminal."""
+    """The bar is shown only on a terminal."""
     console = terminal.console(stderr=True)
     columns = (bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TextColumn("{task.description}"))
     with bars.Progress(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from batchfeed.cli.connection import CaFileOption, UrlOption
+from batchfeed.cli.connection import ServerFlags
 from batchfeed.cli.queues.remote import ContainerOption, JsonOption, NameArgument, Remote
 from batchfeed.cli.sizes import parse_size
 from batchfeed.cli.terminal import json_line
@@ -42,8 +42,8 @@ def create(
     ] = None,
     container: ContainerOption = None,
     as_json: JsonOption = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Create a queue. It is no error if it exists with an equal spec.
 
@@ -62,8 +62,8 @@ def create(
     fields |= {key: value for key, value in flags.items() if value is not None}
     if components:
         fields["components"] = list(map(_component, components))
-    QueueSpec.parse(fields)  # So that a field called `name` is refused as unknown, and not passed as an argument.
-    remote = Remote(url, ca_file, container)
+    QueueSpec.parse(fields)  # This refuses a field called `name`, which `create_queue` would take for its argument.
+    remote = Remote(server, container)
     queue = remote.client.create_queue(check_name(name), container=remote.container, **fields)
     print(json_line(queue.info().model_dump(mode="json")) if as_json else f"queue {queue.name} is ready")
 
@@ -80,13 +80,10 @@ def _read_spec(text: bytes) -> dict[str, Any]:
 
 def _component(text: str) -> dict[str, Any]:
     try:
-        name, dtype, shape = text.split(":") if text.count(":") == 2 else (*text.split(":"), "")
-        sizes = shape.strip("[]")
-        return {
-            "name": name,
-            "dtype": dtype,
-            "shape": None if sizes == "any" else [*map(int, sizes and sizes.split(","))],
-        }
+        name, dtype, sizes = text.split(":") if text.count(":") == 2 else (*text.split(":"), "")
+        sizes = sizes.strip("[]")
+        shape = None if sizes == "any" else [*map(int, sizes and sizes.split(","))]
+        return {"name": name, "dtype": dtype, "shape": shape}
     except ValueError:
         raise InvalidArgument(
             f"component {text!r} is not NAME:DTYPE[:SHAPE], as in label:int64, tokens:int32:-1 or image:uint8:32,32,3"
@@ -103,11 +100,11 @@ def close(
     ] = False,
     container: ContainerOption = None,
     as_json: JsonOption = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Refuse new records, for good. Trainers get the rest, and then end."""
-    queue = Remote(url, ca_file, container).queue(name)
+    queue = Remote(server, container).queue(name)
     queue.close(cancel_pending_enqueues, error=error)
     info = queue.info()
     left = f"closed {info.name}; records left: {info.size + info.held:,}"
@@ -119,11 +116,11 @@ def rm(
     missing_ok: Annotated[bool, typer.Option("--missing-ok", help="Pass over queues that do not exist.")] = False,
     container: ContainerOption = None,
     as_json: JsonOption = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Delete queues, with their records."""
-    remote, queues = Remote(url, ca_file, container), []
+    remote, queues = Remote(server, container), []
     for name in dict.fromkeys(names):
         with suppress(*[NotFound] * missing_ok):
             queues.append(remote.queue(name))

@@ -16,5 +16,5 @@ def _line(arrays: dict[str, Array]) -> bytes:
     values = record_document(Record(arrays, 0))["record"]
     for name, array in arrays.items():
         if array.ndim > 1 and not array.size:
-            values[name] = {"shape": array.shape, "values": []}  # Nested lists cannot spell [0, 3].
+            values[name] = {"shape": array.shape, "values": []}  # Nested lists cannot express a shape such as [0, 3].
     return f"{json_line(values)}\n".encode()

@@ -1,12 +1,11 @@
 """What the queue commands share: their options, and their calls to the server."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 from urllib.parse import quote
 
 import typer
 
-from batchfeed.cli.connection import connect
+from batchfeed.cli.connection import ServerFlags
 
 if TYPE_CHECKING:
     from batchfeed.client.queues import Queue
@@ -28,22 +27,22 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for progra
 
 
 class Remote:
-    """A server that does not answer is reported at once: someone is waiting at the prompt."""
+    """Calls are not retried, since someone is waiting at the prompt."""
 
-    def __init__(self, url: str | None, ca_file: Path | None, container: str | None) -> None:
+    def __init__(self, server: ServerFlags, container: str | None) -> None:
         from batchfeed.schema.base import check_container
 
         self.container = check_container(container) if container else None
-        self.client = connect(url, ca_file, retry_for=0)
-        self._address = url, ca_file
+        self.client = server.connect(retry_for=0)
+        self._server = server
 
     def queue(self, name: str) -> "Queue":
         return self.client.queue(name, container=self.container)
 
-    def lasting_queue(self, name: str) -> "Queue":
-        """For a long transfer, which should outlast a restart of the server."""
-        self.queue(name)
-        return connect(*self._address).queue(name, container=self.container)
+    def retrying_queue(self, name: str) -> "Queue":
+        """A queue whose calls are retried, so that a long transfer outlasts a restart of the server."""
+        self.queue(name)  # A server that is down from the start is still reported at once.
+        return self._server.connect().queue(name, container=self.container)
 
     def overview(self, match: str, limit: int) -> "ServerStatus":
         from batchfeed.schema.activity import ServerStatus

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from batchfeed.cli.connection import CaFileOption, UrlOption
+from batchfeed.cli.connection import ServerFlags
 from batchfeed.cli.queues.remote import AnyContainerOption, ContainerOption, JsonOption, NameArgument, Remote
 from batchfeed.cli.terminal import console, json_line, safe
 from batchfeed.errors import NotFound, Unavailable
@@ -20,33 +20,25 @@ MatchOption = Annotated[
 
 
 def ls(
-    match: MatchOption = "",
-    container: AnyContainerOption = None,
-    as_json: JsonOption = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    match: MatchOption = "", container: AnyContainerOption = None, as_json: JsonOption = False, *, server: ServerFlags
 ) -> None:
     """List queues, and what holds each up."""
     from batchfeed.cli.queues import views
 
-    status = Remote(url, ca_file, container).overview(match, _ALL)
+    status = Remote(server, container).overview(match, _ALL)
     if as_json:
         print(json_line(status.model_dump(mode="json")))
     else:
-        console().print(views.overview(status, verdicts=False))
+        console().print(views.overview(status, why=False))
 
 
 def show(
-    name: NameArgument,
-    container: ContainerOption = None,
-    as_json: JsonOption = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    name: NameArgument, container: ContainerOption = None, as_json: JsonOption = False, *, server: ServerFlags
 ) -> None:
     """Show a queue: who waits and why, producers, ranks and lengths."""
     from batchfeed.cli.queues import views
 
-    status = Remote(url, ca_file, container).details(name)
+    status = Remote(server, container).details(name)
     if as_json:
         print(json_line(status.model_dump(mode="json")))
     else:
@@ -58,14 +50,14 @@ def peek(
     count: Annotated[int, typer.Option("-n", "--count", min=1, max=100, help="The most records to show.")] = 10,
     container: ContainerOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole records, one a line, as `get` does.")] = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Show the beginnings of ready records, and leave them there."""
     from batchfeed.cli.queues import views
     from batchfeed.cli.queues.record_lines import lines_of
 
-    remote = Remote(url, ca_file, container)
+    remote = Remote(server, container)
     if as_json:
         batch = remote.queue(name).peek(count, layout="raw")
         typer.echo(b"".join(lines_of({component: batch.rows(component) for component in batch})), nl=False)
@@ -80,8 +72,8 @@ def top(
     count: Annotated[int | None, typer.Option("-n", "--count", min=1, help="Stop after this many updates.")] = None,
     container: AnyContainerOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each update.")] = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Watch queues live, until Ctrl-C."""
     from rich.console import Group, RenderableType
@@ -91,7 +83,7 @@ def top(
     from batchfeed.cli.queues import views
     from batchfeed.schema.activity import ServerStatus
 
-    remote, out = Remote(url, ca_file, container), console()
+    remote, out = Remote(server, container), console()
     in_place = out.is_terminal and not out.is_dumb_terminal and not as_json and count is None
     with (
         suppress(KeyboardInterrupt),
@@ -100,23 +92,18 @@ def top(
         for update in itertools.count() if count is None else range(count):
             time.sleep(interval if update else 0)
             view: RenderableType
+            rows = max(1, out.height * 2 // 3) if live else _ALL
             try:
-                status = (
-                    remote.details(name)
-                    if name
-                    else remote.overview(match, max(1, out.height * 2 // 3) if live else _ALL)
-                )
+                status = remote.details(name) if name else remote.overview(match, rows)
             except (Unavailable, NotFound) as error:
                 if not (live and update):
                     raise
-                view = Text(safe(error), "red")  # The server, or the queue, may well come back.
+                view = Text(safe(error), "red")  # Keep watching, since the server or the queue may come back.
             else:
                 if as_json:
                     print(json_line(status.model_dump(mode="json")), flush=True)
                     continue
-                view = (
-                    views.overview(status, verdicts=True) if isinstance(status, ServerStatus) else views.details(status)
-                )
+                view = views.overview(status, why=True) if isinstance(status, ServerStatus) else views.details(status)
             frame = Group(Text(f"{remote.client.url} at {time.strftime('%H:%M:%S')}\n", "dim"), view, "")
             if live:
                 live.update(frame, refresh=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from batchfeed.cli.connection import CaFileOption, UrlOption
+from batchfeed.cli.connection import ServerFlags
 from batchfeed.cli.queues.remote import ContainerOption, JsonOption, NameArgument, Remote
 from batchfeed.cli.terminal import check_stdout_is_open, json_line
 
@@ -26,8 +26,8 @@ def put(
     ] = None,
     container: ContainerOption = None,
     as_json: JsonOption = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Add records, given as lines of JSON.
 
@@ -40,7 +40,7 @@ def put(
 
     if rejects and rejects.fileno() == 1:
         check_stdout_is_open()
-    queue = Remote(url, ca_file, container).lasting_queue(name)
+    queue = Remote(server, container).retrying_queue(name)
     upload = Upload(queue, timeout, rejects)
     upload.send(file or sys.stdin.buffer, from_line)
     if close:
@@ -64,8 +64,8 @@ def get(
     ] = None,
     container: ContainerOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Changes nothing: records are always JSON.")] = False,
-    url: UrlOption = None,
-    ca_file: CaFileOption = None,
+    *,
+    server: ServerFlags,
 ) -> None:
     """Take records out, and print them as lines of JSON.
 
@@ -77,7 +77,7 @@ def get(
     batchfeed get train --timeout 0 | jq .label
     """
     from batchfeed.cli.queues.download import download
-    from batchfeed.cli.queues.output import Outlet
+    from batchfeed.cli.queues.output import TrackedOutput
 
     check_stdout_is_open()
-    download(Remote(url, ca_file, container).lasting_queue(name), Outlet(sys.stdout.fileno()), count, timeout)
+    download(Remote(server, container).retrying_queue(name), TrackedOutput(sys.stdout.fileno()), count, timeout)

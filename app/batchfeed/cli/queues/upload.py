@@ -1,4 +1,4 @@
-"""Lines of JSON into a queue, in order. Whatever stops it, it knows the first line that is not in."""
+"""`batchfeed put`: lines of JSON go into a queue in order. Any error names the first line that did not go in."""
 
 import json
 import re
@@ -60,7 +60,7 @@ class Upload:
                 raise self._stopped(str(error), lines, certain=error.accepted is not None) from None
             if len(lines) == 1:
                 self._reject(lines[0], error)
-            else:  # One bad record refuses them all, so close in on it.
+            else:  # One bad record makes the queue refuse them all, so find it by bisection.
                 self._send(lines[: len(lines) // 2])
                 self._send(lines[len(lines) // 2 :])
 
@@ -77,5 +77,5 @@ class Upload:
 
     def _stopped(self, cause: str, unsent: list[_Line], *, certain: bool) -> BatchfeedError:
         doubt = "" if certain or not unsent else f", though lines up to {unsent[-1].number} may have gone in too"
-        way_on = f"; to go on, use --from-line {unsent[0].number}" if unsent else ""
-        return BatchfeedError(f"{cause}. Records added: {self.accepted:,}{way_on}{doubt}")
+        advice = f"; to go on, use --from-line {unsent[0].number}" if unsent else ""
+        return BatchfeedError(f"{cause}. Records added: {self.accepted:,}{advice}{doubt}")

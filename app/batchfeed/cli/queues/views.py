@@ -14,7 +14,8 @@ _TROUBLE = "bold yellow"
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
-def overview(status: ServerStatus, *, verdicts: bool) -> RenderableType:
+def overview(status: ServerStatus, *, why: bool) -> RenderableType:
+    """With `why`, a sentence on what holds each queue up follows the table."""
     if not status.queue_count:
         return Text("no queues")
     numbers = ("READY", "HELD", "BYTES", "IN/S", "OUT/S")
@@ -25,7 +26,7 @@ def overview(status: ServerStatus, *, verdicts: bool) -> RenderableType:
     parts: list[RenderableType] = [table(("QUEUE", *numbers, "STATE", "CAUSE"), rows, right=numbers)]
     if hidden := status.queue_count - len(status.queues):
         parts.append(Text(f"and {hidden:,} more; narrow them down with --match", "dim"))
-    if verdicts and (notable := [queue for queue in status.queues if queue.cause not in ("none", "finished")]):
+    if why and (notable := [queue for queue in status.queues if queue.cause not in ("none", "finished")]):
         parts += ["", *(Text.assemble((_title(queue), _style(queue)), ": ", safe(queue.verdict)) for queue in notable)]
     return Group(*parts)
 
@@ -33,11 +34,8 @@ def overview(status: ServerStatus, *, verdicts: bool) -> RenderableType:
 def details(queue: QueueStatus) -> RenderableType:
     facts = table(("", ""), _facts(queue))
     facts.show_header = False
-    parts: list[RenderableType] = [
-        Text.assemble((_title(queue), "bold"), ": ", (safe(queue.verdict), _style(queue))),
-        "",
-        facts,
-    ]
+    heading = Text.assemble((_title(queue), "bold"), ": ", (safe(queue.verdict), _style(queue)))
+    parts: list[RenderableType] = [heading, "", facts]
     for section in _sections(queue):
         parts += ["", section]
     return Group(*parts)
@@ -63,13 +61,8 @@ def _style(queue: QueueSummary) -> str:
 
 
 def _numbers(queue: QueueSummary) -> tuple[str, ...]:
-    return (
-        f"{queue.size:,}",
-        f"{queue.held:,}",
-        size(queue.bytes),
-        _rate(queue.enqueue_rate),
-        _rate(queue.delivery_rate),
-    )
+    rates = _rate(queue.enqueue_rate), _rate(queue.delivery_rate)
+    return f"{queue.size:,}", f"{queue.held:,}", size(queue.bytes), *rates
 
 
 def _rate(rate: float) -> str:

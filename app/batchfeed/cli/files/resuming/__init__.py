@@ -1,1 +1,1 @@
-"""How `batchfeed load` goes on where an earlier run stopped, from what the queue alone remembers."""
+"""How `batchfeed load` goes on where an earlier run stopped, using only what the queue remembers."""

@@ -1,6 +1,6 @@
 """What a load leaves on the server.
 
-A queue keeps, for each named producer, its offset and the key of its writer. A load spells a checkpoint as that key.
+A queue keeps, for each named producer, its offset and the key of its writer. A load encodes a checkpoint as that key.
 Before each run of records it claims its producer again, with a checkpoint that covers the run. So at whatever moment
 it dies, the key describes all that it has stored. Queues keep these keys: another layout needs another prefix.
 """
@@ -13,7 +13,7 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple, Self
 
-from batchfeed.cli.files.resuming.fingerprints import Mark, digest_of
+from batchfeed.cli.files.resuming.fingerprints import Prefix, digest_of
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.schema.source import FileOptions
 
@@ -23,17 +23,17 @@ _KEY = re.compile(re.escape(_PREFIX) + f"([A-Za-z0-9_-]{{{_LAYOUT.size * 4 // 3}
 
 
 class State(IntEnum):
-    RUNNING = 0  # Or killed: the server cannot tell.
+    RUNNING = 0  # A load that was killed stays in this state.
     STOPPED = 1
     DONE = 2
 
 
 class Command(NamedTuple):
-    """Digests of a load's options, each with something else by which its files may be recognised."""
+    """Three ways to recognise a command: digests of its options with its files' names, sizes or paths."""
 
     names: bytes
     sizes: bytes
-    paths: bytes  # With the host and the folder's inode, since each container may have other data under one path.
+    paths: bytes  # This includes the host and the folder's inode, since a path may mean other data elsewhere.
 
     @classmethod
     def of(cls, files: FileSet, options: FileOptions) -> Self:
@@ -50,10 +50,10 @@ class Checkpoint(NamedTuple):
     state: int
     owner: bytes  # Random, for each process.
     base: int  # The producer's offset at the load's first record.
-    before: Mark  # These records are stored,
-    after: Mark  # and no more than these.
-    first: bytes
-    head: bytes
+    before: Prefix  # The queue has at least these records.
+    after: Prefix  # The queue has at most these records.
+    first: bytes  # The digest of the first record.
+    head: bytes  # The digest of the first HEAD_RECORDS records.
     command: Command
 
     @property
@@ -63,9 +63,9 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def read(cls, key: str | None) -> Self | None:
-        """None for the key of any other writer."""
+        """Gives None for a key that no load has written."""
         if not (found := _KEY.fullmatch(key or "")):
             return None
         fields = _LAYOUT.unpack(base64.urlsafe_b64decode(found[1]))
-        state, owner, base, *marks, first, head = fields[:9]
-        return cls(state, owner, base, Mark(*marks[:2]), Mark(*marks[2:]), first, head, Command(*fields[9:]))
+        state, owner, base, *prefixes, first, head = fields[:9]
+        return cls(state, owner, base, Prefix(*prefixes[:2]), Prefix(*prefixes[2:]), first, head, Command(*fields[9:]))

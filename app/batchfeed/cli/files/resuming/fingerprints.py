@@ -1,6 +1,6 @@
-"""A load's records, with a fingerprint of all that come before each of them.
+"""A load's records, with a running fingerprint of all that have been read.
 
-A fingerprint is of the records and not of their files, so it outlasts a move, and the mending of a later line.
+A fingerprint covers records and not files, so it still matches after a file is moved or a later line is repaired.
 """
 
 import hashlib
@@ -31,8 +31,8 @@ def digest_of(*facts: object) -> bytes:
     return hashlib.sha256(ascii(facts).encode()).digest()[:8]
 
 
-class Mark(NamedTuple):
-    """A number of records from the start of a load, and their digest."""
+class Prefix(NamedTuple):
+    """The first records of a load: how many, and their digest."""
 
     records: int
     digest: bytes
@@ -44,11 +44,11 @@ class Fingerprint:
 
     records: int
     checksums: dict[tuple[int, int], int]
-    order: tuple[object, ...] = ()  # Later epochs repeat the first, so only what orders them is added.
+    order: tuple[object, ...] = ()  # Later epochs repeat the first, so only their shuffle options count.
 
     @property
-    def mark(self) -> Mark:
-        return Mark(self.records, digest_of(sorted(self.checksums.items()), self.order))
+    def prefix(self) -> Prefix:
+        return Prefix(self.records, digest_of(sorted(self.checksums.items()), self.order))
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Run:
 
     start: Fingerprint
     records: Records
-    columns: tuple[int, ...]  # Those to add to the checksums.
+    columns: tuple[int, ...]  # The columns to add to the checksums.
     order: tuple[object, ...] = ()
 
     @cached_property
@@ -78,7 +78,7 @@ class Run:
 
 
 class FingerprintedStream:
-    """An error in the files looks like their end to `skip_to` and `mark_at`. Iterating raises it."""
+    """An error in the files looks like their end to `skip_to` and `peek_prefix`. Iterating raises it."""
 
     def __init__(self, files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
         self.files, self.options, self._queue = files, options, queue
@@ -105,17 +105,17 @@ class FingerprintedStream:
         while self.position.records < count and self._take(count):
             self._skip_epochs(count)
 
-    def mark_at(self, count: int) -> Mark:
-        """It reads ahead, and stays where it is. The mark is of fewer records if there are no more."""
+    def peek_prefix(self, count: int) -> Prefix:
+        """The first `count` records, or all if there are fewer. It reads ahead, and leaves the position as it is."""
         start, runs = self.position, []
         while self.position.records < count and (run := self._take(count)):
             runs.append(run.records)
         end, self.position = self.position, start
         self._ahead.extendleft(reversed(runs))
-        return end.mark
+        return end.prefix
 
     def _skip_epochs(self, count: int) -> None:
-        """An endless load may have gone through very many."""
+        """Jump over whole epochs without reading them, since an endless load may have gone through very many."""
         size, at = self._epoch_records, self.position.records
         if size and at > size and at >= HEAD_RECORDS:
             epoch = min(count // size, self.options.num_epochs or count)
@@ -137,9 +137,9 @@ class FingerprintedStream:
         records = records.slice(0, count)
         run = Run(start, records, (), self._order) if repeats else Run(start, records, self._columns)
         if not start.records:
-            self.first = run.up_to(1).mark.digest
+            self.first = run.up_to(1).prefix.digest
         if start.records < HEAD_RECORDS <= run.end.records:
-            self.head = run.up_to(HEAD_RECORDS).mark.digest
+            self.head = run.up_to(HEAD_RECORDS).prefix.digest
         self.position = run.end
         return run
 
@@ -155,7 +155,7 @@ class FingerprintedStream:
 
 
 def _data_columns(queue: QueueSpec, options: FileOptions) -> tuple[int, ...]:
-    """A reader's keys hold the files' paths, which may differ from run to run."""
+    """All columns but a reader's keys, which hold the files' paths and so may differ from run to run."""
     names = [setting_for(each.name, options.columns or {}) or each.name for each in queue.components]
     has_keys = options.reader is not None and len(names) > 1
     return tuple(index for index, name in enumerate(names) if not (has_keys and loosely(name) in ("key", "c0")))

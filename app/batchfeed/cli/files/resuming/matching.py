@@ -1,4 +1,4 @@
-"""Which earlier load, if any, this one goes on from. It does so only if it begins with all that that one stored."""
+"""Finds the earlier load, if any, to resume. The files must begin with all the records that it stored."""
 
 import random
 from typing import NamedTuple
@@ -6,18 +6,18 @@ from typing import NamedTuple
 from batchfeed.cli.files.reports import counted, print_notes
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
 from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, FingerprintedStream
-from batchfeed.cli.files.resuming.producer import LoadProducer, give_up, named_producers
+from batchfeed.cli.files.resuming.producer import LoadProducer, abandon, named_producers
 from batchfeed.client.context import QueueContext
 from batchfeed.errors import SpecMismatch
 from batchfeed.protocol import fresh_id
 
 _PREFIX = "load."
-# A queue never forgets a name, so those of finished loads are used again: once there are so many that two loads
-# which start together will hardly draw the same.
+# A queue never forgets a producer, so the names of finished loads are reused. That begins once there are this many,
+# so that two loads which start together are unlikely to pick the same name.
 SPARE_NAMES = 1000
 
 
-class _Earlier(NamedTuple):
+class _EarlierLoad(NamedTuple):
     name: str
     checkpoint: Checkpoint
     stored: int
@@ -40,33 +40,33 @@ def resume_unnamed(context: QueueContext, stream: FingerprintedStream, from_star
     loads = [each for each in _loads(context) if each.name.startswith(_PREFIX)]
     unfinished = [each for each in loads if each.checkpoint.state != State.DONE]
     command, are_files = Command.of(stream.files, stream.options), stream.files.nbytes is not None
-    first = stream.mark_at(1).digest if unfinished else b""
+    first = stream.peek_prefix(1).digest if unfinished else b""
 
-    def has_same_paths(earlier: _Earlier) -> bool:
+    def has_same_paths(earlier: _EarlierLoad) -> bool:
         return are_files and earlier.checkpoint.command.paths == command.paths
 
-    def has_same_names(earlier: _Earlier) -> bool:
+    def has_same_names(earlier: _EarlierLoad) -> bool:
         return earlier.checkpoint.command.names == command.names
 
-    def may_be_this(earlier: _Earlier) -> bool:
-        """A load that may still be running is left alone by other commands, though they begin alike."""
+    def may_be_this(earlier: _EarlierLoad) -> bool:
+        """A load that may still be running is left alone by a different command, even if their records begin alike."""
         saved = earlier.checkpoint
         is_free = saved.state == State.STOPPED or has_same_names(earlier) or saved.command.sizes == command.sizes
         return has_same_paths(earlier) or (is_free and saved.first == first)
 
-    def begins_alike(earlier: _Earlier) -> bool:
-        """What is read ahead stays in memory, since a pipe cannot be read again. So only a little is."""
+    def begins_alike(earlier: _EarlierLoad) -> bool:
+        """Only the head is compared, since a pipe cannot be read again and what is read ahead stays in memory."""
         if earlier.stored >= HEAD_RECORDS:
-            return stream.mark_at(HEAD_RECORDS).digest == earlier.checkpoint.head
+            return stream.peek_prefix(HEAD_RECORDS).digest == earlier.checkpoint.head
         return _begins_with(stream, earlier.checkpoint, earlier.stored)
 
     changed = None
     candidates = filter(may_be_this, unfinished)
     for earlier in sorted(candidates, key=lambda each: (has_same_names(each), each.stored), reverse=True):
         if from_start:
-            give_up(context, earlier.name, earlier.checkpoint)
+            abandon(context, earlier.name, earlier.checkpoint)
         elif begins_alike(earlier):
-            return _go_on(context, stream, earlier)
+            return _resume(context, stream, earlier)
         elif earlier.stored and are_files and has_same_names(earlier):
             changed = changed or earlier
     if changed:
@@ -80,29 +80,29 @@ def resume_unnamed(context: QueueContext, stream: FingerprintedStream, from_star
     return LoadProducer(context, stream, name, saved.base + stored)
 
 
-def _go_on(context: QueueContext, stream: FingerprintedStream, earlier: _Earlier) -> LoadProducer:
+def _resume(context: QueueContext, stream: FingerprintedStream, earlier: _EarlierLoad) -> LoadProducer:
     if not _skip_stored(stream, earlier.checkpoint, earlier.stored):
         raise _changed(stream, earlier.stored)
     producer = LoadProducer(context, stream, earlier.name, earlier.checkpoint.base)
-    checkpoint, stored = producer.take_over()  # If it is still running, it has got further meanwhile.
+    checkpoint, stored = producer.take_over()  # A load that was still running has stored more since.
     if not _skip_stored(stream, checkpoint, stored):
         raise _changed(stream, stored)
     return producer
 
 
-def _loads(context: QueueContext) -> list[_Earlier]:
+def _loads(context: QueueContext) -> list[_EarlierLoad]:
     saved = ((each, Checkpoint.read(each.writer)) for each in named_producers(context))
-    return [_Earlier(each.id, found, each.next_offset - found.base) for each, found in saved if found]
+    return [_EarlierLoad(each.id, found, each.next_offset - found.base) for each, found in saved if found]
 
 
 def _begins_with(stream: FingerprintedStream, saved: Checkpoint, stored: int) -> bool:
-    """A load that has stored nothing is known by the run that it was sending."""
-    mark = saved.before if 0 < stored == saved.before.records else saved.after
-    return stream.mark_at(mark.records) == mark
+    """A load that has stored nothing is recognised by the run that it was sending."""
+    prefix = saved.before if 0 < stored == saved.before.records else saved.after
+    return stream.peek_prefix(prefix.records) == prefix
 
 
 def _skip_stored(stream: FingerprintedStream, saved: Checkpoint | None, stored: int) -> bool:
-    """Pass over the stored records. False if they are not these. Without a checkpoint, only their number is known."""
+    """Skip the stored records, and say whether the files match them. With no checkpoint, only the count is checked."""
     if saved is not None and stored and stream.position.records <= saved.after.records:
         stream.skip_to(min(stored, saved.after.records))
         if not _begins_with(stream, saved, stored):
