@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -56,16 +57,16 @@ def test_a_pattern_that_meets_a_link_to_outside_names_only_the_link(root):
 
 
 def test_a_link_put_in_the_way_after_the_check_is_not_followed(root, monkeypatch):
-    resolve = root._resolve
+    resolve = os.path.realpath
 
     def resolve_and_swap(*args):
-        path = resolve(*args)
+        path = Path(resolve(*args))
         path.unlink()
         path.symlink_to("../outside/secret.csv")
         return path
 
-    monkeypatch.setattr(root, "_resolve", resolve_and_swap)
-    with pytest.raises(InvalidArgument, match="cannot be opened"):
+    with pytest.raises(InvalidArgument, match="cannot be opened"), monkeypatch.context() as patched:
+        patched.setattr(os.path, "realpath", resolve_and_swap)
         root.open("a.csv")
 
 

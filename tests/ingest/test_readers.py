@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import batchfeed as bf
+from batchfeed.engine.registry import Service
 from batchfeed.errors import (
     DataLoss,
     DeadlineExceeded,
@@ -21,8 +22,10 @@ from batchfeed.errors import (
 from batchfeed.formats.tfrecord.frames import frame
 from batchfeed.ingest.readers.registry import Readers
 from batchfeed.protocol import Wait
+from batchfeed.records.convert import from_records
 from batchfeed.schema.reader import SharedReaderSpec
 from batchfeed.stores.catalog import Key, MemoryCatalog
+from batchfeed.stores.memory import MemoryStores
 from tests.support.staging import parked
 
 LINES = SharedReaderSpec(kind="text_line")
@@ -42,6 +45,20 @@ async def work(*items, closed=False):
     if closed:
         await queue.close()
     return queue
+
+
+async def work_backend(*items, closed=False):
+    """A queue as a server's readers see it."""
+    spec = bf.QueueSpec(components=[bf.Component("item", "string")])
+    queue = await Service(MemoryStores()).create_queue("c", "q", spec)
+    await add(queue, *items)
+    if closed:
+        await queue.close(False, None)
+    return queue
+
+
+async def add(backend, *items):
+    await backend.enqueue(from_records(backend.components, [[item] for item in items]), None, Wait())
 
 
 async def drain(read):
@@ -74,7 +91,7 @@ async def test_servers_over_one_store_give_each_record_once_and_open_each_file_o
     lines, opened = [b"%099d" % n for n in range(24_000)], []
     for part in range(3):
         (folder / str(part)).write_bytes(gzip.compress(b"\n".join(lines[part::3]), 1))
-    backend = (await work("0", "1", "2", closed=True))._context.backend
+    backend = await work_backend("0", "1", "2", closed=True)
     readers = await servers(3, lambda name: opened.append(name) or open(name, "rb"))  # noqa: SIM115
     workers = [lambda reader=reader, n=n: reader.read(backend, n, Wait()) for reader in readers for n in (77, 300)]
     shares = await asyncio.gather(*map(drain, workers))
@@ -85,9 +102,9 @@ async def test_servers_over_one_store_give_each_record_once_and_open_each_file_o
 
 
 async def test_a_waiting_server_notices_work_that_another_took():
-    queue, readers = await work(), await servers(2)
-    reads = [await parked(queue, reader.read(queue._context.backend, 1, Wait())) for reader in readers]
-    await queue.enqueue(["abc"])
+    queue, readers = await work_backend(), await servers(2)
+    reads = [await parked(queue, reader.read(queue, 1, Wait())) for reader in readers]
+    await add(queue, "abc")
     assert sorted(reading.values for reading in await asyncio.gather(*reads)) == [[b"a"], [b"b"]]
 
 
@@ -119,7 +136,7 @@ async def test_a_read_cancelled_during_file_access_loses_nothing():
         may_open.wait()
         return open(name, "rb")
 
-    [reader], backend = await servers(1, opener), (await work("abc", closed=True))._context.backend
+    [reader], backend = await servers(1, opener), await work_backend("abc", closed=True)
     read = asyncio.create_task(reader.read(backend, 2, Wait()))
     await asyncio.to_thread(opening.wait)
     read.cancel()
@@ -129,22 +146,22 @@ async def test_a_read_cancelled_during_file_access_loses_nothing():
 
 
 async def test_a_read_cancelled_after_taking_an_item_keeps_the_item():
-    queue, [reader] = await work("abc", closed=True), await servers(1)
-    read = asyncio.create_task(reader.read(queue._context.backend, 9, Wait()))
-    while await queue.size():
+    queue, [reader] = await work_backend("abc", closed=True), await servers(1)
+    read = asyncio.create_task(reader.read(queue, 9, Wait()))
+    while (await queue.info()).size:
         await asyncio.sleep(0)
     read.cancel()
-    assert await drain(lambda: reader.read(queue._context.backend, 9, Wait())) == [b"a", b"b", b"c"]
+    assert await drain(lambda: reader.read(queue, 9, Wait())) == [b"a", b"b", b"c"]
 
 
 async def test_a_caller_that_has_left_is_given_no_records():
-    queue, [reader], gone = await work(), await servers(1), asyncio.Event()
-    staying = await parked(queue, reader.read(queue._context.backend, 1, Wait()))
+    queue, [reader], gone = await work_backend(), await servers(1), asyncio.Event()
+    staying = await parked(queue, reader.read(queue, 1, Wait()))
     gone.set()
-    leaving = asyncio.create_task(reader.read(queue._context.backend, 1, Wait(abandoned=gone.wait)))
+    leaving = asyncio.create_task(reader.read(queue, 1, Wait(abandoned=gone.wait)))
     with pytest.raises(Unavailable):
         await leaving
-    await queue.enqueue(["abc"])
+    await add(queue, "abc")
     assert (await staying).values == [b"a"]
 
 
@@ -214,7 +231,7 @@ async def test_a_reader_stored_in_format_1_opens():
     stored = {"format": 1, "incarnation": "i", "spec": {"kind": "text_line"}, "produced": 1, "completed": 0}
     stored |= {"work": "abc", "visit": "v", "offset": 2, "index": 1, "spare": [{"b64": "YWJj"}]}
     await catalog.swap(Key("reader", "c", "r"), None, json.dumps(stored).encode())
-    [reader], backend = await servers(1, catalog=catalog), (await work(closed=True))._context.backend
+    [reader], backend = await servers(1, catalog=catalog), await work_backend(closed=True)
     assert await drain(lambda: reader.read(backend, 9, Wait())) == [b"b", b"c", b"a", b"b", b"c"]
 
 
