@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 import typer
 
@@ -87,3 +88,16 @@ def test_a_signal_wakes_every_waiter_and_no_slow_caller_delays_the_exit(own_serv
     assert answers[2].json["accepted"] == 1
     assert "ERROR" not in "".join(server.log)
     stuck_upload.close()
+
+
+@pytest.mark.parametrize("how", ["SIGHUP", "SIGTERM"])
+def test_a_demo_that_is_ended_leaves_no_server_behind(how):
+    command = [sys.executable, "-u", "-m", "batchfeed", "demo"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as demo:
+        assert "Serving on" in demo.stdout.readline()
+        [server] = [child for child in psutil.Process(demo.pid).children() if "serve" in child.cmdline()]
+        demo.send_signal(getattr(signal, how))
+        demo.wait()
+        if is_left := server.is_running():
+            server.terminate()
+    assert not is_left

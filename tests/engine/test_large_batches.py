@@ -14,7 +14,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.batching.batch_format import dequeue_batch_format
 from batchfeed.engine import dequeues
-from batchfeed.engine.dequeues import Order
+from batchfeed.engine.dequeues import AnswerFormat
 from batchfeed.engine.registry import Service
 from batchfeed.errors import NotFound, TooLarge, Unavailable
 from batchfeed.protocol import Wait
@@ -52,7 +52,7 @@ async def building():
     """A queue whose first two records are being built into a large answer, until `go` is set."""
     stores, go, gone = MemoryStores(), threading.Event(), asyncio.Event()
     queue = await queue_of(3, stores)
-    order = Order(batch_format(queue, 2, LARGE), lambda records: go.wait() and records.ids.tolist())
+    order = AnswerFormat(batch_format(queue, 2, LARGE), lambda records: go.wait() and records.ids.tolist())
     task = asyncio.create_task(queue.deliver(order, Wait(abandoned=gone.wait)))
     await until_info(queue, lambda info: info.held == 2)
     yield SimpleNamespace(queue=queue, store=await stores.find("c", "q"), task=task, go=go, gone=gone)
@@ -81,7 +81,7 @@ async def test_the_records_of_a_caller_who_leaves_go_back_even_at_the_end(buildi
 async def test_a_cancel_that_comes_with_the_built_answer_loses_nothing(turns, monkeypatch):
     queue, built = await queue_of(2), asyncio.Future()
     monkeypatch.setattr(dequeues, "off_loop", lambda work: built)
-    task = asyncio.create_task(queue.deliver(Order(batch_format(queue, 2, LARGE), len), Wait()))
+    task = asyncio.create_task(queue.deliver(AnswerFormat(batch_format(queue, 2, LARGE), len), Wait()))
     await until_info(queue, lambda info: info.held == 2)
     built.set_result("answer")
     for _ in range(turns):
@@ -94,7 +94,7 @@ async def test_a_cancel_that_comes_with_the_built_answer_loses_nothing(turns, mo
 
 async def test_callers_who_leave_do_not_raise_the_number_of_answers_being_built():
     queue, go, threads = await queue_of(1), threading.Event(), set()
-    order = Order(batch_format(queue, 1, LARGE), lambda _: (threads.add(threading.get_ident()), go.wait()))
+    order = AnswerFormat(batch_format(queue, 1, LARGE), lambda _: (threads.add(threading.get_ident()), go.wait()))
     try:
         for _ in range(20):
             task = asyncio.create_task(queue.deliver(order, Wait()))
@@ -128,7 +128,7 @@ async def test_no_answer_is_given_for_a_draw_that_was_undone_meanwhile(building)
 )
 async def test_only_small_answers_are_built_on_the_loop(options, as_json, stays):
     queue = await queue_of(1)
-    order = Order(batch_format(queue, 1, options), lambda _: threading.current_thread(), as_json)
+    order = AnswerFormat(batch_format(queue, 1, options), lambda _: threading.current_thread(), as_json)
     assert (await queue.deliver(order, Wait()) is threading.current_thread()) == stays
 
 

@@ -47,7 +47,7 @@ class LengthOptions:
         return longest + -longest % self.pad_to_multiple_of if self.pad_to is None else longest * 0 + self.pad_to
 
 
-PLAIN = LengthOptions()
+NO_OPTIONS = LengthOptions()
 
 
 class BatchFormat:
@@ -70,11 +70,13 @@ class BatchFormat:
                 options.setdefault(name, {})[option] = value
         if spec.layout == "padded":
             self._add_sequence_padding(options)
-        self.shapings = {name: self._length_options(name, options[name]) for name in self.components if name in options}
-        self.limits = {name: each.limit for name, each in self.shapings.items() if each.limit is not None}
-        self.budgets = {name: each.max_tokens for name, each in self.shapings.items() if each.max_tokens}
-        self.packed = {name: each.pack_to for name, each in self.shapings.items() if each.pack_to}
-        self.padded_left = {name for name, each in self.shapings.items() if each.pad_side == "left"}
+        self.length_options = {
+            name: self._length_options(name, options[name]) for name in self.components if name in options
+        }
+        self.limits = {name: each.limit for name, each in self.length_options.items() if each.limit is not None}
+        self.budgets = {name: each.max_tokens for name, each in self.length_options.items() if each.max_tokens}
+        self.packed = {name: each.pack_to for name, each in self.length_options.items() if each.pack_to}
+        self.padded_left = {name for name, each in self.length_options.items() if each.pad_side == "left"}
         has_fillers = spec.ending == "pad" and not self.packed  # Filler rows bring a short batch up to `least_rows`.
         self.least_rows = (1 if self.budgets else spec.batch_size or 0) if has_fillers else 0
         self.group_by: str | None = getattr(spec, "group_by", None)

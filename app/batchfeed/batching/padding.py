@@ -29,7 +29,7 @@ class RowPadder:
         self._values = values = column.values
         self._sizes: list[int] = values.sizes.tolist()
         self._packed = values.packed().data if values.is_packed else None
-        self._options = batch_format.shapings.get(component.name)
+        self._options = batch_format.length_options.get(component.name)
         self._is_left = component.name in batch_format.padded_left
         self._ends_in_zeros = not (self._is_left or any(component.fill_bytes))
         self._inner_shape = component.shape_with(())[len(component.variable_axes) :]

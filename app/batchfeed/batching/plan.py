@@ -87,9 +87,9 @@ def _sized_steps(spec: ConsumerSpec, records: Ints, key: Ints | None, flush: boo
 def _budget_steps(
     batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], flush: bool
 ) -> list[Step]:
-    budgets, shapings = batch_format.budgets, batch_format.shapings
+    budgets, length_options = batch_format.budgets, batch_format.length_options
     key = batch_format.group_by or next(iter(budgets))
-    widths = {name: np.maximum(shapings[name].padded(lengths[name]), 1) for name in budgets}
+    widths = {name: np.maximum(length_options[name].padded(lengths[name]), 1) for name in budgets}
     # For each record, the most rows that a batch which holds it can have.
     rows = np.minimum.reduce([budget // widths[name] for name, budget in budgets.items()])
     rows = np.minimum(rows, spec.batch_size or MAX_RECORDS)

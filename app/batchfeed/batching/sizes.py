@@ -28,8 +28,8 @@ def shape_when_padded(column: Column, rows: int, batch_format: BatchFormat) -> t
         longest = [largest(lengths)]
     else:
         longest = lengths.max(axis=0, initial=0).tolist()
-    if component.name in batch_format.shapings:
-        longest[0] = batch_format.shapings[component.name].padded(longest[0])
+    if component.name in batch_format.length_options:
+        longest[0] = batch_format.length_options[component.name].padded(longest[0])
     return (rows, *component.shape_with(longest))
 
 
@@ -38,7 +38,7 @@ def _positions(shape: tuple[int, ...]) -> int:
     return math.prod(shape) or math.prod(size or 1 for size in shape)
 
 
-def finished_bytes(records: Records, batch_format: BatchFormat) -> int:
+def collated_bytes(records: Records, batch_format: BatchFormat) -> int:
     """The size of the batch that `collate` makes of records which have been transformed already."""
     rows, layout = max(len(records), batch_format.least_rows), batch_format.spec.layout
     total = rows * _INDEX_BYTES
@@ -61,7 +61,7 @@ def finished_bytes(records: Records, batch_format: BatchFormat) -> int:
 
 
 def check_collated(records: Records, batch_format: BatchFormat, limits: Limits | None) -> None:
-    if not _is_over(size := finished_bytes(records, batch_format), records, limits):
+    if not _is_over(size := collated_bytes(records, batch_format), records, limits):
         return
     rows = max(len(records), batch_format.least_rows)
     shapes = {

@@ -43,7 +43,7 @@ def _truncated(column: Column, batch_format: BatchFormat) -> Column:
 
     def cut(array: Array) -> Array:
         length = array.shape[component.variable_axes[0]]
-        start = max(0, length - limit) if batch_format.shapings[component.name].truncate_side == "left" else 0
+        start = max(0, length - limit) if batch_format.length_options[component.name].truncate_side == "left" else 0
         return array[(slice(None),) * component.variable_axes[0] + (slice(start, start + limit),)]
 
     if component.is_string:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
+from batchfeed.cli.terminal import exit_on_signals
 from batchfeed.client.clients import Client
 from batchfeed.client.queues import Queue
 from batchfeed.errors import BatchfeedError, DataLoss, Unavailable
@@ -26,7 +27,7 @@ CHUNK = 1024
 
 
 def run_demo(records: int) -> None:
-    with _server() as url, Client(url) as client, ExitStack() as stack:
+    with exit_on_signals(), _server() as url, Client(url) as client, ExitStack() as stack:
         queue = client.create_queue(
             "demo",
             kind="random_shuffle",

@@ -4,8 +4,10 @@ import io
 import json
 import os
 import re
+import signal
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 from batchfeed.errors import InvalidArgument
@@ -97,3 +99,17 @@ def size(nbytes: float) -> str:
     units = ("B", "KiB", "MiB", "GiB", "TiB")
     power = min(max(int(nbytes).bit_length() - 1, 0) // 10, len(units) - 1)
     return f"{nbytes / 1024**power:.{1 if power else 0}f} {units[power]}"
+
+
+@contextmanager
+def exit_on_signals() -> Iterator[None]:
+    """SIGTERM and a closed terminal raise `SystemExit`, so that a command can clean up and say where it stopped."""
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # `nohup` ignores one.
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

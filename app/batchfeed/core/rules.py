@@ -23,7 +23,7 @@ class EndState(Protocol):
     def ready(self) -> int: ...
 
 
-class Facts(EndState, Protocol):
+class QueueFacts(EndState, Protocol):
     """The part of a queue's state that most rules need. A store that has no `QueueCore` can supply it too."""
 
     @property
@@ -33,12 +33,12 @@ class Facts(EndState, Protocol):
     def closed(self) -> bool: ...
 
 
-def room(core: Facts) -> int:
+def room(core: QueueFacts) -> int:
     """Held records take no room, so the ready ones can exceed capacity after some return."""
     return max(0, record_limit(core.spec) - core.ready)
 
 
-def check_takes_records(core: Facts, producers: Producers, producer: str | None, came_before_close: bool) -> None:
+def check_takes_records(core: QueueFacts, producers: Producers, producer: str | None, came_before_close: bool) -> None:
     if producer in producers.finished:
         raise QueueClosed(f"producer {producer!r} has finished, so its new records are refused")
     if core.closed and not came_before_close:
@@ -47,12 +47,12 @@ def check_takes_records(core: Facts, producers: Producers, producer: str | None,
         producers.check_room_for(producer)
 
 
-def is_sealed(core: Facts, enqueues_waiting: bool) -> bool:
+def is_sealed(core: QueueFacts, enqueues_waiting: bool) -> bool:
     """Whether no new record can come. From then on `min_after_dequeue` no longer applies."""
     return core.closed and not enqueues_waiting
 
 
-def check_can_fill(core: Facts, count: int, enqueues_waiting: bool) -> None:
+def check_can_fill(core: QueueFacts, count: int, enqueues_waiting: bool) -> None:
     capacity, floor = record_limit(core.spec), core.spec.min_after_dequeue
     if count + floor > capacity and not is_sealed(core, enqueues_waiting):
         raise InvalidArgument(
@@ -61,7 +61,7 @@ def check_can_fill(core: Facts, count: int, enqueues_waiting: bool) -> None:
         )
 
 
-def above_floor(core: Facts, enqueues_waiting: bool) -> int:
+def above_floor(core: QueueFacts, enqueues_waiting: bool) -> int:
     return max(0, core.ready - (0 if is_sealed(core, enqueues_waiting) else core.spec.min_after_dequeue))
 
 
@@ -99,7 +99,7 @@ def the_end(core: EndState, **details: int) -> OutOfRange | ProducerFailed:
     return OutOfRange(f"the queue is closed, and has {core.ready} records left", remaining=core.ready, **details)
 
 
-def seated(consumer: AnyConsumer | None, caller: ConsumerRank) -> AnyConsumer:
+def check_current(consumer: AnyConsumer | None, caller: ConsumerRank) -> AnyConsumer:
     """The consumer, if it still exists in the caller's generation and has the caller's rank."""
     if consumer is None:
         raise ConsumerExpired(f"consumer {caller.consumer!r} is gone: its lease ran out, or it was deleted")

@@ -25,7 +25,7 @@ Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, slots=True)
-class Order(Generic[Answer]):
+class AnswerFormat(Generic[Answer]):
     """How to make a caller's answer from records. `build` may run in another thread."""
 
     batch_format: BatchFormat
@@ -43,14 +43,14 @@ class Dequeues:
         """The store was deleted or has gone back to what is on disk, so the answers being built fail with `error`."""
         self._holds_lost = error
 
-    async def deliver(self, order: Order[Answer], wait: Wait) -> Answer:
-        store, calls, spec = self._store, self._calls, order.batch_format.spec
+    async def deliver(self, answer_format: AnswerFormat[Answer], wait: Wait) -> Answer:
+        store, calls, spec = self._store, self._calls, answer_format.batch_format.spec
         count, or_fewer = (1, False) if spec.batch_size is None else (spec.batch_size, spec.ending != "leave")
         async with calls.call(settle=False):
             if spec.batch_size is not None:
                 check_shapes_declared(self._fitter.components)
             if count == 0:
-                return order.build(await store.peek(0))
+                return answer_format.build(await store.peek(0))
             await store.check_can_fill(count, calls.enqueues_waiting)
             draw = PendingDraw(count, fitter=self._fitter.needed_for(spec))
             with calls.room.join(calls.draws, draw, wait) as place:
@@ -61,23 +61,23 @@ class Dequeues:
                     await self._stalls.check(draw)
                 else:
                     raise await self._reasons.timeout(place)
-                if not is_heavy(hold.records, order.batch_format, order.as_json):
-                    return await self._build_on_loop(order, hold)
-            return await self._build_in_thread(order, hold, wait)
+                if not is_heavy(hold.records, answer_format.batch_format, answer_format.as_json):
+                    return await self._build_on_loop(answer_format, hold)
+            return await self._build_in_thread(answer_format, hold, wait)
 
-    async def _build_on_loop(self, order: Order[Answer], hold: Hold) -> Answer:
+    async def _build_on_loop(self, answer_format: AnswerFormat[Answer], hold: Hold) -> Answer:
         delivered = False
         try:
-            answer, delivered = order.build(hold.records), True
+            answer, delivered = answer_format.build(hold.records), True
         finally:
             await self._store.settle(hold, delivered)
-        self._meters.dequeued(hold.records, order.batch_format.spec)
+        self._meters.dequeued(hold.records, answer_format.batch_format.spec)
         return answer
 
-    async def _build_in_thread(self, order: Order[Answer], hold: Hold, wait: Wait) -> Answer:
+    async def _build_in_thread(self, answer_format: AnswerFormat[Answer], hold: Hold, wait: Wait) -> Answer:
         """Other callers are served meanwhile. If the answer can no longer be given, the records go back."""
         lost_before, delivered = self._holds_lost, False
-        building = off_loop(partial(order.build, hold.records))
+        building = off_loop(partial(answer_format.build, hold.records))
         try:
             with anyio.CancelScope() as until_built:
                 building.add_done_callback(lambda _: until_built.cancel())
@@ -93,7 +93,7 @@ class Dequeues:
                 building.exception()  # asyncio logs an error that nobody has asked for.
             if self._holds_lost is lost_before:
                 await self._store.settle(hold, delivered)
-        self._meters.dequeued(hold.records, order.batch_format.spec)
+        self._meters.dequeued(hold.records, answer_format.batch_format.spec)
         return answer
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TypeVar
 
 from batchfeed.batching.batch_format import BatchFormat
-from batchfeed.batching.sizes import finished_bytes
+from batchfeed.batching.sizes import collated_bytes
 from batchfeed.records.records import Records
 
 Result = TypeVar("Result")
@@ -42,7 +42,7 @@ def is_heavy(records: Records, batch_format: BatchFormat, as_json: bool = False,
         for column in records.columns
     )
     slow = as_json or batch_format.spec.layout == "sparse"
-    size = finished_bytes(records, batch_format) * (batches if batch_format.packed else 1)
+    size = collated_bytes(records, batch_format) * (batches if batch_format.packed else 1)
     return size * (_JSON_COST if slow else 1) + objects * _OBJECT_COST > _LOOP_COST
 
 

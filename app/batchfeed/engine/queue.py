@@ -7,7 +7,7 @@ from batchfeed.batching.batch_format import BatchFormat, BatchFormats, single_ba
 from batchfeed.batching.collate import collate, collate_one
 from batchfeed.engine import offload
 from batchfeed.engine.calls import Calls
-from batchfeed.engine.dequeues import Answer, Dequeues, Order, check_shapes_declared
+from batchfeed.engine.dequeues import Answer, AnswerFormat, Dequeues, check_shapes_declared
 from batchfeed.engine.enqueues import Enqueue, expect_enqueue
 from batchfeed.engine.fetches import Fetches
 from batchfeed.engine.fitter import Fitter
@@ -101,31 +101,35 @@ class QueueService:
 
     async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
         single = batch_format or single_batch_format(self.components, "raw", None)
-        return await self.deliver(Order(single, lambda records: collate_one(records, single, self.constants)), wait)
+        return await self.deliver(
+            AnswerFormat(single, lambda records: collate_one(records, single, self.constants)), wait
+        )
 
     async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch:
-        order = Order(batch_format, lambda records: collate(records, batch_format, None, self.constants))
-        return await self.deliver(order, wait)
+        answer_format = AnswerFormat(batch_format, lambda records: collate(records, batch_format, None, self.constants))
+        return await self.deliver(answer_format, wait)
 
-    async def deliver(self, order: Order[Answer], wait: Wait) -> Answer:
+    async def deliver(self, answer_format: AnswerFormat[Answer], wait: Wait) -> Answer:
         """Draw a batch, or one record if the format has no batch size. It is acknowledged once its answer is built."""
-        if not order.batch_format.transforms:
-            return await self._dequeues.deliver(order, wait)
-        check_runnable(self.components, order.batch_format.training)
+        if not answer_format.batch_format.transforms:
+            return await self._dequeues.deliver(answer_format, wait)
+        check_runnable(self.components, answer_format.batch_format.training)
         await self._fitter.load()
-        return await self._fitter.with_grace(partial(self._dequeues.deliver, order), wait)
+        return await self._fitter.with_grace(partial(self._dequeues.deliver, answer_format), wait)
 
     async def peek(self, batch_format: BatchFormat) -> Batch:
-        return await self.show(Order(batch_format, lambda records: collate(records, batch_format)))
+        return await self.peek_as(AnswerFormat(batch_format, lambda records: collate(records, batch_format)))
 
-    async def show(self, order: Order[Answer]) -> Answer:
+    async def peek_as(self, answer_format: AnswerFormat[Answer]) -> Answer:
         """Like `deliver`, but it never waits and the records stay in the queue."""
-        batch_format = order.batch_format
+        batch_format = answer_format.batch_format
         if batch_format.spec.layout in ("padded", "sparse"):
             check_shapes_declared(self.components)
         async with self._calls.call():
             records = await self._store.peek(batch_format.spec.batch_size or 0)
-        return await offload.run(partial(order.build, records), offload.is_heavy(records, batch_format, order.as_json))
+        return await offload.run(
+            partial(answer_format.build, records), offload.is_heavy(records, batch_format, answer_format.as_json)
+        )
 
     # Consumers
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.collate import transformed
-from batchfeed.batching.sizes import finished_bytes
+from batchfeed.batching.sizes import collated_bytes
 from batchfeed.errors import TooLarge
 from batchfeed.protocol import Steps
 from batchfeed.records.records import Records, joined
@@ -37,7 +37,7 @@ def collate_steps(
                 raise
             return
         yield result
-        if (nbytes := nbytes + finished_bytes(records, batch_format)) >= _ANSWER_BYTES:
+        if (nbytes := nbytes + collated_bytes(records, batch_format)) >= _ANSWER_BYTES:
             return
 
 

@@ -30,7 +30,7 @@ def place_in(chunk: Chunk, index: int) -> Place:
     return Place(chunk.offsets[index], "record", chunk.first + index + 1)
 
 
-class Fault(NamedTuple):
+class BadRecords(NamedTuple):
     """A number of bad records, with the error of the first. The records after them can still be loaded."""
 
     error: BatchfeedError

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from batchfeed.extras import need
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv.layout import looks_delimited
-from batchfeed.formats.data_file import DataFile, Fault, Place, place_in
+from batchfeed.formats.data_file import BadRecords, DataFile, Place, place_in
 from batchfeed.formats.examples.files import example_records
 from batchfeed.formats.json.tables import json_tables
 from batchfeed.formats.line_tables import text_tables
@@ -107,7 +107,9 @@ def chunks_in(file: DataFile) -> Iterator[Chunk]:
 
 def tables_in(file: DataFile, format: Format | None) -> Tables:
     if reader := file.options.reader:
-        return (Fault(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks_in(file))
+        return (
+            BadRecords(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks_in(file)
+        )
     if format in ("csv", "tsv"):
         need("pyarrow", "tables", "reading CSV")
         from batchfeed.formats.csv.tables import csv_tables
@@ -138,7 +140,7 @@ def _raw_table(file: DataFile, reader: ReaderSpec, chunk: Chunk) -> Table:
     return Table(count, names, cells, lambda row: place_in(chunk, row), nbytes, named=False)
 
 
-def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | Fault | None, None, None]:
+def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | BadRecords | None, None, None]:
     """Raises damage that ends the file. It yields None between runs, so the caller gets control even with no record."""
     format = format_of(file)
     rules = rules_for(resolve_components(queue), file.options)
@@ -146,7 +148,7 @@ def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | Fault | 
         yield from example_records(file, queue, chunks_in(file))
         return
     for table in tables_in(file, format):
-        if isinstance(table, Fault):
+        if isinstance(table, BadRecords):
             yield table
         else:
             yield from records_of(file, table, rules)

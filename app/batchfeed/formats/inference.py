@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
-from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.data_file import BadRecords, DataFile, Place
 from batchfeed.formats.examples.files import check_example_options
 from batchfeed.formats.examples.inference import infer_features
 from batchfeed.formats.examples.records import without_record
@@ -94,7 +94,7 @@ class Sample:
 
     def _add_tables(self, file: DataFile, format: Any) -> Iterable[int]:
         for table in tables_in(file, format):
-            if isinstance(table, Fault):
+            if isinstance(table, BadRecords):
                 self._damage = self._damage or table.error
                 yield _BAD_RECORD_BYTES
                 continue

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.data_file import BadRecords, DataFile, Place
 from batchfeed.formats.tables import CellGroup, Table, Tables
 from batchfeed.formats.text import Piece, Text, first_invalid
 from batchfeed.formats.value_cells import ValueCells
@@ -42,4 +42,4 @@ def parse_lines(file: DataFile, piece: Piece, parse: Callable[[bytes], Any], mak
                     cause = str(wrong) if first_invalid(line) is None else piece.undecodable
                     error, row = file.damage(piece.place_of_line(number), cause), len(values)
     table = make(values, lambda row: piece.place_of_line(numbers[row]), len(piece.data))
-    return table.around(row, None if error is None else Fault(error, damaged))
+    return table.around(row, None if error is None else BadRecords(error, damaged))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.data_file import DataFile, Fault
+from batchfeed.formats.data_file import BadRecords, DataFile
 from batchfeed.formats.tables import BadCells, ColumnRule, Table
 from batchfeed.records.records import Column, Records
 from batchfeed.records.tensors import to_tensor
@@ -23,7 +23,7 @@ _MAX_NAME_LENGTH = 256
 
 
 @lru_cache(maxsize=2**12)
-def loosely(name: str) -> str:
+def normalized_name(name: str) -> str:
     """A name without the differences that people do not mean: case, and spaces against underscores."""
     return re.sub(r"[\s_:-]+", "_", name.strip().lower())
 
@@ -31,8 +31,8 @@ def loosely(name: str) -> str:
 def find_name(wanted: str, names: Sequence[str]) -> str | None:
     if wanted in names:
         return wanted
-    key = loosely(wanted)
-    alike = [name for name in names if len(name) <= _MAX_NAME_LENGTH and loosely(name) == key]
+    key = normalized_name(wanted)
+    alike = [name for name in names if len(name) <= _MAX_NAME_LENGTH and normalized_name(name) == key]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -112,7 +112,7 @@ def _read_fill(component: ResolvedComponent, fill: Any) -> Any:
     return fill
 
 
-def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Iterator[Records | Fault]:
+def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Iterator[Records | BadRecords]:
     """The records before the first row that does not fit, one fault for all such rows, and the other records."""
     if not table.rows:
         return
@@ -144,5 +144,5 @@ def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Ite
     columns = [column.take(np.flatnonzero(good[rows])) for column, rows in zip(converted, kept, strict=True)]
     records, (row, cause) = Records(columns), first
     yield records.slice(0, row)
-    yield Fault(file.error(InvalidArgument, table.place(row), cause), table.rows - len(records))
+    yield BadRecords(file.error(InvalidArgument, table.place(row), cause), table.rows - len(records))
     yield records.slice(row, len(records))

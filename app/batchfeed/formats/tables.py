@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from batchfeed.formats.data_file import Fault, Place
+from batchfeed.formats.data_file import BadRecords, Place
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.component import ResolvedComponent
@@ -102,7 +102,7 @@ class Table:
             nbytes=self.nbytes * len(rows) // max(self.rows, 1),
         )
 
-    def around(self, row: int, fault: Fault | None) -> Iterator["Table | Fault"]:
+    def around(self, row: int, fault: BadRecords | None) -> Iterator["Table | BadRecords"]:
         """The rows before `row`, the fault, and the rest."""
         if fault is None:
             yield self
@@ -110,7 +110,7 @@ class Table:
             yield from (self.take(np.arange(row)), fault, self.take(np.arange(row, self.rows)))
 
 
-Tables = Iterator[Table | Fault]
+Tables = Iterator[Table | BadRecords]
 
 
 def integer_dtype(low: int, high: int) -> str:

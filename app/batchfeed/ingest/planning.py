@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from batchfeed.errors import DataLoss, InvalidArgument, SpecMismatch, TooLarge
-from batchfeed.formats.data_file import Fault
+from batchfeed.formats.data_file import BadRecords
 from batchfeed.formats.files import open_file, records_in
 from batchfeed.formats.inference import Sample
 from batchfeed.ingest.file_sets import FileSet
@@ -66,7 +66,7 @@ def dry_run(files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
             suppress(DataLoss, TooLarge),
         ):
             for item in items:
-                if isinstance(item, Fault) and options.on_error == "fail":
+                if isinstance(item, BadRecords) and options.on_error == "fail":
                     if isinstance(item.error, InvalidArgument):
                         raise item.error
                     break

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from batchfeed.errors import DataLoss, TooLarge
-from batchfeed.formats.data_file import Fault
+from batchfeed.formats.data_file import BadRecords
 from batchfeed.formats.files import open_file, records_in
 from batchfeed.formats.streams import Opener
 from batchfeed.ingest.file_sets import FileChanged, FileStat, check_unchanged
@@ -15,7 +15,7 @@ from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
 
-Item = Records | Fault
+Item = Records | BadRecords
 
 
 class Interrupted(Exception):
@@ -60,7 +60,7 @@ class PrefetchedFile:
                     for item in items:
                         if context.interrupted.is_set():
                             raise Interrupted
-                        if isinstance(item, Fault):
+                        if isinstance(item, BadRecords):
                             if item.records > skipped:
                                 yield item._replace(records=item.records - skipped), file.bytes_read
                             skipped = max(skipped - item.records, 0)
@@ -74,7 +74,7 @@ class PrefetchedFile:
                 raise
             except (DataLoss, TooLarge) as error:
                 check_unchanged(self.stat, file.stored)
-                yield Fault(error, records=0), file.bytes_read
+                yield BadRecords(error, records=0), file.bytes_read
 
     def is_ready(self, seconds: float) -> bool:
         """Whether `take` can answer at once, after waiting that long for it."""
@@ -88,7 +88,7 @@ class PrefetchedFile:
                 return None
             item, self.bytes_read = found
             self._read_ahead()
-            if isinstance(item, Fault):
+            if isinstance(item, BadRecords):
                 self.skipped += item.records
                 return item
             self._rest = item

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from batchfeed.errors import BatchfeedError, DataLoss
-from batchfeed.formats.data_file import Fault
+from batchfeed.formats.data_file import BadRecords
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.read_ahead import PrefetchedFile, ReadContext
 from batchfeed.records.records import Records, joined
@@ -171,7 +171,7 @@ class RecordStream:
             if state.taken >= block or len(self._open_files) == 1:
                 state.turn, state.taken = (state.turn + 1) % len(self._open_files), 0
             return item.slice(max(self._start - before, 0), len(item)) if state.records > self._start else None
-        if isinstance(item, Fault):
+        if isinstance(item, BadRecords):
             if self._options.on_error == "fail":
                 raise item.error
             state.first_skipped = state.first_skipped or str(item.error)

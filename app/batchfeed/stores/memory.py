@@ -279,7 +279,7 @@ class MemoryStore:
         self._leases.renew(consumer.name, consumer.spec.lease, self.clock())
 
     def _seated(self, consumer_rank: ConsumerRank) -> Consumer:
-        return rules.seated(self._core.consumers.get(consumer_rank.consumer), consumer_rank)
+        return rules.check_current(self._core.consumers.get(consumer_rank.consumer), consumer_rank)
 
     def _find(self, consumer: str) -> Consumer:
         return rules.found(self._core.consumers.get(consumer), consumer, self.identity)

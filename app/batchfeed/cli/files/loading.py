@@ -1,9 +1,7 @@
 """Reads files on this machine, and sends their records to a queue."""
 
-import signal
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +16,7 @@ from batchfeed.cli.files.reports import (
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream
 from batchfeed.cli.files.resuming.matching import resume_named, resume_unnamed
 from batchfeed.cli.files.resuming.producer import LoadProducer
+from batchfeed.cli.terminal import exit_on_signals
 from batchfeed.client.clients import Client
 from batchfeed.client.queues import Queue
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, QueueClosed, SpecMismatch
@@ -44,7 +43,7 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
         check_name(to.producer, "--producer")
         if to.from_start:
             raise InvalidArgument("a named producer cannot go back; leave out --from-start, and use another name")
-    with _exit_on_sigterm(), with_error_codes(), closing(LocalFiles()) as local:
+    with exit_on_signals(), with_error_codes(), closing(LocalFiles()) as local:
         files = local.find(patterns)
         notes: dict[str, None] = {}
         try:
@@ -71,16 +70,6 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
                 print(f"Closed {to.name!r}.", flush=True)
             # This comes last, so that after a kill the same command does the steps that are left.
             producer.mark_done()
-
-
-@contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """SIGTERM raises `SystemExit`, so that the load can say where it stopped."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchfeed.batching.batch_format import PLAIN, BatchFormat
+from batchfeed.batching.batch_format import NO_OPTIONS, BatchFormat
 from batchfeed.records.records import Records
 
 
@@ -27,7 +27,7 @@ def count_elements(records: Records, counts: Sequence[int], batch_format: BatchF
     rows = np.maximum(rows, batch_format.least_rows)
     real = whole = 0.0
     for column in columns:
-        shaping = batch_format.shapings.get(column.component.name, PLAIN)
+        shaping = batch_format.length_options.get(column.component.name, NO_OPTIONS)
         lengths = column.lengths.astype(np.float64)
         lengths[:, 0] = known[column.component.name]
         lengths[~kept] = 0

@@ -15,7 +15,7 @@ from batchfeed.errors import BatchfeedError, DataLoss, TooLarge
 from batchfeed.formats.csv.cells import CsvCells
 from batchfeed.formats.csv.layout import Layout, find_layout
 from batchfeed.formats.csv.totals import MAX_SUMMED_BYTES, ends_in_sums, labelled_total
-from batchfeed.formats.data_file import DataFile, Fault, Place
+from batchfeed.formats.data_file import BadRecords, DataFile, Place
 from batchfeed.formats.tables import Table, Tables
 from batchfeed.formats.text import Piece, Text, first_invalid, whole_lines
 from batchfeed.schema.base import brief
@@ -103,7 +103,7 @@ class _Parser:
                 yield from parsed
             elif data and (found := self._bad_row(text, data)):
                 piece = text.take(found[0])
-                yield Fault(self._file.damage(piece.place(0), found[1]))
+                yield BadRecords(self._file.damage(piece.place(0), found[1]))
             elif not text.more():
                 break
         if last:
@@ -174,7 +174,7 @@ class _Parser:
         if not damaged:
             return rows.around(0, None)
         number = damaged[0].number - 2
-        fault = Fault(self._uneven(place(number), damaged[0]), len(damaged))
+        fault = BadRecords(self._uneven(place(number), damaged[0]), len(damaged))
         return rows.around(int(np.searchsorted(numbers, number)), fault)
 
     def _uneven(self, place: Place, row: pyarrow.csv.InvalidRow) -> BatchfeedError:

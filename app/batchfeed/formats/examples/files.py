@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.chunks import Chunk
-from batchfeed.formats.data_file import DataFile, Fault, place_in
+from batchfeed.formats.data_file import BadRecords, DataFile, place_in
 from batchfeed.formats.examples.records import ExampleDecoder, without_record
 from batchfeed.formats.table_records import note_left_out
 from batchfeed.records.records import Records
@@ -17,7 +17,7 @@ def check_example_options(file: DataFile) -> None:
         raise file.refusal("features cannot be renamed or filled; give --features, with a default_value if need be")
 
 
-def example_records(file: DataFile, queue: QueueSpec, chunks: Iterable[Chunk]) -> Iterator[Records | Fault | None]:
+def example_records(file: DataFile, queue: QueueSpec, chunks: Iterable[Chunk]) -> Iterator[Records | BadRecords | None]:
     options = file.options
     check_example_options(file)
     given = options if options.has_features else queue
@@ -30,7 +30,7 @@ def example_records(file: DataFile, queue: QueueSpec, chunks: Iterable[Chunk]) -
         file.parsed_bytes = chunk.offsets[0]
         yield None
         if chunk.skipped:
-            yield Fault(chunk.skipped)
+            yield BadRecords(chunk.skipped)
             continue
         errors: dict[int, InvalidArgument] = {}
         others = None if options.has_features or options.columns else set[bytes]()
@@ -55,5 +55,5 @@ def example_records(file: DataFile, queue: QueueSpec, chunks: Iterable[Chunk]) -
         if "feature" in errors[first].details:
             cause += "; pass --features for a new queue, or --on-error skip to leave such records out"
         yield records.slice(0, first)
-        yield Fault(file.error(InvalidArgument, place_in(chunk, first), cause), len(errors))
+        yield BadRecords(file.error(InvalidArgument, place_in(chunk, first), cause), len(errors))
         yield records.slice(first, len(records))

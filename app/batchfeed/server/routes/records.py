@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from batchfeed import errors
 from batchfeed.batching.batch_format import BatchFormat, dequeue_batch_format, peek_batch_format, single_batch_format
 from batchfeed.batching.collate import collate, collate_one
-from batchfeed.engine.dequeues import Order
+from batchfeed.engine.dequeues import AnswerFormat
 from batchfeed.engine.queue import QueueService
 from batchfeed.errors import BatchfeedError, InvalidArgument, PartlyAccepted
 from batchfeed.protocol import ProducerOffset, Wait, waiter_key
@@ -175,7 +175,7 @@ async def dequeue(
         raise InvalidArgument("dequeue takes no body; put its options in the query, as in ?n=64")
     batch_format = queue.batch_formats.get(_batch_options(query), lambda: query.batch_format(queue.components))
     with waiting(request, query, queue) as wait:
-        return await queue.deliver(_order(request, queue, batch_format), wait)
+        return await queue.deliver(_answer_format(request, queue, batch_format), wait)
 
 
 @router.get("/peek", response_model=BatchAnswer, responses=OR_SAFETENSORS)
@@ -189,10 +189,10 @@ async def peek(
 ) -> Response:
     """Show ready records as they are stored, and change nothing"""
     resources_of(request).limits.check_size("batch_records", n, "n")
-    return await queue.show(_order(request, queue, peek_batch_format(queue.components, n, layout)))
+    return await queue.peek_as(_answer_format(request, queue, peek_batch_format(queue.components, n, layout)))
 
 
-def _order(request: Request, queue: QueueService, batch_format: BatchFormat) -> Order[Response]:
+def _answer_format(request: Request, queue: QueueService, batch_format: BatchFormat) -> AnswerFormat[Response]:
     limits, binary = resources_of(request).limits, wants_binary(request)
 
     def build(records: Records) -> Response:
@@ -200,4 +200,4 @@ def _order(request: Request, queue: QueueService, batch_format: BatchFormat) -> 
             return record_response(collate_one(records, batch_format, queue.constants, limits), binary)
         return batch_response(collate(records, batch_format, None, queue.constants, limits), binary)
 
-    return Order(batch_format, build, as_json=not binary)
+    return AnswerFormat(batch_format, build, as_json=not binary)

@@ -141,7 +141,7 @@ class Consuming(Producing):
         place = {"consumer": consumer_rank.consumer, "generation": consumer_rank.generation, "rank": consumer_rank.rank}
         reply = await self._run(operation, blob, **place, **arguments)
         if reply["refused"]:
-            consumer, step = rules.seated(reply.consumer, consumer_rank), arguments.get("step")
+            consumer, step = rules.check_current(reply.consumer, consumer_rank), arguments.get("step")
             latest = max(step or 0, arguments.get("before") or 0)
             consumer.check_seen_before(latest, consumer_rank.rank)
             consumer.check_dealt_before(latest)

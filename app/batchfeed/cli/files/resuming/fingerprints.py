@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchfeed.errors import BatchfeedError
-from batchfeed.formats.table_records import loosely, setting_for
+from batchfeed.formats.table_records import normalized_name, setting_for
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.reading import RecordStream, start_of_epoch
 from batchfeed.records.records import Records
@@ -158,4 +158,4 @@ def _data_columns(queue: QueueSpec, options: FileOptions) -> tuple[int, ...]:
     """All columns but a reader's keys, which hold the files' paths and so may differ from run to run."""
     names = [setting_for(each.name, options.columns or {}) or each.name for each in queue.components]
     has_keys = options.reader is not None and len(names) > 1
-    return tuple(index for index, name in enumerate(names) if not (has_keys and loosely(name) in ("key", "c0")))
+    return tuple(index for index, name in enumerate(names) if not (has_keys and normalized_name(name) in ("key", "c0")))

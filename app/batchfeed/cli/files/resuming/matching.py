@@ -9,9 +9,8 @@ from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, Fingerprinte
 from batchfeed.cli.files.resuming.producer import LoadProducer, abandon, named_producers
 from batchfeed.client.context import QueueContext
 from batchfeed.errors import SpecMismatch
-from batchfeed.protocol import fresh_id
+from batchfeed.protocol import LOAD_PREFIX, fresh_id
 
-_PREFIX = "load."
 # A queue never forgets a producer, so the names of finished loads are reused. That begins once there are this many,
 # so that two loads which start together are unlikely to pick the same name.
 SPARE_NAMES = 1000
@@ -37,7 +36,7 @@ def resume_named(context: QueueContext, stream: FingerprintedStream, name: str) 
 
 
 def resume_unnamed(context: QueueContext, stream: FingerprintedStream, from_start: bool) -> LoadProducer:
-    loads = [each for each in _loads(context) if each.name.startswith(_PREFIX)]
+    loads = [each for each in _loads(context) if each.name.startswith(LOAD_PREFIX)]
     unfinished = [each for each in loads if each.checkpoint.state != State.DONE]
     command, are_files = Command.of(stream.files, stream.options), stream.files.nbytes is not None
     first = stream.peek_prefix(1).digest if unfinished else b""
@@ -75,7 +74,7 @@ def resume_unnamed(context: QueueContext, stream: FingerprintedStream, from_star
         print_notes(["an unfinished load into this queue has other records, so this one begins with its first"])
     spare = [each for each in loads if each.checkpoint.state == State.DONE]
     if len(spare) < SPARE_NAMES:
-        return LoadProducer(context, stream, fresh_id(_PREFIX), 0)
+        return LoadProducer(context, stream, fresh_id(LOAD_PREFIX), 0)
     name, saved, stored = random.choice(spare)
     return LoadProducer(context, stream, name, saved.base + stored)
 
