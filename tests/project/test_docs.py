@@ -58,3 +58,9 @@ def test_the_http_page_has_every_route_and_error():
         )
     for kind in errors.BatchfeedError.__subclasses__():
         assert re.search(rf"^\| [\d, ]*{kind.status}.*`{kind.code}`", page, re.M), kind
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|\.lua|/[\w/]+/))`", text_of(ROOT / "docs/architecture.md"))
+    missing = [name for name in named if not any((base / name).exists() for base in (ROOT, ROOT / "app/batchfeed"))]
+    assert (len(named) > 30, missing) == (True, [])
