@@ -4,6 +4,7 @@ The names in `__all__` and the modules `batchfeed.errors` and `batchfeed.torch` 
 Everything else is private.
 """
 
+import threading  # noqa: F401 - Only if it is imported before the exit can a writer tell that the exit has begun.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

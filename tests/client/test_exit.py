@@ -56,6 +56,12 @@ ENDINGS = {
     """,
     "pool": "pool = fork.Pool(2); pool.map(put, range(1000)); pool.close(); pool.join()",
     "pool block": "with fork.Pool(2) as pool: pool.map(put, range(1000))",
+    "threads in a pool block": """
+        from concurrent.futures import ThreadPoolExecutor
+        def task(start):
+            with ThreadPoolExecutor(10) as threads: list(threads.map(put, range(start, start + 250)))
+        with fork.Pool(2) as pool: pool.map(task, range(0, 1000, 250))
+    """,
     "executor": """
         from concurrent.futures import ProcessPoolExecutor
         with ProcessPoolExecutor(2, fork) as pool: list(pool.map(put, range(1000), chunksize=50))
@@ -126,6 +132,21 @@ def test_a_process_that_cannot_flush_fails_after_its_other_work(create, start, t
     process = start(f"log = open('log', 'w'); late.append(lambda: log.write('whole'))\n{ending}")
     assert f"{unsent} records may not have reached queue 'q'" in process.communicate()[1]
     assert (process.returncode, (tmp_path / "log").read_text()) == (1, "whole")
+
+
+def test_a_writer_that_an_exit_handler_makes_is_flushed(create, server, container):
+    queue = create()
+    program = f"""
+        import atexit
+        import batchfeed as bf
+        @atexit.register
+        def produce():
+            global writer
+            writer = bf.Client({server.url!r}).queue("q", container={container!r}).writer(flush_after=3600)
+            writer.put([1]), writer.put([2])
+    """
+    assert subprocess.run([sys.executable, "-c", dedent(program)], capture_output=True, check=True).stderr == b""
+    assert xs(queue.peek()) == [1, 2]
 
 
 def test_a_producer_that_stops_when_told_of_the_close_succeeds(create, start):

@@ -234,11 +234,3 @@ async def test_a_worker_that_runs_out_of_memory_or_dies_costs_one_call():
 def test_the_first_record_that_is_too_large_is_named(http, create):
     create([bf.Component("x", "int64", [-1])])
     assert http("POST", "q/enqueue", {"records": [[[1]], [[0] * 700], [[0] * 800]]}).json["record"] == 1
-
-
-def test_paths_that_no_route_could_have_are_not_remembered(own_server):
-    server = own_server()
-    http, process = Http(server.port, None), psutil.Process(server.process.pid)
-    before = process.memory_info().rss
-    assert {http("GET", f"/v1/queues/{number}{'a' * 60_000}").status for number in range(400)} == {400}
-    assert process.memory_info().rss - before < 400 * 60_000

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
-import anyio
-
 from batchfeed.engine import waiting
 from batchfeed.engine.calls import Calls, PendingEnqueue
 from batchfeed.engine.monitoring.meters import Meters
@@ -135,5 +133,4 @@ async def _arrival(calls: Calls, waiter: str) -> AsyncIterator[bool]:
         yield before_close
     finally:
         if before_close:
-            with anyio.CancelScope(shield=True):
-                await calls.store.depart(waiter, waiting.KEEP_PLACE_SECONDS if calls.enqueues.has(waiter) else 0)
+            await calls.store.depart(waiter, waiting.KEEP_PLACE_SECONDS if calls.enqueues.has(waiter) else 0)

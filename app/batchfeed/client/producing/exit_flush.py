@@ -18,16 +18,25 @@ class Flushable(Protocol):
 
 _writers: dict[Flushable, None] = {}
 _flushing = threading.RLock()
-_is_hooked = False
-has_begun = False  # A later exit handler, or a daemon thread, may still put records.
+_is_hooked = _hears_terminate = False
+# A later exit handler may still put records. It may even import this module, and then `atexit` takes no more handlers.
+has_begun = threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
 
 
 def register(writer: Flushable) -> None:
-    global _is_hooked
+    global _is_hooked, _hears_terminate
     _writers[writer] = None
     if not _is_hooked and parent_process() is not None:
         _is_hooked = True
         _hook_child()
+    if may_end_unnoticed() and os.name == "posix" and threading.current_thread() is threading.main_thread():
+        _hears_terminate = True
+        _hook_terminate()
+
+
+def may_end_unnoticed() -> bool:
+    """Whether this process can be terminated with no flush. Only its main thread can set a signal's handler."""
+    return current_process().daemon and not _hears_terminate
 
 
 def unregister(writer: Flushable) -> None:
@@ -52,10 +61,8 @@ def _hook_child() -> None:
     """A forked child of multiprocessing skips `atexit`, and runs only that module's own finalizers."""
     if util.is_exiting():
         _on_child_exit()
-        return
-    util.Finalize(None, _on_child_exit, exitpriority=0)
-    if current_process().daemon and os.name == "posix" and threading.current_thread() is threading.main_thread():
-        _hook_terminate()
+    else:
+        util.Finalize(None, _on_child_exit, exitpriority=0)
 
 
 def _on_child_exit() -> None:
@@ -128,10 +135,10 @@ def _fail_exit() -> None:
 
 
 def _forget_parent() -> None:
-    global _flushing, _is_hooked, has_begun
+    global _flushing, _is_hooked, _hears_terminate, has_begun
     _writers.clear()
     _flushing = threading.RLock()
-    _is_hooked = has_begun = False
+    _is_hooked = _hears_terminate = has_begun = False
 
 
 atexit.register(flush_all)

@@ -68,6 +68,8 @@ class WriteBuffer:
         self._caller_gave_up = False  # Its last call ended early, so it does not want a long wait at exit either.
         self._caller_knows = False  # It has been told that what is left will not go in.
         self._has_lost = False
+        self.is_entered = False  # A `with` block of this process will flush it.
+        self._is_unbuffered = False  # Nothing would flush it when the process ends, so each put waits.
 
     def _make_locks(self) -> None:
         self._lock = self.context.runtime.lock()
@@ -91,6 +93,10 @@ class WriteBuffer:
     @property
     def _is_full(self) -> bool:
         return self._buffer.nbytes >= FLUSH_BYTES or self._buffer.count >= FLUSH_RECORDS
+
+    @property
+    def _is_after_exit(self) -> bool:
+        return exit_flush.has_begun and isinstance(self.context.runtime, Threads)
 
     @property
     def _is_parents(self) -> bool:
@@ -123,10 +129,20 @@ class WriteBuffer:
                 self._send_at = time.monotonic() + self._flush_after
                 if self.context.heartbeat_backend is not None:  # An in-process queue ends with the process.
                     exit_flush.register(self)
+                    self._is_unbuffered = exit_flush.may_end_unnoticed() and not self.is_entered
             if self._buffer.count == 1 or self._is_full:
                 self._wake()
-        if exit_flush.has_begun and isinstance(self.context.runtime, Threads):
+            if self._is_unbuffered and not self._is_after_exit:
+                await self._confirm(Deadline(timeout))
+        if self._is_after_exit:
             exit_flush.flush_all()
+
+    async def _confirm(self, deadline: Deadline) -> None:
+        """Wait until the records are in. The record has been taken, so a failure is left for the next call."""
+        self._send_at = 0.0
+        self._wake()
+        while self.pending and self._failure is None and deadline.left:
+            await self._progress.wait(deadline.timeout)
 
     @contextmanager
     def _for_caller(self) -> Iterator[None]:
@@ -301,7 +317,7 @@ class WriteBuffer:
 
     def _wake(self) -> None:
         self._after_refusal = False
-        if not (self._is_exiting or exit_flush.has_begun):
+        if not (self._is_exiting or self._is_after_exit):
             self._job = self._job or self.context.runtime.job(self._send_all, on_loop_end=self._on_loop_end)
             self._job.start()
         self._has_work.notify()

@@ -56,6 +56,7 @@ class Writer(_Writer):
         run_blocking(self._write_buffer.fail(message))
 
     def __enter__(self) -> Self:
+        self._write_buffer.is_entered = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -85,6 +86,7 @@ class AsyncWriter(_Writer):
         await self._write_buffer.fail(message)
 
     async def __aenter__(self) -> Self:
+        self._write_buffer.is_entered = True
         await self._write_buffer.open()
         return self
 

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+import anyio
 import numpy as np
 import orjson
 
@@ -42,7 +43,7 @@ class Producing(QueueScript):
         self._waiters[waiter] -= 1
         if not self._waiters[waiter]:
             del self._waiters[waiter]
-            with suppress(BatchfeedError):  # It then runs out by itself.
+            with anyio.CancelScope(shield=True), suppress(BatchfeedError):  # It then runs out by itself.
                 await self._run("depart", waiter=waiter, keep=round(keep_seconds * 1000))
 
     async def append(self, records: Records, position: ProducerOffset | None, waiter: str | None) -> Appended:
