@@ -1,6 +1,7 @@
 """Every way to put a queue under a framework is right, or is refused with nothing lost."""
 
 import importlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from multiprocessing.pool import ThreadPool
@@ -86,12 +87,16 @@ def xs(batches):
     return [x for batch in batches for x in batch["x"].flatten().tolist()]
 
 
-def fit(data, package="lightning", validation=None, resume=None, **options):
+def lightning_parts(package="lightning", **options):
     from tests.support import models
 
     lightning = importlib.import_module(package)
-    model = models.lightning_model(lightning)
     trainer = lightning.Trainer(**{"max_epochs": 1, "logger": False} | models.QUIET_LIGHTNING | options)
+    return models.lightning_model(lightning), trainer
+
+
+def fit(data, validation=None, resume=None, **options):
+    model, trainer = lightning_parts(**options)
     trainer.fit(model, data, validation, ckpt_path=resume)
     return model, trainer
 
@@ -357,9 +362,162 @@ def trainer_evaluates(queue, stream_options, own_loader):
 
 
 @pytest.mark.parametrize("own_loader", [False, True])
-@pytest.mark.parametrize(("stream_options", "reason"), [({}, "would use up"), (MANUAL, "evaluates again")])
-def test_trainers_evaluation_may_not_miss_records(refused, stream_options, reason, own_loader):
-    refused(f"{reason}.*Evaluate on list", trainer_evaluates, stream_options, own_loader)
+def test_trainers_evaluation_may_not_miss_records(refused, own_loader):
+    refused("evaluates again.*Evaluate on list", trainer_evaluates, MANUAL, own_loader)
+
+
+def trainer_validates(queue):
+    trainer = trainer_of(other_data().dataset, max_steps=1)
+    trainer.args.eval_strategy, trainer.eval_dataset = "epoch", source(queue, "dataset")
+    trainer.train()
+
+
+def test_trainers_validation_needs_manual_acknowledgement(refused):
+    refused("would use up.*Evaluate on list", trainer_validates)
+
+
+def evaluates_once(queue, framework, method, options):
+    data = source(queue, "loader")
+    if framework == "Trainer":
+        trainer = trainer_of(data.dataset)
+        getattr(trainer, method)(data.dataset)
+        return trainer.model.evaluated
+    model, trainer = lightning_parts(**options)
+    getattr(trainer, method)(model, data)
+    return model.evaluated
+
+
+@pytest.mark.parametrize(
+    ("framework", "method", "options"),
+    [
+        *(("Lightning", method, {}) for method in ["test", "validate", "predict"]),
+        ("Lightning", "test", {"limit_test_batches": 10}),
+        *(("Trainer", method, {}) for method in ["evaluate", "predict"]),
+    ],
+)
+def test_one_evaluation_may_acknowledge_as_it_goes(result, framework, method, options):
+    assert result(evaluates_once, framework, method, options) == ALL
+
+
+def writes_predictions(queue, stream_options, has_writer):
+    from lightning.pytorch.callbacks import BasePredictionWriter
+
+    data = source(queue, "loader", **stream_options)
+
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, indices, batch, *_):
+            data.dataset.commit(data.dataset.state_dict(step=batch.step))
+
+    model, trainer = lightning_parts(callbacks=[Writer()] if has_writer else [])
+    trainer.predict(model, data, return_predictions=has_writer)
+    return model.evaluated
+
+
+def test_predictions_that_are_written_as_they_come_need_manual_acknowledgement(refused, result, queue):
+    for has_writer in False, True:
+        refused("reads ahead.*predictions are written", writes_predictions, {}, has_writer)
+    assert (result(writes_predictions, MANUAL, True), queue.info().counters.acknowledged) == (ALL, len(ALL))
+
+
+def tunes(queue, kind, stream_options, in_fit):
+    from lightning.pytorch.callbacks import LearningRateFinder
+    from lightning.pytorch.tuner import Tuner
+
+    data = source(queue, kind, **stream_options)
+    finders = [LearningRateFinder(num_training_steps=3, update_attr=False)] if in_fit else []
+    model, trainer = lightning_parts(callbacks=finders, max_epochs=2)
+    if not in_fit:
+        Tuner(trainer).lr_find(model, data, num_training=3, update_attr=False)
+    trainer.fit(model, data)
+    return model.trained()
+
+
+@pytest.mark.parametrize(("kind", "in_fit"), [("loader", False), ("loader", True), ("with a length", False)])
+def test_the_batches_that_a_tuner_tried_are_trained_on(refused, result, kind, in_fit):
+    refused("in its tuner", tunes, kind, {"consumer": "run"}, in_fit)
+    assert result(tunes, kind, MANUAL, in_fit) == ALL
+
+
+def looks_first(queue, framework, stream_options, then=None):
+    dataset = source(queue, "dataset", **stream_options)
+    next(iter(loader_of(dataset)))
+    if then == "commit":
+        dataset.commit()
+    elif then == "a new dataset":
+        dataset = source(queue, "dataset", **stream_options)
+    if framework == "Lightning":
+        return fit(loader_of(dataset))[0].trained()
+    if framework == "Trainer":
+        trainer = trainer_of(dataset, own_loader=True)
+        trainer.train()
+        return trainer.model.trained()
+    return xs(prepare(dataset) if framework == "Accelerate" else dataset)
+
+
+@pytest.mark.parametrize(
+    ("framework", "stream_options"), [("Lightning", MANUAL), ("Accelerate", MANUAL), ("Trainer", {"consumer": "run"})]
+)
+def test_a_batch_that_was_looked_at_is_not_skipped(refused, framework, stream_options):
+    refused(f"{framework} would miss the batches", looks_first, framework, stream_options)
+
+
+@pytest.mark.parametrize(
+    ("framework", "stream_options", "then", "expected"),
+    [
+        ("Lightning", MANUAL, "a new dataset", ALL),
+        ("Lightning", MANUAL, "commit", ALL[4:]),
+        ("Trainer", {}, None, ALL),
+        (None, MANUAL, None, ALL[4:]),
+    ],
+)
+def test_a_loop_may_follow_another_where_nothing_is_missed(result, framework, stream_options, then, expected):
+    assert result(looks_first, framework, stream_options, then) == expected
+
+
+def on_two_processes(queue, framework, setup):
+    from lightning.pytorch.strategies import DDPStrategy
+
+    class OneReplica(DDPStrategy):
+        distributed_sampler_kwargs = property(lambda _: {"num_replicas": 1, "rank": 0})
+
+    stream_options = {
+        "no rank": MANUAL | {"world_size": 2},
+        "own names": MANUAL | {"consumer": f"run-{os.environ['RANK']}", "prefetch": 0},
+        "anonymous": {"prefetch": 0},
+    }.get(setup, MANUAL)
+    data = source(queue, "loader", **stream_options)
+    if framework == "Trainer":
+        trainer = trainer_of(data.dataset, own_loader=True, max_steps=2, save_strategy="no")
+        if setup == "model parallel":
+            trainer.get_tp_size = lambda: 2
+        trainer.train()
+        return trainer.model.trained()
+    options = {"devices": 2, "max_steps": 2, "strategy": OneReplica() if setup == "model parallel" else "ddp"}
+    if setup == "evaluation":
+        return fit(other_data(), validation=data, num_sanity_val_steps=0, **options)[0].evaluated
+    return fit(data, **options)[0].trained()
+
+
+@pytest.mark.parametrize(
+    ("framework", "setup"), [("Lightning", "no place"), ("Lightning", "no rank"), ("Trainer", "no place")]
+)
+def test_replicas_may_not_share_a_rank(refused, framework, setup):
+    refused(f"{framework} has two processes on the same rank.*rank=", on_two_processes, framework, setup, processes=2)
+
+
+@pytest.mark.parametrize(
+    ("framework", "setup", "records"),
+    [
+        ("Lightning", "own names", 16),
+        ("Lightning", "model parallel", 8),
+        ("Lightning", "evaluation", 40),
+        ("Trainer", "anonymous", 16),
+        ("Trainer", "model parallel", 8),
+    ],
+)
+def test_processes_need_no_rank_where_that_is_right(queue, tmp_path, framework, setup, records):
+    for used in run(on_two_processes, queue, framework, setup, folder=tmp_path, processes=2):
+        assert len(used) == len(set(used)) == records
 
 
 def in_workers(queue, kind, stateful):
@@ -402,14 +560,15 @@ def test_other_libraries_that_read_ahead_need_manual_acknowledgement(refused, re
     assert result(read_by, library, MANUAL) == ALL
 
 
-def rows_in_a_loader(queue):
+def rows_in_a_loader(queue, batch_size):
     from torch.utils.data import DataLoader
 
-    return xs(DataLoader(dataset_of(lambda: ({"x": x} for batch in queue.batches(4) for x in batch["x"])), 4))
+    return xs(DataLoader(dataset_of(lambda: ({"x": x} for batch in queue.batches(4) for x in batch["x"])), batch_size))
 
 
-def test_a_loader_may_gather_the_rows_of_one_batch(result):
-    assert result(rows_in_a_loader) == ALL
+def test_a_loader_may_gather_the_rows_of_one_batch_only(refused, result):
+    refused("Give the loader's batch size to the queue", rows_in_a_loader, 16)
+    assert result(rows_in_a_loader, 4) == ALL
 
 
 def fast_forwards(queue, as_node):

@@ -13,9 +13,9 @@ pytestmark = [needs_frameworks, pytest.mark.timeout(300)]
 PAGE = Path(__file__).parents[2] / "docs/training.md"
 
 
-def follow(heading, **names):
+def follow(heading, max_steps=10_000, **names):
     code = re.search(rf"^### {heading}\n.*?^```python\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.S | re.M)[1]
-    exec(code, names)
+    exec(code.replace("max_steps=10_000", f"max_steps={max_steps}"), names)
     return names
 
 
@@ -39,6 +39,8 @@ def train(framework, queue, processes, death):
         }
     elif framework == "Trainer":
         options = models.QUIET_TRAINER | {"gradient_accumulation_steps": 2}
+    else:
+        options = {"gradient_accumulation_steps": 2}
     follow(framework, queue=queue, model=model, optimizer=models.Counting(model), your_options=options)
     return model.trained()
 
@@ -61,6 +63,39 @@ def test_a_job_that_is_killed_and_resized_trains_on_each_record_once(create, tmp
     assert job(2) == [everything, everything]
     assert queue.info().bytes == 0
     assert job(1) == [everything]  # From the last checkpoint alone.
+
+
+def train_until(framework, queue, limit):
+    import lightning
+
+    from tests.support import models
+
+    model, options = models.Counts(), {"gradient_accumulation_steps": 4}
+    if framework == "Lightning":
+        model = models.lightning_model(lightning)
+        options = models.QUIET_LIGHTNING | {"accumulate_grad_batches": 4} | limit
+    elif framework == "Trainer":
+        options |= models.QUIET_TRAINER
+    names = {"queue": queue, "model": model, "optimizer": models.Counting(model), "your_options": options}
+    follow(framework, limit.get("max_steps", 10_000), **names)
+    return model.trained()
+
+
+@pytest.mark.parametrize(
+    ("framework", "runs"),
+    [
+        ("Lightning", [({"max_time": {"seconds": 0}}, 0), *[({"max_steps": 2}, 64)] * 2, ({"max_steps": 3}, 96)]),
+        ("Trainer", [({"max_steps": 2}, 64), ({"max_steps": 3}, 96)]),
+        ("Accelerate", []),
+    ],
+)
+def test_a_job_stops_at_its_limit_and_goes_on_to_the_last_short_group(create, tmp_path, framework, runs):
+    queue = create()
+    queue.enqueue_many({"x": range(1, 141)})
+    queue.close()
+    for limit, count in [*runs, ({}, 140)]:
+        assert run(train_until, framework, queue, limit, folder=tmp_path) == [list(range(1, count + 1))]
+        assert queue.info().counters.acknowledged == count
 
 
 def evaluate_twice(held_out):

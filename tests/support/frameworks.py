@@ -1,5 +1,6 @@
 """Runs jobs on real training frameworks, in processes forked from one that has imported them."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -23,6 +24,7 @@ class Killed(Exception):
 
 
 def _main(job, arguments, environment, folder, results):
+    gc.freeze()  # Trainer collects garbage as it starts, which would walk through every preloaded module.
     os.environ.update(environment)
     os.chdir(folder)
     import torch
@@ -59,13 +61,16 @@ def run(job, *arguments, folder, processes=1):
             children[receiver].start()
             sender.close()
         while pending := children.keys() - results.keys():
+            errors = []
             for receiver in wait(pending):
                 try:
                     results[receiver], error = receiver.recv()
                 except EOFError:
                     raise Killed from None
                 if error:
-                    raise error
+                    errors.append(error)
+            if errors:  # A process that loses its peer raises a RuntimeError, which is not the cause.
+                raise min(errors, key=lambda error: isinstance(error, RuntimeError))
         return [results[receiver] for receiver in children]
     finally:
         for receiver, child in children.items():

@@ -55,6 +55,8 @@ def lightning_model(lightning, die_after=None):
         def validation_step(self, batch):
             self(**batch)
 
+        test_step = predict_step = validation_step
+
         def configure_optimizers(self):
             return Counting(self)
 

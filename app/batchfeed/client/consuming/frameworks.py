@@ -6,24 +6,32 @@ training step that reads a stream is an ordinary loop.
 """
 
 import inspect
+import math
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 # What a refusal tells the user to do, for each library.
-_MANUAL = "QueueDataset(queue, ..., consumer='run-7', ack='manual')"
+_MANUAL = "QueueDataset(queue, ..., consumer='run-7', ack='manual', rank={}, world_size={})"
+_IN_LIGHTNING = _MANUAL.format("trainer.global_rank", "trainer.world_size")
+_IN_TRAINER = _MANUAL.format("args.process_index", "args.world_size")
+_IN_ACCELERATE = _MANUAL.format("accelerator.process_index", "accelerator.num_processes")
 ADVICE = {
-    "Lightning": f"Give it DataLoader({_MANUAL}, batch_size=None), and save dataset.state_dict(step=batch.step) from "
-    "a callback: see 'Lightning' in docs/training.md",
-    "Trainer": f"Return DataLoader({_MANUAL}, batch_size=None) from get_train_dataloader(), set ignore_data_skip=True, "
-    "and save the state from a callback: see 'Trainer' in docs/training.md",
-    "Accelerate": "Leave the data out of prepare() and skip_first_batches(), and loop over "
-    f"{_MANUAL} with a rank for each process: see 'Accelerate' in docs/training.md",
+    "Lightning": f"Give it DataLoader({_IN_LIGHTNING}, batch_size=None), and save dataset.state_dict(step=batch.step) "
+    "from a callback: see 'Lightning' in docs/training.md",
+    "Trainer": f"Return DataLoader({_IN_TRAINER}, batch_size=None) from get_train_dataloader(), set "
+    "ignore_data_skip=True, and save the state from a callback: see 'Trainer' in docs/training.md",
+    "Accelerate": f"Leave the data out of prepare() and skip_first_batches(), and loop over {_IN_ACCELERATE}: see "
+    "'Accelerate' in docs/training.md",
+    "prediction": f"Predict on {_IN_LIGHTNING}, and call dataset.commit(dataset.state_dict(step=batch.step)) once a "
+    "batch's predictions are written",
     "evaluation": "Evaluate on list(QueueDataset(queue, ..., consumer='evaluation', ack='manual')): see "
     "'Evaluation in a framework' in docs/training.md",
     "workers": "Use DataLoader(dataset, batch_size=None, num_workers=0); a stream already prefetches in the background",
-    "DataLoader": "Give the batch size to the queue, and use DataLoader(dataset, batch_size=None)",
+    "DataLoader": "Give the loader's batch size to the queue. If the dataset yields whole batches, also use "
+    "DataLoader(dataset, batch_size=None)",
     "torchdata": "Give your dataset a state_dict() and a load_state_dict() that call the stream's",
     "background": "Loop over the stream itself, which prefetches; or use batches(consumer='run-7', ack='manual'), and "
     "commit state_dict(step=batch.step) once that batch is done",
@@ -39,6 +47,7 @@ _IN_BACKGROUND = {
     "multiprocessing.pool.Pool._map_async": "Pool.map",
     "torch.utils.data.datapipes.iter.combinatorics.ShufflerIterDataPipe.__iter__": "a DataPipe's shuffle",
 }
+_TUNERS = {_LIGHTNING + "tuner.lr_finder._lr_find", _LIGHTNING + "tuner.batch_size_scaling._scale_batch_size"}
 _FAST_FORWARDS = {
     "torchdata.stateful_dataloader.stateful_dataloader._StatefulSingleProcessDataLoaderIter.load_state_dict",
     "torchdata.nodes.adapters.IterableWrapper.reset",
@@ -59,8 +68,12 @@ class Caller:
     holds_many: bool = False  # So many that they outlast the stream's end.
     leaves_loops: bool = False  # It ends an epoch by leaving its loop.
     cuts_rows: bool = False  # It cuts every component to the first one's number of rows.
-    evaluates: bool = False
+    is_framework: bool = False  # It runs a model on the batches, and so expects all of them.
+    validates: bool = False  # It evaluates during training, and so more than once.
+    reports_at_end: bool = False  # It evaluates once, and has no result until its loop ends.
+    is_tuning: bool = False  # It will undo its training on these batches.
     is_resuming: bool = False
+    replica: int | None = None  # Which data-parallel copy of the model it trains.
 
 
 def find_caller() -> Caller | None:
@@ -71,6 +84,15 @@ def find_caller() -> Caller | None:
         return Caller("a DataLoader's worker", ADVICE["workers"], fault)
     stack = _stack()
     return _torchdata(stack) or _hugging_face(stack) or _lightning(stack) or _background(stack) or _data_loader(stack)
+
+
+def first_to_claim(place: str, replica: int) -> int:
+    """The replica that first named this place to the job's store. Unlike a collective, this waits for no process."""
+    distributed = sys.modules["torch.distributed"]
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return replica
+    store = distributed.distributed_c10d._get_default_store()
+    return int(store.compare_set(f"batchfeed/{distributed.get_world_size()}/{place}", "", str(replica)))
 
 
 def _stack() -> Stack:
@@ -105,7 +127,8 @@ def _hugging_face(stack: Stack) -> Caller | None:
     fault = _accelerate_fault(stack)
     if not (evaluates or accumulates or reads_ahead or fault):
         return None
-    name = "Trainer" if evaluates or _TRAINER + "train" in stack else "Accelerate"
+    trainer = _local(stack, _TRAINER + "train")
+    name = "Trainer" if evaluates or trainer else "Accelerate"
     return Caller(
         name,
         ADVICE["evaluation" if evaluates else name],
@@ -113,9 +136,18 @@ def _hugging_face(stack: Stack) -> Caller | None:
         asks_early=reads_ahead or (accumulates or 1) > 1,
         holds_batches=reads_ahead,
         cuts_rows=dispatcher is not None,
-        evaluates=evaluates,
+        is_framework=True,
+        validates=evaluates and trainer is not None,
+        reports_at_end=evaluates and trainer is None,
         is_resuming=bool(accumulates and _local(stack, _TRAINER + "train", "resume_from_checkpoint")),
+        replica=_trainer_replica(trainer) if trainer and accumulates else None,
     )
+
+
+def _trainer_replica(trainer: Any) -> int:
+    """Neighbouring processes share one copy of the model in tensor, context and sequence parallelism."""
+    sizes = (getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp"))
+    return int(trainer.args.process_index // math.prod(sizes))
 
 
 def _accelerate_fault(stack: Stack) -> str | None:
@@ -145,23 +177,35 @@ def _lightning(stack: Stack) -> Caller | None:
     reads_ahead = fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
     fitting = _local(stack, _LIGHTNING + "trainer.trainer.Trainer._fit_impl")
     evaluates = _LIGHTNING + "loops.evaluation_loop._EvaluationLoop.run" in stack
-    trainer = None if evaluates else fitting
+    prediction = _local(stack, _LIGHTNING + "loops.prediction_loop._PredictionLoop.run")
+    writes = prediction is not None and _writes_each_batch(prediction)
+    trainer = None if evaluates or prediction else fitting
     # The stream would refuse at the first checkpoint too, but that may be hours of training away.
     saves_state = (
         trainer and trainer.checkpoint_callbacks and any(map(_has_our_state, fetcher.combined_loader.flattened))
     )
+    checkpoint = Path((trainer and trainer.ckpt_path) or "").name
     return Caller(
         "Lightning",
-        ADVICE["evaluation" if evaluates else "Lightning"],
+        ADVICE["prediction" if prediction else "evaluation" if evaluates else "Lightning"],
         "reads a batch ahead, and would save this loader's state as if it had trained on that batch"
         if reads_ahead and saves_state
         else None,
         asks_early=reads_ahead,
         holds_batches=reads_ahead,
-        leaves_loops=fetcher.length is not None,
-        evaluates=evaluates and fitting is not None,
-        is_resuming=bool(trainer and trainer.ckpt_path),
+        leaves_loops=trainer is not None and fetcher.length is not None,
+        is_framework=True,
+        validates=evaluates and fitting is not None,
+        reports_at_end=fitting is None and not writes,
+        is_tuning=trainer is not None and not _TUNERS.isdisjoint(stack),
+        is_resuming=bool(checkpoint) and not checkpoint.startswith((".lr_find_", ".scale_batch_size_")),
+        replica=((trainer and trainer.distributed_sampler_kwargs) or {}).get("rank"),
     )
+
+
+def _writes_each_batch(prediction: Any) -> bool:
+    intervals = (getattr(callback, "interval", None) for callback in prediction.trainer.callbacks)
+    return not prediction.return_predictions or any(getattr(interval, "on_batch", False) for interval in intervals)
 
 
 def _has_our_state(loader: Any) -> bool:

@@ -61,8 +61,11 @@ class Session:
         self._builder = BatchBuilder(context, batch_format, options.transform_on, "client")
         check_rank(self._spec, options.rank)
         self.guard = ReadAheadGuard(
-            is_manual=options.ack == "manual", has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to
+            place=options.consumer and f"{context.backend.identity.incarnation}/{options.consumer}/{options.rank}",
+            is_manual=options.ack == "manual",
+            has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to,
         )
+        self._loop_start = 0  # The step at which the last loop began.
         self._pid = os.getpid()
         self._cursor: Cursor | None = None
         self._has_left = False
@@ -122,11 +125,19 @@ class Session:
         options, backend, lease = self._options, self.context.heartbeat_backend, self._spec.lease
         consumer_rank = ConsumerRank(info.id, info.generation, options.rank)
         self._cursor = Cursor(consumer_rank, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
-        self._has_left = False
+        self._has_left, self._loop_start = False, step
         if backend is not None and lease is not None:
             self._heartbeat = Threads().job(partial(keep_alive, backend, self._cursor, lease))
             self._heartbeat.start()
         return self._cursor
+
+    async def begin_loop(self) -> None:
+        cursor = self._cursor
+        if self.guard.end_tuning() and cursor:
+            await self._stop_jobs()
+            cursor.step = max(self._loop_start, cursor.ack_confirmed)
+        self.guard.begin_loop(continues=not self._has_left)
+        self._loop_start = cursor.step if cursor else 0
 
     async def next(self) -> Batch | None:
         """The next batch, or None at the end."""
@@ -220,6 +231,7 @@ class Session:
     async def commit(self, document: Mapping[str, Any] | None) -> None:
         if document is None:
             self.guard.check_commit()
+        self.guard.committed()
         state = None if document is None else SavedState.parse(document)
         if state is not None and (state == self._resumed_from or self._is_start(state)):
             return

@@ -34,7 +34,7 @@ class BatchStream(_Stream):
         weakref.finalize(self, clean_up, session.close)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._session.guard.begin_loop()
+        run_blocking(self._session.begin_loop())
         try:
             while (batch := run_blocking(self._session.next())) is not None:
                 yield batch
