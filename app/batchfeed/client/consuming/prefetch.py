@@ -145,8 +145,8 @@ class Prefetcher:
         if steps.pressure >= WARN_AT_PRESSURE and not self._cursor.auto_ack and not self._warned:
             self._warned = True
             _log.warning(
-                "steps that consumer %r has not committed take %.0f%% of the byte limit of queue %r; "
-                "commit more often, or raise max_bytes or --max-memory",
+                "steps that consumer %r has not committed take %.0f%% of the bytes that queue %r may hold; "
+                "commit more often, or raise the limit: the queue's max_bytes or the server's --max-memory",
                 *(self._cursor.consumer_rank.consumer, 100 * steps.pressure, self._context.name),
             )
 
