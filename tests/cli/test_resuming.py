@@ -135,7 +135,7 @@ def test_a_record_that_the_queue_refused_may_be_mended(create, load, save, monke
 
 
 @pytest.mark.parametrize(
-    ("count", "changed", "name"), [(5, 0, "a.jsonl"), (5, 3, "new/a.jsonl"), (3000, 2999, "renamed.jsonl")]
+    ("count", "changed", "name"), [(5, 0, "a.jsonl"), (5, 3, "./a.jsonl"), (3000, 2999, "renamed.jsonl")]
 )
 def test_a_change_in_what_was_stored_is_refused(create, load, save, fail_after, count, changed, name):
     queue = create()
@@ -150,6 +150,74 @@ def test_a_change_in_what_was_stored_is_refused(create, load, save, fail_after, 
     assert taken(queue) == numbers * 2
 
 
+@pytest.mark.parametrize(
+    ("failed", "again"),
+    [
+        ("?.jsonl", "?.jsonl"),
+        ("?.jsonl --parallel 2 --block-length 1", "[1-6].jsonl"),
+        ("?.jsonl", "[1-6].jsonl --shuffle"),
+        ("?.jsonl", "6.jsonl"),
+        ("?.jsonl --shuffle --seed 2", "6.jsonl"),
+        ("6.jsonl [1-5].jsonl --parallel 6 --block-length 1", "6.jsonl"),
+        ("[1-2].jsonl 6.jsonl [3-5].jsonl --parallel 6 --block-length 1", "6.jsonl"),
+        ("?.jsonl", "1.jsonl"),
+        ("?.jsonl", "[1-6].jsonl --producer p"),
+        ("?.jsonl --producer p", "[1-6].jsonl"),
+    ],
+)
+def test_a_load_that_would_repeat_an_unfinished_one_is_refused(create, load, save, failed, again):
+    queue = create()
+    for file in range(1, 7):
+        save(f"{file}.jsonl", [file, -file], ["{"] * (file == 6))
+    with pytest.raises(errors.DataLoss):
+        load(*failed.split())
+    stored = queue.size()
+    save("6.jsonl", [6, -6, 60])
+    save("0.jsonl", [0])
+    with pytest.raises(errors.SpecMismatch, match=f"has stored {stored} records.*--from-start"):
+        load(*again.split())
+    assert queue.size() == stored
+    assert "after" not in load(*again.split(), "--from-start")
+    assert "after" not in load("[1-6].jsonl")
+
+
+def test_a_load_goes_on_from_one_unfinished_load_only_if_it_repeats_no_other(create, load, save, fail_after):
+    queue = create()
+    fail_after(2)
+    save("b.jsonl", [7, "{"])
+    with pytest.raises(errors.DataLoss):
+        load("b.jsonl")
+    save("a.jsonl", range(3))
+    save("b.jsonl", [7, 8])
+    with pytest.raises(errors.SpecMismatch):
+        load("a.jsonl", "b.jsonl")
+    load("a.jsonl")
+    load("b.jsonl")
+    assert taken(queue) == [0, 1, 7, 2, 8]
+
+
+@pytest.mark.parametrize("other", ["b.jsonl", "c.jsonl", "shard/a.jsonl", "c.jsonl --producer p"])
+def test_files_that_gave_an_unfinished_load_nothing_may_be_loaded(create, load, save, other):
+    queue = create()
+    save("a.jsonl", [0, 1])
+    save("b.jsonl", ["{"])
+    save("c.jsonl", [0, 9])
+    with pytest.raises(errors.DataLoss):
+        load("?.jsonl")
+    for name in ("b.jsonl", "shard/a.jsonl"):
+        save(name, [0, 9])
+    load(*other.split())
+    assert taken(queue) == [0, 1, 0, 9]
+
+
+def test_a_load_that_closed_its_queue_with_an_error_is_told_that_it_cannot_go_on(create, load, save, fail_after):
+    create()
+    fail_after(2, "--close")
+    save("a.jsonl", range(3))
+    with pytest.raises(errors.QueueClosed, match="no load can go on.*delete it.*without --close.*line 3"):
+        load("a.jsonl", "--close")
+
+
 def test_another_load_with_the_same_first_record_leaves_an_unfinished_one_as_it_is(create, load, save, fail_after):
     queue = create()
     fail_after(3)
@@ -160,31 +228,33 @@ def test_another_load_with_the_same_first_record_leaves_an_unfinished_one_as_it_
     assert taken(queue) == [0, 1, 2, 0, 7, 8, 9, 3]
 
 
-def test_a_pipe_goes_on_if_it_gives_the_same_records(create, spawn):
+def test_a_pipe_goes_on_if_it_gives_the_same_records(create, spawn, load, save, monkeypatch):
     queue = create()
     with spawn("--format", "jsonl") as process:
         process.stdin.write(as_lines(range(3)))
         process.stdin.flush()
         until(lambda: queue.size() == 3)
     for numbers in ([0, 8, 9], range(5)):
-        with spawn("--format", "jsonl") as process:
-            process.communicate(as_lines(numbers))
-            assert process.returncode == 0
+        save("piped", numbers)
+        with open("piped") as piped:
+            monkeypatch.setattr("sys.stdin", piped)
+            load("--format", "jsonl")
     assert taken(queue) == [0, 1, 2, 0, 8, 9, 3, 4]
 
 
-def test_a_running_load_is_taken_over_only_by_the_same_command(create, spawn, save):
+def test_a_running_load_is_taken_over_only_by_the_same_command(create, spawn, load, save):
     queue = create(capacity=2000)
-    for name, numbers in (("common", range(2000)), ("a", [-1]), ("b", [-22])):
+    for name, numbers in (("a", range(2000)), ("copy", range(2000)), ("b", [-1]), ("shard", [0, -22])):
         save(f"{name}.jsonl", numbers)
-    with spawn("common.jsonl", "a.jsonl") as first:
+    with spawn("a.jsonl", "b.jsonl") as first:
         until(lambda: queue.info().waiters)
-        with spawn("common.jsonl", "b.jsonl") as other, spawn("common.jsonl", "a.jsonl") as same:
+        for repeats in (["shard.jsonl", "a.jsonl"], ["copy.jsonl", "shard.jsonl"]):
+            with pytest.raises(errors.SpecMismatch, match="may still be running"):
+                load(*repeats)
+        with spawn("shard.jsonl") as other, spawn("a.jsonl", "b.jsonl") as same:
             assert "going on after the 2,000" in same.stderr.readline()
-            assert sorted(xs(queue.dequeue_many(2000)) + xs(queue.dequeue_many(2000)) + xs(queue.dequeue_many(2))) == [
-                -22, -1, *sorted([*range(2000)] * 2)
-            ]  # fmt: skip
-            assert (same.wait(), other.wait(), first.wait(), queue.size()) == (0, 0, 1, 0)
+            assert xs(queue.dequeue_many(2000)) == [*range(2000)]
+            assert (same.wait(), other.wait(), first.wait(), sorted(taken(queue))) == (0, 0, 1, [-22, -1, 0])
             assert "taken over by another writer" in first.stderr.read()
 
 
@@ -303,6 +373,16 @@ def test_a_named_load_refuses_other_options(create, load, save, other):
     load("?.jsonl", "--producer", "p", "--epochs", "3", "--shuffle")
     with pytest.raises(errors.SpecMismatch):
         load("?.jsonl", "--producer", "p", *other)
+
+
+def test_a_named_load_cannot_go_back_and_another_name_loads_again(create, load, save, fail_after):
+    queue = create()
+    fail_after(2, "--producer", "p")
+    save("a.jsonl", range(3))
+    with pytest.raises(errors.InvalidArgument, match="cannot go back"):
+        load("a.jsonl", "--producer", "p", "--from-start")
+    load("a.jsonl", "--producer", "other")
+    assert taken(queue) == [0, 1, 0, 1, 2]
 
 
 def test_a_named_load_goes_on_after_a_writer_that_left_no_fingerprint(create, load, save):

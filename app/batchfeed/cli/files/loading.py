@@ -14,12 +14,12 @@ from batchfeed.cli.files.reports import (
     with_error_codes,
 )
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream
-from batchfeed.cli.files.resuming.matching import resume_named, resume_unnamed
+from batchfeed.cli.files.resuming.matching import start_load
 from batchfeed.cli.files.resuming.producer import LoadProducer
 from batchfeed.cli.terminal import exit_on_signals
 from batchfeed.client.clients import Client
 from batchfeed.client.queues import Queue
-from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound, QueueClosed, SpecMismatch
+from batchfeed.errors import BatchfeedError, NotFound, QueueClosed, SpecMismatch
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.local_files import LocalFiles
 from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue
@@ -41,8 +41,6 @@ class Destination:
 def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> None:
     if to.producer is not None:
         check_name(to.producer, "--producer")
-        if to.from_start:
-            raise InvalidArgument("a named producer cannot go back; leave out --from-start, and use another name")
     with exit_on_signals(), with_error_codes(), closing(LocalFiles()) as local:
         files = local.find(patterns)
         notes: dict[str, None] = {}
@@ -53,10 +51,7 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
         if options.num_epochs == 1:
             local.stop_copying_pipes()
         with closing(FingerprintedStream(files, options, queue.spec)) as stream:
-            if to.producer is None:
-                producer = resume_unnamed(queue._context, stream, to.from_start)
-            else:
-                producer = resume_named(queue._context, stream, to.producer)
+            producer = start_load(queue._context, stream, to.producer, to.from_start)
             if producer.start:
                 print_notes([f"going on after the {counted(producer.start, 'record')} that {_earlier(to)} had loaded"])
             try:
@@ -89,6 +84,11 @@ def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dic
 def _existing(to: Destination, files: FileSet, options: FileOptions) -> Queue:
     queue = to.client.queue(to.name, container=to.container)
     check_given_fields(to.name, queue.spec, to.fields)
+    if error := queue.info().error:
+        raise QueueClosed(
+            f"queue {to.name!r} was closed with an error, so no load can go on in it; delete it and load everything "
+            f"again (a load without --close can go on after a bad record). The error was {error!r}"
+        )
     # A pipe may be slow, and its first records should not wait for a sample to fill.
     if files.nbytes is not None:
         dry_run(files, options, queue.spec)

@@ -5,11 +5,10 @@ Before each run of records it claims its producer again, with a checkpoint that 
 it dies, the key describes all that it has stored. Queues keep these keys: another layout needs another prefix.
 """
 
-import base64
 import os
 import re
-import socket
 import struct
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -18,7 +17,7 @@ from batchfeed.ingest.file_sets import FileSet
 from batchfeed.schema.source import FileOptions
 
 _PREFIX = "load1."
-_LAYOUT = struct.Struct(">B 8s Q Q8s Q8s 8s 8s 8s8s8s x")
+_LAYOUT = struct.Struct(">B 5s Q Q6s Q6s 6s 6s 6s6s 24s")  # 90 bytes, all that fits in a key.
 _KEY = re.compile(re.escape(_PREFIX) + f"([A-Za-z0-9_-]{{{_LAYOUT.size * 4 // 3}}})")
 
 
@@ -29,21 +28,16 @@ class State(IntEnum):
 
 
 class Command(NamedTuple):
-    """Three ways to recognise a command: digests of its options with its files' names, sizes or paths."""
+    """Two ways to recognise a command: digests of its options with its files' names, or with their sizes."""
 
     names: bytes
     sizes: bytes
-    paths: bytes  # This includes the host and the folder's inode, since a path may mean other data elsewhere.
 
     @classmethod
     def of(cls, files: FileSet, options: FileOptions) -> Self:
-        given, stats = options.model_dump_json(exclude_defaults=True), files.stats
-        folder = os.stat(os.path.dirname(stats[0].name) or ".")
-        return cls(
-            digest_of(given, [os.path.basename(stat.name) for stat in stats]),
-            digest_of(given, [stat.size for stat in stats]),
-            digest_of(given, [stat.name for stat in stats], socket.gethostname(), folder.st_dev, folder.st_ino),
-        )
+        given = options.model_dump_json(exclude_defaults=True)
+        names = [os.path.basename(stat.name) for stat in files.stats]
+        return cls(digest_of(given, names), digest_of(given, [stat.size for stat in files.stats]))
 
 
 class Checkpoint(NamedTuple):
@@ -55,17 +49,20 @@ class Checkpoint(NamedTuple):
     first: bytes  # The digest of the first record.
     head: bytes  # The digest of the first HEAD_RECORDS records.
     command: Command
+    paths: tuple[bytes, ...]  # Digests of the files that have given records. The key has room for the first four.
 
     @property
     def key(self) -> str:
-        packed = _LAYOUT.pack(*self[:3], *self.before, *self.after, self.first, self.head, *self.command)
-        return _PREFIX + base64.urlsafe_b64encode(packed).decode()
+        paths = b"".join(self.paths)
+        packed = _LAYOUT.pack(*self[:3], *self.before, *self.after, self.first, self.head, *self.command, paths)
+        return _PREFIX + urlsafe_b64encode(packed).decode()
 
     @classmethod
     def read(cls, key: str | None) -> Self | None:
         """Gives None for a key that no load has written."""
         if not (found := _KEY.fullmatch(key or "")):
             return None
-        fields = _LAYOUT.unpack(base64.urlsafe_b64decode(found[1]))
-        state, owner, base, *prefixes, first, head = fields[:9]
-        return cls(state, owner, base, Prefix(*prefixes[:2]), Prefix(*prefixes[2:]), first, head, Command(*fields[9:]))
+        state, owner, base, *prefixes, first, head, names, sizes, joined = _LAYOUT.unpack(urlsafe_b64decode(found[1]))
+        paths = tuple(path for (path,) in struct.iter_unpack("6s", joined))
+        before, after = Prefix(*prefixes[:2]), Prefix(*prefixes[2:])
+        return cls(state, owner, base, before, after, first, head, Command(names, sizes), paths)

@@ -4,6 +4,8 @@ A fingerprint covers records and not files, so it still matches after a file is 
 """
 
 import hashlib
+import os
+import socket
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ import numpy as np
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.table_records import normalized_name, setting_for
 from batchfeed.ingest.file_sets import FileSet
-from batchfeed.ingest.reading import RecordStream, start_of_epoch
+from batchfeed.ingest.reading import RecordStream, file_order, start_of_epoch
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
@@ -28,7 +30,13 @@ RUN_BYTES = 4 * 2**20
 
 
 def digest_of(*facts: object) -> bytes:
-    return hashlib.sha256(ascii(facts).encode()).digest()[:8]
+    return hashlib.sha256(ascii(facts).encode()).digest()[:6]
+
+
+def _path_digest(name: str) -> bytes:
+    """This includes the host and the folder's inode, since a path may mean other data elsewhere."""
+    path = os.path.realpath(name)
+    return digest_of(socket.gethostname(), path, os.stat(os.path.dirname(path)).st_ino)
 
 
 class Prefix(NamedTuple):
@@ -89,6 +97,8 @@ class FingerprintedStream:
         self.position = Fingerprint(0, {})
         self.failure: BatchfeedError | None = None
         self.first = self.head = b""  # The digests of 1 and of HEAD_RECORDS records, once those have been read.
+        self._first_epoch = file_order(len(files.stats), options, 0)
+        self.paths = {index: _path_digest(stat.name) for index, stat in enumerate(files.stats) if stat.size}
         self._epoch_records: int | None = None
         self._ahead: deque[Records] = deque()
 
@@ -113,6 +123,17 @@ class FingerprintedStream:
         end, self.position = self.position, start
         self._ahead.extendleft(reversed(runs))
         return end.prefix
+
+    def paths_read(self) -> tuple[bytes, ...]:
+        """The files that have given records: the first, the one in turn, and then the others from the latest back."""
+        state = self.reading.state()
+        begun, lanes = self._first_epoch, state["lanes"]
+        if not state["epoch"]:
+            unread = {index for index, records, _ in lanes if not records}
+            begun = [index for index in begun[: state["started"]] if index not in unread]
+        begun = [index for index in begun if index in self.paths]
+        in_turn = [index for index, _, _ in lanes[state["turn"] :][:1] if index in begun]
+        return tuple(self.paths[index] for index in dict.fromkeys(begun[:1] + in_turn + begun[:-5:-1]))
 
     def _skip_epochs(self, count: int) -> None:
         """Jump over whole epochs without reading them, since an endless load may have gone through very many."""

@@ -30,7 +30,7 @@ class LoadProducer:
         self.count_is_known = True
         self._context, self._stream, self._base = context, stream, base
         self._command = Command.of(stream.files, stream.options)
-        self._owner = secrets.token_bytes(8)
+        self._owner = secrets.token_bytes(5)
         self._producer = Producer(name, base)
         self._run: Run | None = None
 
@@ -89,9 +89,9 @@ class LoadProducer:
             nothing = from_records(context.backend.components, [])
             position = ProducerOffset(producer.id, 0, producer.writer)
             self._call(lambda: context.backend.enqueue(nothing, position, Wait(POLL_SECONDS)))
-        checkpoint = Checkpoint(state, self._owner, self._base, before, after, stream.first, stream.head, self._command)
-        if self._claim(checkpoint.key) != producer.offset:
-            self._owner = secrets.token_bytes(8)  # The offset is no longer this load's to report.
+        identity = stream.first, stream.head, self._command, stream.paths_read()
+        if self._claim(Checkpoint(state, self._owner, self._base, before, after, *identity).key) != producer.offset:
+            self._owner = secrets.token_bytes(5)  # The offset is no longer this load's to report.
             raise OffsetGap(f"producer {producer.id!r} has been taken over by another writer")
 
     def _checkpoint(self, deadline: Deadline | None = None) -> Checkpoint | None:
