@@ -14,4 +14,4 @@ def test_a_name_loads_only_what_it_needs():
     program = "import sys, batchfeed as bf; assert 'numpy' not in sys.modules; bf.Client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "batchfeed.client.clients" in loaded
-    assert not {"fastapi", "aiohttp", "pyarrow", "PIL", "scipy", "google.protobuf", "batchfeed.service"} & {*loaded}
+    assert not {"fastapi", "aiohttp", "pyarrow", "PIL", "scipy", "google.protobuf", "batchfeed.engine"} & {*loaded}

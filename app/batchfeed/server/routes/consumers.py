@@ -70,7 +70,7 @@ class FetchQuery(QueueQuery):
     max_steps: Annotated[RecordCount, Field(ge=1)] = Field(1, description="Also give later steps that are ready now.")
     ack_before: Number | None = Field(None, description="First acknowledge all steps before this.")
     layout: Literal["raw", "transformed"] | None = Field(
-        None, description="Give the records unpadded, for the caller to finish: as stored, or out of their pipelines."
+        None, description="Give the records unpadded, for the caller to pad: as stored, or out of their pipelines."
     )
     prefetch: bool = Field(False, description="The trainer is still busy, and may yet acknowledge more.")
 
