@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import multiprocessing
 import os
+import signal
 import socket
 import traceback
 from multiprocessing.connection import wait
@@ -31,10 +32,14 @@ def _main(job, arguments, environment, folder, results):
 
     torch.set_num_threads(1)
     try:
-        results.send((job(*arguments), None))
+        outcome = job(*arguments), None
     except Exception as error:
         traceback.print_exc()
-        results.send((None, error))
+        outcome = None, error
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch would report the end of a worker as an error.
+    for worker in multiprocessing.active_children():  # A DataLoader's, which would outlive this process's kill.
+        worker.kill()
+    results.send(outcome)
 
 
 def run(job, *arguments, folder, processes=1):
