@@ -4,7 +4,7 @@ import os
 import re
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,97 +13,43 @@ from batchfeed.cli.sizes import parse_size
 
 # Kubernetes and Docker's links set BATCHFEED_PORT to the address of a service named batchfeed. That is not a setting.
 _PORT_IS_A_LINK = re.fullmatch(r"(tcp|udp|sctp)://.+:\d+", os.environ.get("BATCHFEED_PORT", ""))
+_PORT_VARIABLE = None if _PORT_IS_A_LINK else "BATCHFEED_PORT"
+
+_HELP = {
+    "HOST": "The address to listen on.",
+    "DATA_DIR": "Where durable queues live. Default: your state folder.",
+    "STORE": "Keep all state in Valkey or Valkey Cluster, as in valkey://HOST:6379, to share it between servers.",
+    "MAX_MEMORY": "For all queues together, such as 4GiB. Default: half of what the machine or cgroup allows.",
+    "ALLOW_ANONYMOUS": "Listen beyond loopback with no token.",
+    "ALLOW_HOST": "A further name by which a server with no token is reached, such as its proxy's. May be repeated.",
+    "TOKEN_FILE": "A TOML file of tokens, each with its roles and containers. SIGHUP reads it again.",
+    "TLS_CERT": "Serve https with this PEM chain. SIGHUP reads it again.",
+    "TLS_KEY": "Its PEM key, if that is a file of its own.",
+    "DATA_ROOT": "The folder below which readers and sources may read files. Default: none.",
+    "KEEP_ALIVE": "How long an idle connection stays open. Keep it above your load balancer's. Default: 650.",
+    "LIMIT": "Change a limit, as in body_bytes=64MiB. May be repeated. `--limit help` lists them.",
+}
+
+
+def _setting(name: str, *flags: str, **more: Any) -> Any:
+    """An option that can also be given as the environment variable BATCHFEED_`name`."""
+    return typer.Option(*flags, envvar=f"BATCHFEED_{name}", help=_HELP[name], **more)
 
 
 def serve(
-    host: Annotated[str, typer.Option(envvar="BATCHFEED_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[
-        int,
-        typer.Option(
-            envvar=None if _PORT_IS_A_LINK else "BATCHFEED_PORT", min=0, max=65535, help="0 picks a free one."
-        ),
-    ] = 8750,
-    data_dir: Annotated[
-        Path | None,
-        typer.Option(envvar="BATCHFEED_DATA_DIR", help="Where durable queues live. Default: your state folder."),
-    ] = None,
-    store: Annotated[
-        str | None,
-        typer.Option(
-            envvar="BATCHFEED_STORE",
-            metavar="URL",
-            help="Keep all state in Valkey or Valkey Cluster, as in valkey://HOST:6379, to share it between servers.",
-        ),
-    ] = None,
-    max_memory: Annotated[
-        int | None,
-        typer.Option(
-            envvar="BATCHFEED_MAX_MEMORY",
-            parser=parse_size,
-            metavar="SIZE",
-            help="For all queues together, such as 4GiB. Default: half of what the machine or cgroup allows.",
-        ),
-    ] = None,
-    allow_anonymous: Annotated[
-        bool,
-        typer.Option(
-            "--allow-anonymous",
-            envvar="BATCHFEED_ALLOW_ANONYMOUS",
-            help="Listen beyond loopback with no token.",
-        ),
-    ] = False,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(
-            envvar="BATCHFEED_ALLOW_HOST",
-            metavar="NAME",
-            help="A further name by which a server with no token is reached, such as its proxy's. May be repeated.",
-        ),
-    ] = None,
-    token_file: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="BATCHFEED_TOKEN_FILE",
-            metavar="FILE",
-            readable=False,
-            help="A TOML file of tokens, each with its roles and containers. SIGHUP reads it again.",
-        ),
-    ] = None,
-    tls_cert: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="BATCHFEED_TLS_CERT", metavar="FILE", help="Serve https with this PEM chain. SIGHUP reads it again."
-        ),
-    ] = None,
-    tls_key: Annotated[
-        Path | None,
-        typer.Option(envvar="BATCHFEED_TLS_KEY", metavar="FILE", help="Its PEM key, if that is a file of its own."),
-    ] = None,
-    data_root: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="BATCHFEED_DATA_ROOT",
-            help="The folder below which readers and sources may read files. Default: none.",
-        ),
-    ] = None,
-    keep_alive: Annotated[
-        int | None,
-        typer.Option(
-            envvar="BATCHFEED_KEEP_ALIVE",
-            min=1,
-            max=86_400,
-            metavar="SECONDS",
-            help="How long an idle connection stays open. Keep it above your load balancer's. Default: 650.",
-        ),
-    ] = None,
-    limit: Annotated[
-        list[str] | None,
-        typer.Option(
-            envvar="BATCHFEED_LIMIT",
-            metavar="NAME=VALUE",
-            help="Change a limit, as in body_bytes=64MiB. May be repeated. `--limit help` lists them.",
-        ),
-    ] = None,
+    host: Annotated[str, _setting("HOST")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar=_PORT_VARIABLE, min=0, max=65535, help="0 picks a free one.")] = 8750,
+    data_dir: Annotated[Path | None, _setting("DATA_DIR")] = None,
+    store: Annotated[str | None, _setting("STORE", metavar="URL")] = None,
+    max_memory: Annotated[int | None, _setting("MAX_MEMORY", parser=parse_size, metavar="SIZE")] = None,
+    allow_anonymous: Annotated[bool, _setting("ALLOW_ANONYMOUS", "--allow-anonymous")] = False,
+    allow_host: Annotated[list[str] | None, _setting("ALLOW_HOST", metavar="NAME")] = None,
+    token_file: Annotated[Path | None, _setting("TOKEN_FILE", metavar="FILE", readable=False)] = None,
+    tls_cert: Annotated[Path | None, _setting("TLS_CERT", metavar="FILE")] = None,
+    tls_key: Annotated[Path | None, _setting("TLS_KEY", metavar="FILE")] = None,
+    data_root: Annotated[Path | None, _setting("DATA_ROOT")] = None,
+    keep_alive: Annotated[int | None, _setting("KEEP_ALIVE", min=1, max=86_400, metavar="SECONDS")] = None,
+    limit: Annotated[list[str] | None, _setting("LIMIT", metavar="NAME=VALUE")] = None,
     log_format: LogFormatOption = LogFormat.text,
     log_level: LogLevelOption = LogLevel.info,
 ) -> None:
