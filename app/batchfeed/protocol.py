@@ -16,7 +16,7 @@ from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.batch import ConsumerSpec, SavedState
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.transforms.run import Statistics
@@ -145,9 +145,7 @@ class Steps:
         return safetensors.write(tensors, {key: str(value) for key, value in metadata.items()})
 
     @classmethod
-    def read(
-        cls, components: Sequence[ResolvedComponent], file: Bytes, batch_format: BatchFormat | None = None
-    ) -> Self:
+    def read(cls, components: Components, file: Bytes, batch_format: BatchFormat | None = None) -> Self:
         tensors, metadata = safetensors.read(file)
         counts = tensors.pop(_COUNTS).tolist()
         if batch_format is not None and metadata["layout"] == "transformed":
@@ -163,7 +161,7 @@ class QueueBackend(Protocol):
     def identity(self) -> Identity: ...
 
     @property
-    def components(self) -> Sequence[ResolvedComponent]: ...
+    def components(self) -> Components: ...
 
     async def info(self) -> QueueInfo: ...
 
@@ -199,14 +197,12 @@ class QueueBackend(Protocol):
 
     async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
 
-    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps: ...
+    async def fetch(self, rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps: ...
 
-    async def fetch_transformed(
-        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
-    ) -> Steps:
+    async def fetch_transformed(self, rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat) -> Steps:
         """Like `fetch`, with the pipelines run on the records, unless the first step is too large for that."""
 
-    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
         """Acknowledge the steps before `before`, and in any case renew the lease."""
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...

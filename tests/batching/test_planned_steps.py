@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
-from batchfeed.engine import queue as service
 from batchfeed.errors import DeadlineExceeded, Stalled, TooLarge
 from benchmarks import padding
 from tests.support.public_data import BANKING77_TRAIN, needs_banking77
@@ -112,7 +111,7 @@ async def test_a_slow_producer_and_a_small_capacity_do_not_leave_trainers_waitin
 
 
 async def test_a_window_is_planned_without_lingering_when_it_is_full_or_bytes_run_out_or_the_queue_closes(monkeypatch):
-    monkeypatch.setattr(service, "LINGER_SECONDS", 3600)
+    monkeypatch.setattr("batchfeed.engine.fetches.LINGER_SECONDS", 3600)
     monkeypatch.setattr("batchfeed.client.retry.POLL_SECONDS", 3600)
     for spec, window, close in [({}, 6, False), ({"max_bytes": 6 * 14}, 99, False), ({}, 99, True)]:
         queue = bf.FIFOQueue(PAIR, **spec)

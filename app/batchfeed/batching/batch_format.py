@@ -1,6 +1,6 @@
 """A batch spec checked against a queue's components, with its options sorted out by component."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
 from batchfeed.schema.batch import BatchSpec, Layout, ShapeOptions, Side
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.limits import Limits
 
 PACKING_BYTES = 9  # Each position of a packed row also has a segment id, a position and a mask entry.
@@ -53,7 +53,7 @@ NO_OPTIONS = LengthOptions()
 class BatchFormat:
     """It is given the components as they are stored. Its options and `components` apply after their pipelines."""
 
-    def __init__(self, spec: BatchSpec, components: Sequence[ResolvedComponent], as_stored: bool = False) -> None:
+    def __init__(self, spec: BatchSpec, components: Components, as_stored: bool = False) -> None:
         self.spec = spec
         self.training = bool(spec.training)
         self._pipelines = {component.name: component.pipeline for component in components if component.pipeline}
@@ -70,9 +70,8 @@ class BatchFormat:
                 options.setdefault(name, {})[option] = value
         if spec.layout == "padded":
             self._add_sequence_padding(options)
-        self.length_options = {
-            name: self._length_options(name, options[name]) for name in self.components if name in options
-        }
+        with_options = [name for name in self.components if name in options]
+        self.length_options = {name: self._length_options(name, options[name]) for name in with_options}
         self.limits = {name: each.limit for name, each in self.length_options.items() if each.limit is not None}
         self.budgets = {name: each.max_tokens for name, each in self.length_options.items() if each.max_tokens}
         self.packed = {name: each.pack_to for name, each in self.length_options.items() if each.pack_to}
@@ -178,27 +177,23 @@ class BatchFormats:
             batch_format = self._made[key] = make()
         return batch_format
 
-    def of(self, spec: BatchSpec, components: Sequence[ResolvedComponent]) -> BatchFormat:
+    def of(self, spec: BatchSpec, components: Components) -> BatchFormat:
         """The spec's `id` is a safe key: the cached format keeps the spec alive, so no other object has that id."""
         return self.get(("spec", id(spec)), lambda: BatchFormat(spec, components))
 
 
-def peek_batch_format(components: Sequence[ResolvedComponent], count: int, layout: Layout | None) -> BatchFormat:
+def peek_batch_format(components: Components, count: int, layout: Layout | None) -> BatchFormat:
     default = "ragged" if any(component.shape is None for component in components) else "padded"
     return BatchFormat(_dequeue_spec(count, False, {"layout": layout or default}), components, as_stored=True)
 
 
-def single_batch_format(
-    components: Sequence[ResolvedComponent], layout: Layout | None, training: bool | None
-) -> BatchFormat:
+def single_batch_format(components: Components, layout: Layout | None, training: bool | None) -> BatchFormat:
     if layout not in (None, "raw"):
         raise InvalidArgument(f"a single record has no layout but 'raw'; got {brief(layout)}")
     return BatchFormat(BatchSpec(layout=layout or "ragged", training=training, last="leave"), components)
 
 
-def dequeue_batch_format(
-    components: Sequence[ResolvedComponent], count: int, up_to: bool, options: Mapping[str, Any]
-) -> BatchFormat:
+def dequeue_batch_format(components: Components, count: int, up_to: bool, options: Mapping[str, Any]) -> BatchFormat:
     return BatchFormat(_dequeue_spec(count, up_to, options), components)
 
 

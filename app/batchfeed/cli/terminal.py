@@ -89,9 +89,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Coll
     for heading in headings:
         made.add_column(Text(safe(heading)), justify="right" if heading in right else "left", overflow="fold")
     for row in rows:
-        made.add_row(
-            *(Text(safe(cell.plain), cell.style) if isinstance(cell, Text) else Text(safe(cell)) for cell in row)
-        )
+        cells = (Text(safe(cell.plain), cell.style) if isinstance(cell, Text) else Text(safe(cell)) for cell in row)
+        made.add_row(*cells)
     return made
 
 

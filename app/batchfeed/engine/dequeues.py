@@ -1,6 +1,6 @@
 """Plain dequeues, which need no consumer: records are drawn, held while the answer is built, and then acknowledged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
@@ -18,7 +18,7 @@ from batchfeed.engine.waiting import CallerLeft
 from batchfeed.errors import BatchfeedError, InvalidArgument
 from batchfeed.protocol import Wait
 from batchfeed.records.records import Records
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.stores.base import Hold
 
 Answer = TypeVar("Answer")
@@ -97,7 +97,7 @@ class Dequeues:
         return answer
 
 
-def check_shapes_declared(components: Sequence[ResolvedComponent]) -> None:
+def check_shapes_declared(components: Components) -> None:
     for component in components:
         if component.shape is None:
             raise InvalidArgument(

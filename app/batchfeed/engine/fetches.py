@@ -11,17 +11,16 @@ from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.stores.base import DealConditions
 from batchfeed.transforms.checks import check_runnable
 
+# How long a fetch lets a window fill before it makes do with what is there.
+LINGER_SECONDS = 0.1
+
 
 class Fetches:
-    def __init__(
-        self, calls: Calls, fitter: Fitter, stalls: StallWatch, reasons: WaitReasons, meters: Meters, linger: float
-    ) -> None:
+    def __init__(self, calls: Calls, fitter: Fitter, stalls: StallWatch, reasons: WaitReasons, meters: Meters) -> None:
         self._store, self._calls, self._fitter = calls.store, calls, fitter
-        self._stalls, self._reasons, self._meters, self._linger = stalls, reasons, meters, linger
+        self._stalls, self._reasons, self._meters = stalls, reasons, meters
 
-    async def fetch(
-        self, rank: ConsumerRank, fetch: Fetch, will_transform: bool, wait: Wait
-    ) -> tuple[Steps, ConsumerSpec]:
+    async def fetch(self, rank: ConsumerRank, fetch: Fetch, to_collate: bool, wait: Wait) -> tuple[Steps, ConsumerSpec]:
         store = self._store
         # This may suspend, which the call must not do once it has applied the fetch's acknowledgement.
         await self._fitter.load()
@@ -29,7 +28,7 @@ class Fetches:
             spec = await store.begin_fetch(rank, fetch)
             self._stalls.ranks.asked(rank, fetch.step, process_of(wait.waiter))
             fitter = self._fitter.needed_for(spec)
-            if will_transform and spec.layout != "raw":
+            if to_collate and spec.layout != "raw":
                 check_runnable(self._fitter.components, bool(spec.training))
             while (steps := await store.read(rank, fetch)) is None:
                 try:
@@ -48,7 +47,7 @@ class Fetches:
     ) -> None:
         """Returns once the step is dealt, or the consumer has changed in another way."""
         calls, draw = self._calls, PendingDraw(spec.step_size, rank, fetch.prefetch, fitter)
-        linger = self._linger if spec.is_length_aware else 0
+        linger = LINGER_SECONDS if spec.is_length_aware else 0
         with calls.room.join(calls.draws, draw, wait, linger) as place, calls.waiting_fetch(rank.consumer, place):
             calls.retry_draws()  # Now that this trainer waits too, the first in line may be stalled.
             while await place.turn():
@@ -63,9 +62,9 @@ class Fetches:
                 await self._store.ack(rank, None)
                 raise await self._reasons.timeout(place)
 
-    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
+    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
         async with self._calls.call(settle=False):
-            await self._store.ack(consumer_rank, before)
+            await self._store.ack(rank, before)
             if before is not None:
-                self._stalls.ranks.moved(consumer_rank)
-            self._meters.acked(consumer_rank, before)
+                self._stalls.ranks.moved(rank)
+            self._meters.acked(rank, before)

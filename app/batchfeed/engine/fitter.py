@@ -1,7 +1,7 @@
 """Fits and keeps one queue's statistics. Several servers may fit at once, and the store keeps the first result."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from batchfeed.errors import BatchfeedError, DeadlineExceeded
 from batchfeed.protocol import Wait
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.queue import record_limit
 from batchfeed.stores.base import Status, Store
 from batchfeed.transforms.checks import check_runnable
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 class Fitter:
-    def __init__(self, store: Store, components: Sequence[ResolvedComponent], on_change: Callable[[], None]) -> None:
+    def __init__(self, store: Store, components: Components, on_change: Callable[[], None]) -> None:
         spec = store.identity.spec
         self.components = components
         self.wanted = min(spec.fit_records, record_limit(spec))

@@ -15,7 +15,7 @@ from batchfeed.engine.leases import LeaseTimer
 from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.engine.monitoring.status import StatusReporter
 from batchfeed.engine.stall_watch import StallWatch, StallWatches
-from batchfeed.engine.statistics import StatisticsCalls, most_statistics_bytes
+from batchfeed.engine.statistics import StatisticsCalls
 from batchfeed.engine.steps import transform_steps
 from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.errors import BatchfeedError, NotFound, QueueClosed
@@ -29,8 +29,6 @@ from batchfeed.stores.base import Listeners, Store, Undone
 from batchfeed.transforms.checks import check_runnable
 from batchfeed.transforms.run import Constants
 
-# How long a fetch lets a window fill before it makes do with what is there.
-LINGER_SECONDS = 0.1
 _MAX_ERROR_LENGTH = 2000
 
 
@@ -51,7 +49,7 @@ class QueueService:
         self._stalls = stalls = StallWatch(calls, fitter, watches)
         self._reasons = reasons = WaitReasons(calls, stalls)
         self._dequeues = Dequeues(calls, fitter, stalls, reasons, meters)
-        self._fetches = Fetches(calls, fitter, stalls, reasons, meters, LINGER_SECONDS)
+        self._fetches = Fetches(calls, fitter, stalls, reasons, meters)
         statistics = StatisticsCalls(calls, fitter, stalls, reasons)
         status = StatusReporter(calls, stalls, reasons, meters)
         store.listeners = Listeners(self._changed, calls.wake_fetches, self._undone, self.mark_deleted)
@@ -66,10 +64,6 @@ class QueueService:
     @property
     def constants(self) -> Constants:
         return self._fitter.constants
-
-    @property
-    def largest_statistics(self) -> int:
-        return most_statistics_bytes(self.components)
 
     # Producers
 
@@ -101,9 +95,8 @@ class QueueService:
 
     async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
         single = batch_format or single_batch_format(self.components, "raw", None)
-        return await self.deliver(
-            AnswerFormat(single, lambda records: collate_one(records, single, self.constants)), wait
-        )
+        answer_format = AnswerFormat(single, lambda records: collate_one(records, single, self.constants))
+        return await self.deliver(answer_format, wait)
 
     async def dequeue(self, batch_format: BatchFormat, wait: Wait) -> Batch:
         answer_format = AnswerFormat(batch_format, lambda records: collate(records, batch_format, None, self.constants))
@@ -127,9 +120,8 @@ class QueueService:
             check_shapes_declared(self.components)
         async with self._calls.call():
             records = await self._store.peek(batch_format.spec.batch_size or 0)
-        return await offload.run(
-            partial(answer_format.build, records), offload.is_heavy(records, batch_format, answer_format.as_json)
-        )
+        heavy = offload.is_heavy(records, batch_format, answer_format.as_json)
+        return await offload.run(partial(answer_format.build, records), heavy)
 
     # Consumers
 
@@ -173,22 +165,20 @@ class QueueService:
             await self._store.leave(consumer)
             self._calls.wake_fetches(consumer)
 
-    async def fetch(self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
-        return (await self.fetch_with_spec(consumer_rank, fetch, wait, to_collate=False))[0]
+    async def fetch(self, rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
+        return (await self.fetch_with_spec(rank, fetch, wait, to_collate=False))[0]
 
-    async def fetch_transformed(
-        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat
-    ) -> Steps:
-        steps, _ = await self.fetch_with_spec(consumer_rank, fetch, wait, to_collate=True)
+    async def fetch_transformed(self, rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat) -> Steps:
+        steps, _ = await self.fetch_with_spec(rank, fetch, wait, to_collate=True)
         return await offload.off_loop(partial(transform_steps, steps, batch_format, self.constants, None))
 
     async def fetch_with_spec(
-        self, consumer_rank: ConsumerRank, fetch: Fetch, wait: Wait, to_collate: bool
+        self, rank: ConsumerRank, fetch: Fetch, wait: Wait, to_collate: bool
     ) -> tuple[Steps, ConsumerSpec]:
         """If this process is `to_collate` the records, nothing is dealt unless it can run their pipelines."""
         if not self._has_pipelines:
-            return await self._fetches.fetch(consumer_rank, fetch, False, wait)
-        return await self._fitter.with_grace(partial(self._fetches.fetch, consumer_rank, fetch, to_collate), wait)
+            return await self._fetches.fetch(rank, fetch, False, wait)
+        return await self._fitter.with_grace(partial(self._fetches.fetch, rank, fetch, to_collate), wait)
 
     # The end of the queue
 

@@ -171,10 +171,7 @@ def stalled(own: QueueView, setting: str, elsewhere: str) -> Stalled:
 
 def describe_others(largest: Sequence[QueueView], nbytes: int) -> str:
     """Other queues take `nbytes` in all. Only those that the caller may know of are among the `largest`."""
-    parts = [
-        f"queue {queue.identity.name!r} takes {_nbytes(queue)} bytes ({', '.join(_contents(queue))})"
-        for queue in largest
-    ]
+    parts = [f"queue {q.identity.name!r} takes {_nbytes(q)} bytes ({', '.join(_contents(q))})" for q in largest]
     if rest := nbytes - sum(map(_nbytes, largest)):
         parts.append(f"other queues take {rest} bytes")
     return "; ".join(parts)

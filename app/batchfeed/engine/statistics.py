@@ -1,7 +1,7 @@
 """The calls that read, give or wait for a queue's statistics. `fitter` keeps and fits them."""
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.errors import SpecMismatch
 from batchfeed.protocol import Wait
 from batchfeed.records.records import Records
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.queue import MAX_FITTED_NUMBERS
 from batchfeed.transforms.run import Statistics
 from batchfeed.transforms.statistics import are_equal, checked
@@ -71,7 +71,7 @@ class StatisticsCalls:
                 raise await self._reasons.timeout(place)
 
 
-def most_statistics_bytes(components: Sequence[ResolvedComponent]) -> int:
+def most_statistics_bytes(components: Components) -> int:
     """The most that statistics can take as safetensors. A given mean may have a value for each element of a record."""
     numbers = 0
     for pipeline in (component.pipeline for component in components if component.pipeline):

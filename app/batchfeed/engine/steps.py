@@ -17,14 +17,11 @@ from batchfeed.transforms.run import Constants
 _ANSWER_BYTES = 16 * 2**20
 
 Result = TypeVar("Result")
+Build = Callable[[Records, int], Result]  # Takes the records of a step, and its number.
 
 
 def collate_steps(
-    steps: Steps,
-    batch_format: BatchFormat,
-    constants: Constants,
-    limits: Limits | None,
-    build: Callable[[Records, int], Result],
+    steps: Steps, batch_format: BatchFormat, constants: Constants, limits: Limits | None, build: Build[Result]
 ) -> Iterator[Result]:
     """What `build` makes of each step's transformed records, until the answer is large enough."""
     nbytes = 0

@@ -33,11 +33,11 @@ class WaitReasons:
     def describe(self, status: Status, place: Place[PendingEnqueue] | Place[PendingDraw], ahead: int) -> WaiterInfo:
         call, spec, seconds = place.call, self._calls.store.identity.spec, round(time.monotonic() - place.since, 3)
         if isinstance(call, PendingEnqueue):
-            reason = _why_enqueue_waits(spec, status, call, ahead)
+            reason = _enqueue_reason(spec, status, call, ahead)
             return WaiterInfo(operation="enqueue", id=call.producer, seconds=seconds, reason=reason)
         if self._index is None or self._index.status is not status:
             self._index = _IndexedStatus(status)
-        reason = _why_draw_waits(spec, self._index, call, ahead, self._calls.enqueues_waiting)
+        reason = _draw_reason(spec, self._index, call, ahead, self._calls.enqueues_waiting)
         if call.consumer_rank is None:
             return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
         return WaiterInfo(operation="fetch", id=call.consumer_rank.consumer, seconds=seconds, reason=reason)
@@ -54,7 +54,7 @@ class _IndexedStatus:
         self.largest = max(status.consumers, key=lambda each: each.held_bytes, default=None) if status.full else None
 
 
-def _why_enqueue_waits(spec: QueueSpec, status: Status, enqueue: PendingEnqueue, ahead: int) -> str:
+def _enqueue_reason(spec: QueueSpec, status: Status, enqueue: PendingEnqueue, ahead: int) -> str:
     parts = [f"wanted room for {enqueue.count - enqueue.done} records"]
     if status.ready >= record_limit(spec):
         parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
@@ -66,9 +66,7 @@ def _why_enqueue_waits(spec: QueueSpec, status: Status, enqueue: PendingEnqueue,
     return "; ".join(parts + _ahead(ahead))
 
 
-def _why_draw_waits(
-    spec: QueueSpec, index: _IndexedStatus, draw: PendingDraw, ahead: int, enqueues_waiting: bool
-) -> str:
+def _draw_reason(spec: QueueSpec, index: _IndexedStatus, draw: PendingDraw, ahead: int, enqueues_waiting: bool) -> str:
     status, largest = index.status, index.largest
     floor = f" above a floor of {spec.min_after_dequeue}" if spec.min_after_dequeue and not status.closed else ""
     own = index.by_id.get(draw.consumer_rank.consumer) if draw.consumer_rank else None

@@ -107,9 +107,8 @@ def chunks_in(file: DataFile) -> Iterator[Chunk]:
 
 def tables_in(file: DataFile, format: Format | None) -> Tables:
     if reader := file.options.reader:
-        return (
-            BadRecords(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks_in(file)
-        )
+        chunks = chunks_in(file)
+        return (BadRecords(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks)
     if format in ("csv", "tsv"):
         need("pyarrow", "tables", "reading CSV")
         from batchfeed.formats.csv.tables import csv_tables

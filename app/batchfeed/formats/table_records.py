@@ -15,7 +15,7 @@ from batchfeed.formats.tables import BadCells, ColumnRule, Table
 from batchfeed.records.records import Column, Records
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.schema.source import FileOptions
 from batchfeed.transforms.checks import refusals
 
@@ -85,7 +85,7 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(brief, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
 
 
-def rules_for(components: Sequence[ResolvedComponent], options: FileOptions) -> list[ColumnRule]:
+def rules_for(components: Components, options: FileOptions) -> list[ColumnRule]:
     check_settings(options, [component.name for component in components])
     rules = []
     for component in components:

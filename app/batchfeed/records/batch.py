@@ -165,9 +165,8 @@ class Batch(_Arrays):
         return padded_shape(self._components[name], self._length_table(name))
 
     def __repr__(self) -> str:
-        shapes = (
-            f"{name!r}: {own.dtype_name}{list(self._padded_shape(name))}" for name, own in self._components.items()
-        )
+        components = self._components.items()
+        shapes = (f"{name!r}: {own.dtype_name}{list(self._padded_shape(name))}" for name, own in components)
         return f"Batch({{{', '.join(shapes)}}}, layout={self.layout!r}, step={self.step})"
 
 

@@ -17,14 +17,14 @@ from batchfeed.records.records import Column, Records, check_lengths, errors_at,
 from batchfeed.records.rows import Ints, Rows, are_large, as_bytes
 from batchfeed.records.tensors import as_array, cast_elements, is_array, snapshot, to_tensor
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.shapes import VARIABLE
 
 Tensor = tuple[list[int], Array]
 
 
-def from_any(components: Sequence[ResolvedComponent], records: Mapping[str, Any] | Iterable[Any]) -> Records:
+def from_any(components: Components, records: Mapping[str, Any] | Iterable[Any]) -> Records:
     """A mapping is read as columns, and any other iterable as records."""
     if hasattr(records, "keys"):  # A DataFrame is no Mapping, and iterating it would give its column names.
         return from_columns(components, _by_name(components, dict(records), None))
@@ -33,7 +33,7 @@ def from_any(components: Sequence[ResolvedComponent], records: Mapping[str, Any]
     return from_records(components, records)
 
 
-def from_records(components: Sequence[ResolvedComponent], records: Iterable[Any]) -> Records:
+def from_records(components: Components, records: Iterable[Any]) -> Records:
     if type(records) in (list, tuple) or is_array(records):
         rows = [split_record(components, record, index) for index, record in enumerate(records)]
     else:  # Making the next record may overwrite this one, as when a generator refills one buffer.
@@ -41,7 +41,7 @@ def from_records(components: Sequence[ResolvedComponent], records: Iterable[Any]
     return from_columns(components, list(zip(*rows, strict=True)) if rows else [()] * len(components))
 
 
-def from_columns(components: Sequence[ResolvedComponent], values: Sequence[Any]) -> Records:
+def from_columns(components: Components, values: Sequence[Any]) -> Records:
     return as_records([to_column(component, column) for component, column in zip(components, values, strict=True)])
 
 
@@ -54,7 +54,7 @@ def as_records(columns: Sequence[Column]) -> Records:
     return Records(columns)
 
 
-def split_record(components: Sequence[ResolvedComponent], record: Any, index: int) -> Sequence[Any]:
+def split_record(components: Components, record: Any, index: int) -> Sequence[Any]:
     """A record's values in the order of the components."""
     if isinstance(record, (dict, Mapping)):
         return _by_name(components, record, index)
@@ -68,12 +68,12 @@ def split_record(components: Sequence[ResolvedComponent], record: Any, index: in
     raise refusal(f"expected {expected}; got {brief(record)}", record=index)
 
 
-def _lacks_its_list(components: Sequence[ResolvedComponent], record: Sequence[Any]) -> bool:
+def _lacks_its_list(components: Components, record: Sequence[Any]) -> bool:
     """Whether the caller wrote `[5]` for `[[5]]`. The outer list is the record, and its items are the components."""
     return len(components) == 1 and bool(components[0].shape) and isinstance(record[0], int | float | str)
 
 
-def _by_name(components: Sequence[ResolvedComponent], values: Mapping[str, Any], index: int | None) -> list[Any]:
+def _by_name(components: Components, values: Mapping[str, Any], index: int | None) -> list[Any]:
     found = [values[component.name] for component in components if component.name in values]
     if len(found) == len(components) == len(values):
         return found

@@ -11,7 +11,7 @@ from batchfeed.records.convert import join_tensors, split_record
 from batchfeed.records.records import Column, Records, refusal, too_large
 from batchfeed.records.rows import Rows
 from batchfeed.records.tensors import to_tensor
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.schema.shapes import VARIABLE
 
 # A value's lengths, its size in bytes, and its copy. The copy is `bytes` for numbers, or an array of them for strings.
@@ -69,7 +69,7 @@ class _ValueCopier:
 
 
 class RecordBuffer:
-    def __init__(self, components: Sequence[ResolvedComponent], max_bytes: int | None) -> None:
+    def __init__(self, components: Components, max_bytes: int | None) -> None:
         self._components = components
         self._copiers = [_ValueCopier(component) for component in components]
         self._max_bytes = max_bytes

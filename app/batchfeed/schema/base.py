@@ -6,21 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    Strict,
-    ValidationError,
-    WrapValidator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 from batchfeed.errors import InvalidArgument
 
 DEFAULT_CONTAINER = "default"
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+NAME_SCHEMA: dict[str, Any] = {"type": "string", "pattern": f"^{NAME_PATTERN}$"}
 MAX_INT64 = 2**63 - 1
 MAX_RECORDS = 2**31 - 1
 ABSENT: Any = object()  # The default of a constructor's argument, so that pydantic reports it missing or fills it in.
@@ -58,11 +50,15 @@ def plain_number(value: object) -> object:
     return value.item() if isinstance(value, np.number) else value
 
 
-Name = Annotated[str, Strict(), AfterValidator(check_name), Field(json_schema_extra={"pattern": f"^{NAME_PATTERN}$"})]
-Flag = Annotated[bool, Strict()]
-Integer = Annotated[int, Strict(), BeforeValidator(plain_number)]
+Name = Annotated[str, Field(strict=True), AfterValidator(check_name), Field(json_schema_extra=NAME_SCHEMA)]
+Flag = Annotated[bool, Field(strict=True)]
+Integer = Annotated[int, Field(strict=True), BeforeValidator(plain_number)]
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_INT64), BeforeValidator(plain_number)]
 Positive = Annotated[int, Field(strict=True, ge=1, le=MAX_INT64), BeforeValidator(plain_number)]
+Positive32 = Annotated[Positive, Field(le=MAX_RECORDS)]  # It fits an int32.
+# These two are for queries, where a number comes as text.
+Number = Annotated[int, Field(ge=0, le=MAX_INT64)]
+RecordCount = Annotated[int, Field(ge=0, le=MAX_RECORDS)]
 
 
 def counted_as(plural: str) -> WrapValidator:

@@ -9,18 +9,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
+from batchfeed.schema import dtypes
 from batchfeed.schema.base import ABSENT, Spec, brief, counted_as
-from batchfeed.schema.dtypes import (
-    STRING_DTYPES,
-    Array,
-    DType,
-    cast_numbers,
-    dtype_name,
-    encode_string,
-    is_float,
-    json_value,
-    numpy_dtype,
-)
 from batchfeed.schema.pipeline import MAX_STEPS, AugmentationStep, Pipeline, PreprocessingStep
 from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Shape
 from batchfeed.schema.steps import Tensor
@@ -32,7 +22,7 @@ class Component(Spec):
     """One named tensor of every record."""
 
     name: str = Field(strict=True, description="Up to 128 printable characters; no ':'.")
-    dtype: Annotated[DType, BeforeValidator(dtype_name)]
+    dtype: Annotated[dtypes.DType, BeforeValidator(dtypes.dtype_name)]
     shape: Shape | None = Field(
         (), description="A record's shape. -1, 0 or null marks a variable dimension; a null shape allows any rank."
     )
@@ -79,13 +69,13 @@ class Component(Spec):
             return self
         dtype, shape = pipeline.outcome(training).tensor
         pad_value = self.pad_value
-        if self.dtype != dtype and (self.dtype in STRING_DTYPES or dtype in STRING_DTYPES):
+        if self.dtype != dtype and (self.dtype in dtypes.STRING_DTYPES or dtype in dtypes.STRING_DTYPES):
             pad_value = None
         elif self.dtype == "bool" != dtype:
             pad_value = int(pad_value)
         if pipeline.padding is not None and pipeline.padding.value is not None:
             pad_value = pipeline.padding.value
-        if type(pad_value) is int and pad_value.bit_length() < 1024 and is_float(numpy_dtype(dtype)):
+        if type(pad_value) is int and pad_value.bit_length() < 1024 and dtypes.is_float(dtypes.numpy_dtype(dtype)):
             pad_value = float(pad_value)  # The steps may round a record's integers, so they may round this one too.
         return Component(self.name, dtype, shape, pad_value)
 
@@ -119,9 +109,10 @@ class Component(Spec):
         dtype = info.data.get("dtype")
         if dtype is None:
             return None
-        if dtype in STRING_DTYPES:
-            return json_value(encode_string("" if value is None else value, dtype))
-        return json_value(cast_numbers([0 if value is None else value], numpy_dtype(dtype))[0].item())
+        if dtype in dtypes.STRING_DTYPES:
+            return dtypes.json_value(dtypes.encode_string("" if value is None else value, dtype))
+        number = dtypes.cast_numbers([0 if value is None else value], dtypes.numpy_dtype(dtype))[0]
+        return dtypes.json_value(number.item())
 
 
 def _pipeline_of(component: Component) -> Pipeline | None:
@@ -139,8 +130,8 @@ class ResolvedComponent:
         self.name = component.name
         self.dtype_name = component.dtype
         self.shape = component.shape
-        self.dtype = numpy_dtype(component.dtype)
-        self.is_string = component.dtype in STRING_DTYPES
+        self.dtype = dtypes.numpy_dtype(component.dtype)
+        self.is_string = component.dtype in dtypes.STRING_DTYPES
         # With no declared shape every possible axis is variable, and those a record lacks have length -1.
         axes = (VARIABLE,) * MAX_RANK if self.shape is None else self.shape
         self.variable_axes = [axis for axis, size in enumerate(axes) if size == VARIABLE]
@@ -156,10 +147,10 @@ class ResolvedComponent:
         """The component as it comes out of the pipeline. The result has no pipeline of its own."""
         return self._delivered[training] if self._delivered else self
 
-    def _fill(self, component: Component) -> Array:
+    def _fill(self, component: Component) -> dtypes.Array:
         if not self.is_string:
-            return cast_numbers([component.pad_value], self.dtype).reshape(())
-        data = encode_string(component.pad_value, component.dtype)
+            return dtypes.cast_numbers([component.pad_value], self.dtype).reshape(())
+        data = dtypes.encode_string(component.pad_value, component.dtype)
         return np.array(data.decode() if component.dtype == "text" else data, object)
 
     def shape_with(self, lengths: Sequence[int]) -> tuple[int, ...]:
@@ -189,3 +180,6 @@ class ResolvedComponent:
         if len(shape) != len(self.shape) or any(declared not in (size, VARIABLE) for size, declared in pairs):
             raise InvalidArgument(f"shape {list(shape)} does not fit {list(self.shape)}")
         return [shape[axis] for axis in self.variable_axes]
+
+
+Components = Sequence[ResolvedComponent]  # All those of one queue, in order.

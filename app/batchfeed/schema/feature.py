@@ -8,18 +8,9 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
+from batchfeed.schema import dtypes
 from batchfeed.schema.base import ABSENT, Flag, Integer, Positive, Spec, brief, counted_as
 from batchfeed.schema.component import Component
-from batchfeed.schema.dtypes import (
-    STRING_DTYPES,
-    Array,
-    DType,
-    cast_numbers,
-    dtype_name,
-    encode_string,
-    json_value,
-    numpy_dtype,
-)
 from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Dimension, Shape
 
 ListType = Literal["int64", "float32", "string"]
@@ -28,7 +19,7 @@ STEP_LENGTHS = "/lengths"
 
 def _type_name(dtype: object) -> object:
     """The name of a NumPy, Python or TensorFlow dtype."""
-    return getattr(dtype, "name", dtype) if hasattr(dtype, "as_numpy_dtype") else dtype_name(dtype)
+    return getattr(dtype, "name", dtype) if hasattr(dtype, "as_numpy_dtype") else dtypes.dtype_name(dtype)
 
 
 def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -47,7 +38,7 @@ class DecodeRaw(Spec):
     """Read a feature's one string as the bytes of a tensor."""
 
     kind: Literal["raw"] = "raw"
-    dtype: Annotated[DType, BeforeValidator(_type_name)]
+    dtype: Annotated[dtypes.DType, BeforeValidator(_type_name)]
     shape: Shape = Field((VARIABLE,), description="At most one dimension may be variable.")
     little_endian: Flag = True
 
@@ -56,7 +47,7 @@ class DecodeRaw(Spec):
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        if self.dtype in STRING_DTYPES:
+        if self.dtype in dtypes.STRING_DTYPES:
             raise InvalidArgument(f"dtype: raw bytes decode to numbers, not to {self.dtype}")
         if self.shape.count(VARIABLE) > 1:
             raise InvalidArgument(f"shape: a count of bytes cannot settle two variable dimensions, {list(self.shape)}")
@@ -76,7 +67,7 @@ class DecodeImage(Spec):
         super().__init__(channels=channels, size=size, **options)
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> dtypes.DType:
         return "uint8"
 
     @property
@@ -84,11 +75,11 @@ class DecodeImage(Spec):
         return (*self.size, self.channels)
 
 
-def _elements(value: Any, dtype: ListType) -> Array:
+def _elements(value: Any, dtype: ListType) -> dtypes.Array:
     flat = np.array(value, object).ravel().tolist()
     if dtype == "string":
-        return np.fromiter((encode_string(element, dtype) for element in flat), object, len(flat))
-    return cast_numbers(flat, numpy_dtype(dtype))
+        return np.fromiter((dtypes.encode_string(element, dtype) for element in flat), object, len(flat))
+    return dtypes.cast_numbers(flat, dtypes.numpy_dtype(dtype))
 
 
 def _spell_default(value: Any, dtype: ListType | None, shape: tuple[int, ...] | None) -> Any:
@@ -98,7 +89,7 @@ def _spell_default(value: Any, dtype: ListType | None, shape: tuple[int, ...] | 
     elements = _elements(value, dtype)
     if len(elements) != math.prod(shape):
         raise InvalidArgument(f"{len(elements)} values do not fill shape {list(shape)}")
-    return np.fromiter(map(json_value, elements.tolist()), object, len(elements)).reshape(shape).tolist()
+    return np.fromiter(map(dtypes.json_value, elements.tolist()), object, len(elements)).reshape(shape).tolist()
 
 
 class VarLenFeature(Spec):
@@ -138,7 +129,7 @@ class FixedLenFeature(Spec):
             raise InvalidArgument("decode needs a single string: dtype 'string' and shape []")
         return self
 
-    def default_elements(self) -> Array:
+    def default_elements(self) -> dtypes.Array:
         return _elements(self.default_value, self.dtype)
 
 
@@ -204,7 +195,7 @@ class FeatureSpec(Spec):
         if not self.features and not self.sequence_features:
             raise InvalidArgument("features: at least one is needed")
         for name in (*(self.features or ()), *(self.sequence_features or ())):
-            encode_string(name, "text")
+            dtypes.encode_string(name, "text")
         for name, feature in (self.features or {}).items():
             if isinstance(feature, FixedLenSequenceFeature) and not feature.allow_missing:
                 raise InvalidArgument(f"features: {brief(name)} needs allow_missing, since it is no feature list")
@@ -260,7 +251,7 @@ def check_fit(components: Sequence[Component], spec: FeatureSpec) -> None:
             if own.name.endswith(STEP_LENGTHS) and own.name not in (spec.features or {}):
                 continue
             raise InvalidArgument(f"features: there is no component {own.name!r}; the queue has {list(declared)}")
-        if (own.dtype in STRING_DTYPES) != (component.dtype in STRING_DTYPES):
+        if (own.dtype in dtypes.STRING_DTYPES) != (component.dtype in dtypes.STRING_DTYPES):
             raise InvalidArgument(f"features: {own.name!r} gives {own.dtype}, but its component is {component.dtype}")
         ours, theirs = own.shape or (), component.shape
         if theirs is None:

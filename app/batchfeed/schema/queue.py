@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Spec, counted_as
+from batchfeed.schema.base import MAX_INT64, MAX_RECORDS, Count, Flag, Integer, Positive, Positive32, Spec, counted_as
 from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, ResolvedComponent
 from batchfeed.schema.dtypes import DType, dtype_name
 from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
@@ -73,7 +73,7 @@ class QueueSpec(Spec):
     max_bytes: Positive | None = Field(None, description="The most bytes in ready and held records together.")
     producers: Positive | None = Field(None, description="Close once this many named producers have finished.")
     durable: Flag = Field(False, description="Answer only when a change is on disk.")
-    fit_records: Annotated[Positive, Field(le=MAX_RECORDS)] = Field(
+    fit_records: Positive32 = Field(
         DEFAULT_FIT_RECORDS,
         exclude_if=lambda count: count == DEFAULT_FIT_RECORDS,
         description="Statistics that preprocessing was not given are fitted over this many of the first records.",

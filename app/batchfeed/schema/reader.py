@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_RECORDS, Count, Document, Flag, Positive, Spec
+from batchfeed.schema.base import Count, Document, Flag, Positive, Positive32, Spec
 from batchfeed.schema.dtypes import encode_string, json_value
 
 MAX_RECORD_BYTES = 256 * 2**20
@@ -39,9 +39,7 @@ class ReaderSpec(Spec):
     header_bytes: Count = Field(0, description="fixed_length: bytes before the first record.")
     footer_bytes: Count = Field(0, description="fixed_length: bytes after the last record.")
     hop_bytes: Count = Field(0, description="fixed_length: from one record's start to the next; 0 is record_bytes.")
-    max_record_bytes: Annotated[Positive, Field(le=MAX_RECORDS)] = Field(
-        MAX_RECORD_BYTES, description="A larger record is refused before it is read."
-    )
+    max_record_bytes: Positive32 = Field(MAX_RECORD_BYTES, description="A larger record is refused before it is read.")
 
     @model_validator(mode="before")
     @classmethod

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_RECORDS, Count, Document, Flag, Name, Positive, Spec, brief
+from batchfeed.schema.base import Count, Document, Flag, Name, Positive, Positive32, Spec, brief
 from batchfeed.schema.dtypes import DType, dtype_name, is_long_integer, json_value
 from batchfeed.schema.feature import Features, FeatureSpec
 from batchfeed.schema.queue import Seed
@@ -73,9 +73,7 @@ class FileOptions(Spec):
     decimal: Literal[".", ","] | None = Field(None, description="CSV: the decimal mark; the other groups thousands.")
     header_line: Count | None = Field(None, description="CSV: the line that names the columns; 0 if none does.")
     quotes: Flag = Field(True, description="CSV: false if a quotation mark is a character like any other.")
-    max_record_bytes: Annotated[Positive, Field(le=MAX_RECORDS)] = Field(
-        64 * 2**20, description="A larger record is refused before it is parsed."
-    )
+    max_record_bytes: Positive32 = Field(64 * 2**20, description="A larger record is refused before it is parsed.")
     on_error: Literal["fail", "skip"] = Field("fail", description="What a damaged or unfitting record does.")
     num_epochs: Positive | None = Field(1, description="How often the files are read; null is for ever.")
     shuffle: Flag = Field(False, description="Read the files in a new order in each epoch.")
@@ -110,9 +108,8 @@ class FileOptions(Spec):
         A value with an integer of over 64 bits becomes JSON text, as on a command line, so that it stays exact.
         """
         values = {name: _spelled(value) for name, value in fill.items()}
-        return values | {
-            name: json.dumps(own, default=repr) for name, own in values.items() if _holds_long_integer(own)
-        }
+        as_text = {name: json.dumps(own, default=repr) for name, own in values.items() if _holds_long_integer(own)}
+        return values | as_text
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:

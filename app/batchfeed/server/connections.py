@@ -87,9 +87,8 @@ class GuardedConnection(HttpToolsProtocol):
             except httptools.HttpParserUpgrade as offer:
                 method, version = self.parser.get_method(), self.parser.get_http_version().encode()
                 headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-                data = b"\r\n".join(
-                    [b"%s %s HTTP/%s" % (method, self.url, version), *headers, b"", data[offer.args[0] :]]
-                )
+                request_line = b"%s %s HTTP/%s" % (method, self.url, version)
+                data = b"\r\n".join([request_line, *headers, b"", data[offer.args[0] :]])
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn sets up its own.
             except httptools.HttpParserError:

@@ -11,28 +11,16 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from batchfeed.engine.queue import QueueService
 from batchfeed.errors import InvalidArgument
 from batchfeed.protocol import MAX_TIMEOUT, Wait
-from batchfeed.schema.base import (
-    DEFAULT_CONTAINER,
-    MAX_INT64,
-    MAX_RECORDS,
-    NAME_PATTERN,
-    Name,
-    check_container,
-    check_name,
-    describe,
-)
+from batchfeed.schema.base import DEFAULT_CONTAINER, NAME_SCHEMA, Name, check_container, check_name, describe
 from batchfeed.server.auth.access import RequireRole
 from batchfeed.server.auth.tokens import ROLES, Grant, Role
 from batchfeed.server.resources import Resources, resources_of
 
 QUEUE = "/v1/queues/{name}"
 
-NAME_SCHEMA: dict[str, Any] = {"type": "string", "pattern": f"^{NAME_PATTERN}$"}
 _CONTAINER = "The namespace of the queue, reader or source."
 _INCARNATION = "Answer `not_found` unless it is still this incarnation."
 
-Number = Annotated[int, Field(ge=0, le=MAX_INT64)]
-RecordCount = Annotated[int, Field(ge=0, le=MAX_RECORDS)]
 Id = Annotated[str, AfterValidator(partial(check_name, what="id")), Path(json_schema_extra=NAME_SCHEMA)]
 ContainerName = Annotated[str, AfterValidator(check_container), Field(json_schema_extra=NAME_SCHEMA)]
 Container = Annotated[ContainerName, Query(description=_CONTAINER)]
@@ -87,8 +75,6 @@ ProducersQueue = Annotated[QueueService, queue_for("produce")]
 ConsumersQueue = Annotated[QueueService, queue_for("consume")]
 VisibleQueue = Annotated[QueueService, queue_for("observe", "consume")]
 AnyonesQueue = Annotated[QueueService, queue_for(*ROLES)]
-AnyonesContainer = Annotated[str, container_for(*ROLES)]
-AdminsContainer = Annotated[str, container_for("admin")]
 
 
 class WaitQuery(BaseModel):

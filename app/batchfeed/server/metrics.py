@@ -54,12 +54,8 @@ _latency = Histogram(
     buckets=_BUCKETS,
     registry=None,
 )
+_latency_of = cache(_latency.labels)
 _process = ProcessCollector(registry=None)
-
-
-@cache
-def _latency_of(method: str, path: str, status: int) -> Histogram:
-    return _latency.labels(method, path, status)
 
 
 def note_request(method: str, path: str, status: int, seconds: float) -> None:
@@ -79,9 +75,8 @@ class _Scrape(Collector):
                 if (value := metric.read(queue, meters)) is not None:
                     family.add_metric((queue.container, queue.name), value)
             yield family
-        causes = GaugeMetricFamily(
-            "batchfeed_cause", f"1 for one of: {', '.join(get_args(Cause))}.", labels=(*_LABELS, "cause")
-        )
+        meaning = f"1 for one of: {', '.join(get_args(Cause))}."
+        causes = GaugeMetricFamily("batchfeed_cause", meaning, labels=(*_LABELS, "cause"))
         for queue, _ in self._queues:
             causes.add_metric((queue.container, queue.name, queue.cause), 1)
         yield causes

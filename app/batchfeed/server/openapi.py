@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator
 
 from batchfeed import errors
 from batchfeed.errors import BatchfeedError
+from batchfeed.schema.base import NAME_SCHEMA
 from batchfeed.server import examples
-from batchfeed.server.dependencies import NAME_SCHEMA
 from batchfeed.server.documents import Problem
 from batchfeed.server.route import Route
 from batchfeed.wire import json, problems, safetensors
@@ -86,9 +86,8 @@ def raw_body(model: type[BaseModel], others: dict[str, Any]) -> dict[str, Any]:
 
 def _parameters(route: Route, query: dict[str, Any]) -> list[dict[str, Any]]:
     """Those of a `QueueAndQuery`, which FastAPI does not see."""
-    return [
-        {"name": name, "in": "path", "required": True, "schema": NAME_SCHEMA} for name in route.param_convertors
-    ] + [
+    in_path = [{"name": name, "in": "path", "required": True, "schema": NAME_SCHEMA} for name in route.param_convertors]
+    return in_path + [
         {"name": name, "in": "query", "required": route.query[name].is_required(), "schema": schema}
         | {"description": schema.pop("description", "")}
         for name, schema in query["properties"].items()

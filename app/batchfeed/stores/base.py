@@ -158,15 +158,15 @@ class Store(Protocol):
     async def open(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> bool:
         """Create a consumer (True) or attach to it. A rank that attaches starts at the first unacknowledged step."""
 
-    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None: ...
+    async def ack(self, rank: ConsumerRank, before: int | None) -> None: ...
 
-    async def begin_fetch(self, consumer_rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
+    async def begin_fetch(self, rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
         """Check a fetch, and only then apply the acknowledgement that rides on it."""
 
-    async def deal(self, consumer_rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
+    async def deal(self, rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
         """Deal the fetch's step or the end, if it can be, and later steps up to a fair share."""
 
-    async def read(self, consumer_rank: ConsumerRank, fetch: Fetch) -> Steps | None:
+    async def read(self, rank: ConsumerRank, fetch: Fetch) -> Steps | None:
         """The steps of a fetch that have been dealt. Raises the end if that is what was dealt."""
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None: ...

@@ -199,33 +199,33 @@ class MemoryStore:
         self._renew(self._core.consumers[consumer])
         return existing is None
 
-    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
-        consumer = self._seated(consumer_rank)
+    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
+        consumer = self._seated(rank)
         self._renew(consumer)
-        if before is not None and before > consumer.acked[consumer_rank.rank]:
+        if before is not None and before > consumer.acked[rank.rank]:
             consumer.check_dealt_before(before)
-            self._apply(commands.Ack(consumer_rank.consumer, consumer_rank.rank, before))
+            self._apply(commands.Ack(rank.consumer, rank.rank, before))
 
-    async def begin_fetch(self, consumer_rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
-        consumer = self._seated(consumer_rank)
+    async def begin_fetch(self, rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
+        consumer = self._seated(rank)
         consumer.check_fetchable(fetch.step)
         rules.check_acknowledges_only_seen(fetch)
-        await self.ack(consumer_rank, fetch.ack_before)
-        self._asked.setdefault(consumer_rank.consumer, {})[consumer_rank.rank] = fetch.step
+        await self.ack(rank, fetch.ack_before)
+        self._asked.setdefault(rank.consumer, {})[rank.rank] = fetch.step
         return consumer.spec
 
-    async def deal(self, consumer_rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
-        consumer = self._seated(consumer_rank)
+    async def deal(self, rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
+        consumer = self._seated(rank)
         if not consumer.ended and fetch.step == consumer.next_step:
-            self._reclaim_pools(now.enqueues_waiting, consumer_rank.consumer)
-            slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, consumer_rank.consumer, now)
+            self._reclaim_pools(now.enqueues_waiting, rank.consumer)
+            slab, dealer = self._state.slab, MemoryDealer(self._state, self._apply, rank.consumer, now)
             steps = dealing.steps_to_deal(consumer.spec, fetch, len(slab), slab.nbytes)
             if needs_planning(batch_format := self._batch_formats.of(consumer.spec, slab.components), consumer.spec):
                 now = now._replace(out_of_bytes=self._limits.reached(now.enqueues_waiting) is not None)
                 await dealing.deal_planned(dealer, batch_format, steps, now)
             else:
                 dealer.deal_as_drawn(steps)
-            consumer = self._seated(consumer_rank)
+            consumer = self._seated(rank)
         return consumer.ended or fetch.step < consumer.next_step
 
     def _reclaim_pools(self, enqueues_waiting: bool, asker: str | None) -> None:
@@ -233,15 +233,15 @@ class MemoryStore:
             for consumer in rules.idle_pools(self._core, asker):
                 self._apply(commands.Unpool(consumer))
 
-    async def read(self, consumer_rank: ConsumerRank, fetch: Fetch) -> Steps | None:
-        consumer = self._seated(consumer_rank)
+    async def read(self, rank: ConsumerRank, fetch: Fetch) -> Steps | None:
+        consumer = self._seated(rank)
         consumer.check_fetchable(fetch.step)
         self._renew(consumer)
         if fetch.step == consumer.next_step:
             if consumer.ended:
                 raise rules.the_end(self._core, skipped=consumer.skipped)
             return None
-        shares = [step.share_of(consumer_rank.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
+        shares = [step.share_of(rank.rank) for step in consumer.dealt(fetch.step, fetch.max_steps)]
         counts, slab = list(map(len, shares)), self._state.slab
         count = max(1, bisect(list(accumulate(counts)), dealing.records_to_send(len(slab), slab.nbytes)))
         records = slab.get(np.concatenate(shares[:count]))
@@ -278,8 +278,8 @@ class MemoryStore:
     def _renew(self, consumer: Consumer) -> None:
         self._leases.renew(consumer.name, consumer.spec.lease, self.clock())
 
-    def _seated(self, consumer_rank: ConsumerRank) -> Consumer:
-        return rules.check_current(self._core.consumers.get(consumer_rank.consumer), consumer_rank)
+    def _seated(self, rank: ConsumerRank) -> Consumer:
+        return rules.check_current(self._core.consumers.get(rank.consumer), rank)
 
     def _find(self, consumer: str) -> Consumer:
         return rules.found(self._core.consumers.get(consumer), consumer, self.identity)

@@ -152,9 +152,8 @@ class SequencePreprocessing(DataPreprocessing):
         value: Any = None,
     ) -> Self:
         """Cut and pad as `pad_sequences` does. A batch's `lengths` and `mask` still tell the real values."""
-        return self._add(
-            steps.SequencePadding(maxlen=maxlen, dtype=dtype, padding=padding, truncating=truncating, value=value)
-        )
+        step = steps.SequencePadding(maxlen=maxlen, dtype=dtype, padding=padding, truncating=truncating, value=value)
+        return self._add(step)
 
     sequence_padding = add_sequence_padding
 

@@ -1,12 +1,12 @@
 """Checks that are made in advance, so that a pipeline cannot fail on records that a queue has already taken."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records, refusal
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.steps import Custom, Step
 from batchfeed.transforms import custom, images
 from batchfeed.transforms.run import shapes_of
@@ -44,7 +44,7 @@ def _cause(check: Callable[[Any], None], value: Any) -> str:
     return ""
 
 
-def check_runnable(components: Sequence[ResolvedComponent], training: bool, fitting_only: bool = False) -> None:
+def check_runnable(components: Components, training: bool, fitting_only: bool = False) -> None:
     """Refuse pipelines whose function or library this process lacks. No library is imported to find out."""
     for component in components:
         if (pipeline := component.pipeline) is None:
@@ -55,7 +55,7 @@ def check_runnable(components: Sequence[ResolvedComponent], training: bool, fitt
             _check_library(step)
 
 
-def check_libraries(components: Sequence[ResolvedComponent]) -> None:
+def check_libraries(components: Components) -> None:
     for component in components:
         for stage in component.pipeline.stages(training=True) if component.pipeline else ():
             _check_library(stage.step)
@@ -66,5 +66,5 @@ def _check_library(step: Step) -> None:
         images.library(step.library)
 
 
-def has_custom(components: Sequence[ResolvedComponent], training: bool) -> bool:
+def has_custom(components: Components, training: bool) -> bool:
     return any(component.pipeline.custom(training) for component in components if component.pipeline)

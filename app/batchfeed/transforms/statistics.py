@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Records, errors_at
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.schema.pipeline import Pipeline, Stage
 from batchfeed.schema.steps import EPSILON, ZcaWhitening, finite_numbers
@@ -21,7 +21,7 @@ _log = logging.getLogger("batchfeed")
 Fitted = dict[str, dict[str, Array]]
 
 
-def needs_fitting(components: Sequence[ResolvedComponent]) -> bool:
+def needs_fitting(components: Components) -> bool:
     return any(component.pipeline.fitted for component in components if component.pipeline)
 
 
@@ -96,7 +96,7 @@ def _whitening(batches: Iterable[Array], features: int, epsilon: float) -> Array
     return np.asarray((axes / np.sqrt(np.maximum(variances, 0) + epsilon)) @ axes.T)
 
 
-def checked(components: Sequence[ResolvedComponent], given: Any) -> Fitted:
+def checked(components: Components, given: Any) -> Fitted:
     """Check and convert a caller's statistics, which must be exactly those that would otherwise be fitted."""
     pipelines = {each.name: (each, each.pipeline) for each in components if each.pipeline and each.pipeline.fitted}
     wanted = {name: {stage.statistic for stage in pipeline.fitted} for name, (_, pipeline) in pipelines.items()}

@@ -1,6 +1,6 @@
 """Collated batches and single records as safetensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
 from batchfeed.records.records import string_array
 from batchfeed.records.rows import Bytes, Rows, detached
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.schema.dtypes import Array
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import IDS, LENGTHS, SIZES
@@ -54,7 +54,7 @@ def write_record(record: Record) -> list[memoryview]:
     return safetensors.write(tensors)
 
 
-def read_record(components: Sequence[ResolvedComponent], file: Bytes) -> Record:
+def read_record(components: Components, file: Bytes) -> Record:
     tensors, _ = safetensors.read(file)
     return Record({component.name: _array_of(component, tensors) for component in components}, int(tensors[IDS][0]))
 

@@ -1,7 +1,7 @@
 """Unpadded records as safetensors: what an enqueue sends, a raw fetch answers and the journal keeps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from batchfeed.records.convert import as_records
 from batchfeed.records.records import Column, Records, check_lengths, element_counts, errors_at, record_bytes, refusal
 from batchfeed.records.rows import Ints, as_bytes, offsets_of
 from batchfeed.schema.base import MAX_RECORDS, brief
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_array
 from batchfeed.schema.shapes import MAX_RANK
 from batchfeed.wire.safetensors import Entry, Scattered
@@ -41,9 +41,7 @@ def to_tensors(records: Records) -> dict[str, Array | Scattered]:
     return tensors
 
 
-def from_tensors(
-    components: Sequence[ResolvedComponent], tensors: Mapping[str, Array], ready: Mapping[str, Column] = {}
-) -> Records:
+def from_tensors(components: Components, tensors: Mapping[str, Array], ready: Mapping[str, Column] = {}) -> Records:
     """Check tensors against a queue's components. They may be ragged, dense, or padded with lengths.
 
     `ready` has the columns whose values were received into their own buffers, and so are not among the tensors.

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from batchfeed.records.convert import from_records
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Buffer
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.dtypes import is_float
 from batchfeed.schema.limits import Limits
 from batchfeed.wire.json_arrays import nested
@@ -42,12 +41,12 @@ def may_hold_long_integer(text: bytes) -> bool:
     return _LONG_INTEGER in b" " + text.translate(_DIGITS_AS_ZEROS)
 
 
-def _has_floats(components: Sequence[ResolvedComponent]) -> bool:
+def _has_floats(components: Components) -> bool:
     """Only a float dtype would take a rounded integer, so records without one are not searched for long integers."""
     return any(is_float(component.dtype) for component in components)
 
 
-def read_records(components: Sequence[ResolvedComponent], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
+def read_records(components: Components, body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
     match parse(body, limits, exact_integers=_has_floats(components)):
         case {"records": list(records), **rest} if not rest:
             return from_records(components, records)
@@ -57,7 +56,7 @@ def read_records(components: Sequence[ResolvedComponent], body: Buffer, limits: 
             )
 
 
-def read_lines(components: Sequence[ResolvedComponent], body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
+def read_lines(components: Components, body: Buffer, limits: Limits = _DEFAULT_LIMITS) -> Records:
     text = _as_utf8(body)
     lines = {number: _parse(line, limits, number) for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     _check_depth(text, limits)

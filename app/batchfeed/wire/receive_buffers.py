@@ -8,13 +8,13 @@ import numpy as np
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.records import Column, Records
 from batchfeed.records.rows import Bytes, Rows, are_large
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components, ResolvedComponent
 from batchfeed.wire import safetensors
 from batchfeed.wire.binary_records import LENGTHS, from_tensors, unpadded_sizes
 
 
 class ReceiveBuffers:
-    def __init__(self, components: Sequence[ResolvedComponent]) -> None:
+    def __init__(self, components: Components) -> None:
         self._components = components
         self._columns: dict[str, Column] = {}
         self._others: dict[str, tuple[safetensors.Entry, Bytes]] = {}

@@ -7,14 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchfeed.cli import terminal
-from batchfeed.cli.files.reports import (
-    counted,
-    print_components,
-    print_notes,
-    progress_bar,
-    skip_summary,
-    with_error_codes,
-)
+from batchfeed.cli.files import reports
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.files import format_of, open_file
 from batchfeed.ingest.file_sets import FileSet
@@ -48,20 +41,18 @@ class _Summary:
 
 
 def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole: bool, as_json: bool) -> None:
-    with with_error_codes(), closing(LocalFiles()) as local:
+    with reports.with_error_codes(), closing(LocalFiles()) as local:
         files, notes = local.find(patterns), dict[str, None]()
         try:
             spec = infer_queue(files, options, {}, notes.setdefault)
         except BatchfeedError:
-            print_notes(notes)
+            reports.print_notes(notes)
             raise
         about = _describe(files, options)
         local.stop_copying_pipes()
         summary, complete, failure = _Summary(shown), False, None
-        with (
-            closing(RecordStream(files, options, spec)) as stream,
-            progress_bar(files.nbytes if whole else None) as show,
-        ):
+        total = files.nbytes if whole else None
+        with closing(RecordStream(files, options, spec)) as stream, reports.progress_bar(total) as show:
             try:
                 for run in stream:
                     summary.add(run)
@@ -80,11 +71,11 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
             about |= {"count": progress.records, "complete": complete, "spec": _spec_document(spec), "records": records}
             print(terminal.json_line(about | counts | {"lengths": summary.lengths, "notes": list(notes)}))
         else:
-            print_notes(notes)
-            count = counted(progress.records, "record")
+            reports.print_notes(notes)
+            count = reports.counted(progress.records, "record")
             count += "" if complete else " before the error" if failure else " so far; --all reads the rest"
             _print(files, about, count, spec, summary)
-            if skipped := skip_summary(progress):
+            if skipped := reports.skip_summary(progress):
                 print(skipped)
         if failure:
             raise failure
@@ -117,18 +108,18 @@ def _cell(array: Array) -> str:
     if array.ndim == 0 and isinstance(value := array.item(), bytes | str):
         with suppress(UnicodeDecodeError):
             return terminal.safe(value if isinstance(value, str) else value.decode(), _CELL_WIDTH)
-        return f"<{counted(len(value), 'byte')}>"
+        return f"<{reports.counted(len(value), 'byte')}>"
     if array.ndim > 1:
         return terminal.safe(f"{'x'.join(map(str, array.shape))}: {_cell(array.ravel()[:_CELL_WIDTH])}", _CELL_WIDTH)
     return terminal.safe(terminal.json_line(_plain(array[:_CELL_WIDTH] if array.ndim else array)), _CELL_WIDTH)
 
 
 def _print(files: FileSet, about: dict[str, Any], count: str, spec: QueueSpec, summary: _Summary) -> None:
-    name = terminal.safe(files.stats[0].name) if len(files.stats) == 1 else counted(len(files.stats), "file")
+    name = terminal.safe(files.stats[0].name) if len(files.stats) == 1 else reports.counted(len(files.stats), "file")
     compression = None if about["compression"] == "NONE" else about["compression"].lower()
     facts = [about["format"], compression, terminal.size(files.nbytes) if files.nbytes else None, count]
     print(f"{name}: {', '.join(filter(None, facts))}\n")
-    print_components(spec, summary.lengths)
+    reports.print_components(spec, summary.lengths)
     for number, record in enumerate(summary.records, 1):
         print(f"\nrecord {number}")
         width = max(map(len, record))

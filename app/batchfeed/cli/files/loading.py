@@ -5,14 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from batchfeed.cli.files.reports import (
-    counted,
-    print_components,
-    print_notes,
-    progress_bar,
-    skip_summary,
-    with_error_codes,
-)
+from batchfeed.cli.files import reports
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream
 from batchfeed.cli.files.resuming.matching import start_load
 from batchfeed.cli.files.resuming.producer import LoadProducer
@@ -41,19 +34,20 @@ class Destination:
 def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> None:
     if to.producer is not None:
         check_name(to.producer, "--producer")
-    with exit_on_signals(), with_error_codes(), closing(LocalFiles()) as local:
+    with exit_on_signals(), reports.with_error_codes(), closing(LocalFiles()) as local:
         files = local.find(patterns)
         notes: dict[str, None] = {}
         try:
             queue = _queue_for(to, files, options, notes)
         finally:
-            print_notes(notes)
+            reports.print_notes(notes)
         if options.num_epochs == 1:
             local.stop_copying_pipes()
         with closing(FingerprintedStream(files, options, queue.spec)) as stream:
             producer = start_load(queue._context, stream, to.producer, to.from_start)
             if producer.start:
-                print_notes([f"going on after the {counted(producer.start, 'record')} that {_earlier(to)} had loaded"])
+                count = reports.counted(producer.start, "record")
+                reports.print_notes([f"going on after the {count} that {_earlier(to)} had loaded"])
             try:
                 _send(to, queue, stream, producer)
             finally:
@@ -77,7 +71,7 @@ def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dic
     except SpecMismatch:
         return _existing(to, files, options)  # Another load has just created the queue, from other files.
     print(f"Created queue {to.name!r}:")
-    print_components(spec, {})
+    reports.print_components(spec, {})
     return queue
 
 
@@ -98,7 +92,7 @@ def _existing(to: Destination, files: FileSet, options: FileOptions) -> Queue:
 def _send(to: Destination, queue: Queue, stream: FingerprintedStream, producer: LoadProducer) -> None:
     epochs, nbytes = stream.options.num_epochs, stream.files.nbytes
     try:
-        with progress_bar(epochs * nbytes if epochs and nbytes else None) as show:
+        with reports.progress_bar(epochs * nbytes if epochs and nbytes else None) as show:
             for run in stream:
                 producer.send(run)
                 show(stream.reading.progress())
@@ -117,12 +111,12 @@ def _earlier(to: Destination) -> str:
 
 def _report(to: Destination, stream: FingerprintedStream, producer: LoadProducer, told: Mapping[str, None]) -> None:
     progress = stream.reading.progress()
-    print_notes(note for note in progress.notes if note not in told)
-    count = counted(producer.loaded, "record")
+    reports.print_notes(note for note in progress.notes if note not in told)
+    count = reports.counted(producer.loaded, "record")
     earlier = f", after the {producer.start:,} that {_earlier(to)} had loaded" if producer.start else ""
     if producer.count_is_known:
         print(f"Loaded {count} into {to.name!r}{earlier}.", flush=True)
     else:
         print(f"Loaded at least {count} into {to.name!r}{earlier}; whether more went in is not known.", flush=True)
-    if skipped := skip_summary(progress):
+    if skipped := reports.skip_summary(progress):
         print(skipped, flush=True)

@@ -48,9 +48,8 @@ class _Consumer:
         self._backend, self._retries = context.backend, context.retries
         self._output, self._timeout = output, timeout
         spec = ConsumerSpec(batch_size=1, layout="raw", lease=LEASE_SECONDS)
-        info = run_blocking(
-            self._retries.run(partial(self._backend.open_consumer, fresh_id(AUTOMATIC_PREFIX), spec, None))
-        )
+        open_consumer = partial(self._backend.open_consumer, fresh_id(AUTOMATIC_PREFIX), spec, None)
+        info = run_blocking(self._retries.run(open_consumer))
         self._rank = ConsumerRank(info.id, info.generation)
         self._left = threading.Event()
         threading.Thread(target=self._keep_alive, daemon=True).start()

@@ -85,10 +85,8 @@ def top(
 
     remote, out = Remote(server, container), console()
     in_place = out.is_terminal and not out.is_dumb_terminal and not as_json and count is None
-    with (
-        suppress(KeyboardInterrupt),
-        Live(console=out, screen=True, auto_refresh=False) if in_place else nullcontext() as live,
-    ):
+    screen = Live(console=out, screen=True, auto_refresh=False) if in_place else nullcontext()
+    with suppress(KeyboardInterrupt), screen as live:
         for update in itertools.count() if count is None else range(count):
             time.sleep(interval if update else 0)
             view: RenderableType

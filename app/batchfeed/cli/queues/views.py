@@ -92,9 +92,8 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
 
 def _lengths(lengths: Lengths) -> str:
     bars = "".join(_BARS[-(-count * 8 // max(lengths.counts))] for count in lengths.counts)
-    return (
-        f"{lengths.component}: {lengths.min:,} {bars} {lengths.p99:,}; median {lengths.median:,}, max {lengths.max:,}"
-    )
+    span = f"{lengths.min:,} {bars} {lengths.p99:,}"
+    return f"{lengths.component}: {span}; median {lengths.median:,}, max {lengths.max:,}"
 
 
 def _sections(queue: QueueStatus) -> Iterator[RenderableType]:

@@ -59,11 +59,10 @@ def _slow_rank(queue: QueueMetrics) -> str | None:
     others_starve = queue.waiting_consumers and consumer not in queue.waiting_consumers and not queue.status.full
     if rank.lag_seconds < SLOW_RANK_SECONDS or others_starve:
         return None
+    who, lag = f"Rank {rank.rank} of {consumer!r}", _duration(rank.lag_seconds)
     if rank.asked is None:
-        return (
-            f"Rank {rank.rank} of {consumer!r} has not fetched, and the others began {_duration(rank.lag_seconds)} ago."
-        )
-    return f"Rank {rank.rank} of {consumer!r} is {_counted(rank.lag, 'step')} and {_duration(rank.lag_seconds)} behind."
+        return f"{who} has not fetched, and the others began {lag} ago."
+    return f"{who} is {_counted(rank.lag, 'step')} and {lag} behind."
 
 
 def _starved(queue: QueueMetrics) -> Diagnosis:

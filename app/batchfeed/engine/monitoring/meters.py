@@ -18,7 +18,7 @@ from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, RollingSum
 from batchfeed.protocol import ConsumerRank, Fetch, Steps
 from batchfeed.records.records import Records
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 
 # What "recent" means for rates and shares.
 WINDOW_SECONDS = 10
@@ -55,7 +55,7 @@ class _Sampler:
 class Meters:
     def __init__(
         self,
-        components: Sequence[ResolvedComponent],
+        components: Components,
         starved: WaitClock,
         blocked: WaitClock,
         clock: Callable[[], float] = time.monotonic,

@@ -15,16 +15,7 @@ from batchfeed.engine.stall_watch import StallWatch
 from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
 from batchfeed.records.records import Records
-from batchfeed.schema.activity import (
-    ConsumerStatus,
-    History,
-    Lengths,
-    Measured,
-    ProducerStatus,
-    QueueStatus,
-    QueueSummary,
-    RankStatus,
-)
+from batchfeed.schema import activity
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import UNBOUNDED
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo, QueueInfo
@@ -65,11 +56,11 @@ class StatusReporter:
                 consumers=status.consumers,
             )
 
-    async def summary(self) -> QueueSummary:
+    async def summary(self) -> activity.QueueSummary:
         async with self._calls.call():
             return self._summary(await self._explained_status())
 
-    async def details(self) -> QueueStatus:
+    async def details(self) -> activity.QueueStatus:
         """Its size is bounded: of many waiters, producers or consumers, only those that matter most are listed."""
         async with self._calls.call():
             named = await self._store.named_producers()
@@ -81,10 +72,9 @@ class StatusReporter:
             status.consumers,
             key=lambda each: (each.id.startswith(AUTOMATIC_PREFIX), -each.spec.world_size),
         )
-        enqueued, delivered = (
-            list(map(int, sums.seconds(now - 1, HISTORY_SECONDS))) for sums in (meters.incoming, meters.outgoing)
-        )
-        return QueueStatus(
+        enqueued = list(map(int, meters.incoming.seconds(now - 1, HISTORY_SECONDS)))
+        delivered = list(map(int, meters.outgoing.seconds(now - 1, HISTORY_SECONDS)))
+        return activity.QueueStatus(
             **dict(self._summary(status)),
             spec=self._identity.spec,
             error=status.error,
@@ -98,7 +88,7 @@ class StatusReporter:
             consumers=[self._consumer(consumer, status, now) for consumer in consumers],
             consumer_count=len(status.consumers),
             lengths=[_histogram(meters.components[index], kept) for index, kept in meters.lengths.items() if kept],
-            history=History(enqueued=enqueued, delivered=delivered),
+            history=activity.History(enqueued=enqueued, delivered=delivered),
         )
 
     async def sample(self, count: int) -> Records:
@@ -113,10 +103,10 @@ class StatusReporter:
         meters = self._meters
         return await self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
 
-    def _summary(self, status: Status) -> QueueSummary:
+    def _summary(self, status: Status) -> activity.QueueSummary:
         meters, now, spec, counters = self._meters, self._meters.clock(), self._identity.spec, status.counters
         slowest = self._slowest_rank(status, now)
-        measured = Measured(
+        measured = activity.Measured(
             waiting_trainers=len(self._calls.draws.places),
             waiting_producers=len(self._calls.enqueues.places),
             starved_share=round(meters.share(meters.starved, now), 3),
@@ -132,7 +122,7 @@ class StatusReporter:
         head = self._calls.draws.places[0].call if self._calls.draws.places else None
         metrics = QueueMetrics(spec, status, measured, *rates, head, self._calls.waiting_consumers, slowest)
         cause, verdict = diagnose(metrics)
-        return QueueSummary(
+        return activity.QueueSummary(
             name=self._identity.name,
             container=self._identity.container,
             incarnation=self._identity.incarnation,
@@ -152,7 +142,7 @@ class StatusReporter:
             this_server=measured,
         )
 
-    def _slowest_rank(self, status: Status, now: float) -> tuple[str, RankStatus] | None:
+    def _slowest_rank(self, status: Status, now: float) -> tuple[str, activity.RankStatus] | None:
         # A job that stopped while others went on is no longer what anyone waits for.
         since = self._meters.delivered_at - WINDOW_SECONDS
         running = [
@@ -162,18 +152,20 @@ class StatusReporter:
         ]
         return max(running, key=lambda each: each[1].lag_seconds, default=None)
 
-    def _ranks(self, consumer: ConsumerInfo, status: Status, now: float, count: int) -> list[RankStatus]:
+    def _ranks(self, consumer: ConsumerInfo, status: Status, now: float, count: int) -> list[activity.RankStatus]:
         lag = self._meters.rank_lags.get((consumer.id, consumer.generation))
         return ranks_of(consumer, status.asked.get(consumer.id, {}), lag, now, count)
 
-    def _consumer(self, consumer: ConsumerInfo, status: Status, now: float) -> ConsumerStatus:
-        return ConsumerStatus(
+    def _consumer(self, consumer: ConsumerInfo, status: Status, now: float) -> activity.ConsumerStatus:
+        return activity.ConsumerStatus(
             **consumer.model_dump(include={"id", "step", "next_step", "held", "held_bytes", "ended"}),
             world_size=consumer.spec.world_size,
             ranks=self._ranks(consumer, status, now, RANKS_SHOWN),
         )
 
-    def _producers(self, named: list[ProducerInfo], status: Status, now: float) -> tuple[list[ProducerStatus], int]:
+    def _producers(
+        self, named: list[ProducerInfo], status: Status, now: float
+    ) -> tuple[list[activity.ProducerStatus], int]:
         seen, known = self._meters.producers, {producer.id: producer for producer in named}
         lately = {producer for producer, (_, at) in seen.items() if now - at < HISTORY_SECONDS}
         ids = known.keys() | lately | status.reports.keys()
@@ -188,7 +180,7 @@ class StatusReporter:
         for producer in heapq.nsmallest(CALLERS_SHOWN, ids, key=relevance):
             info, (records, at) = known.get(producer), seen.get(producer, (0, None))
             rows.append(
-                ProducerStatus(
+                activity.ProducerStatus(
                     id=producer,
                     records=info.next_offset if info else records,
                     finished=info is not None and info.finished,
@@ -199,12 +191,12 @@ class StatusReporter:
         return rows, len(ids)
 
 
-def _histogram(component: ResolvedComponent, kept: "array[int]") -> Lengths:
+def _histogram(component: ResolvedComponent, kept: "array[int]") -> activity.Lengths:
     """The bins end at the 99th percentile, so that one giant does not squeeze the rest into the first."""
     lengths = np.sort(np.maximum(np.array(kept), 0))
     least, median, p99, most = (int(lengths[math.ceil(part * (len(lengths) - 1))]) for part in (0, 0.5, 0.99, 1))
     width = (p99 - least) // _BINS + 1
-    return Lengths(
+    return activity.Lengths(
         component=component.name,
         unit="elements" if component.variable_axes else "bytes",
         start=least,

@@ -21,6 +21,8 @@ _WORST_RUN_BYTES = 64 * BLOCK_BYTES
 _BOMB_RATIO = 1000
 _ERRORS = (pa.ArrowException, OSError, ValueError, LookupError)
 
+ColumnChunks = list[pq.ColumnChunkMetaData]
+
 
 def parquet_tables(file: DataFile) -> Tables:
     with file.seekable() as stored:
@@ -29,7 +31,7 @@ def parquet_tables(file: DataFile) -> Tables:
             parquet = _open(stored)
             names = _wanted(file, parquet.schema_arrow)
             # Arrow reads whole top-level fields. Their names may hold dots, so a column's name cannot just be split.
-            tops = [field.name for field in parquet.schema_arrow if _is_within(field.name, names)]
+            tops = [top for top in parquet.schema_arrow.names if any(_is_below(name, [top]) for name in names)]
             metadata, done = parquet.metadata, 0
             leaves = [i for i in range(metadata.num_columns) if _is_below(metadata.schema.column(i).path, tops)]
             for index in range(metadata.num_row_groups):
@@ -64,10 +66,6 @@ def _open(stored: IO[bytes], **options: object) -> pq.ParquetFile:
 
 def _is_below(name: str, tops: list[str]) -> bool:
     return any(name == top or name.startswith(f"{top}.") for top in tops)
-
-
-def _is_within(top: str, names: list[str]) -> bool:
-    return any(_is_below(name, [top]) for name in names)
 
 
 def _columns(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
@@ -110,12 +108,7 @@ def _wanted(file: DataFile, schema: pa.Schema) -> list[str]:
 
 
 def _rows_in_a_run(
-    file: DataFile,
-    stored: IO[bytes],
-    metadata: pq.FileMetaData,
-    index: int,
-    chunks: list[pq.ColumnChunkMetaData],
-    place: Place,
+    file: DataFile, stored: IO[bytes], metadata: pq.FileMetaData, index: int, chunks: ColumnChunks, place: Place
 ) -> int:
     """How many rows of a group to read at once, judged from the footer so that a bomb is refused before it inflates."""
     rows, limit = metadata.row_group(index).num_rows, file.options.max_record_bytes

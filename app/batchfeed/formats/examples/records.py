@@ -53,9 +53,7 @@ class ExampleDecoder:
             features, sequence_features = spec.features, spec.sequence_features
         self._components = {component.name: ResolvedComponent(component) for component in components}
         declared = {component.name for component in components_of(features, sequence_features)}
-        self._implied = {
-            name: _implied_feature(component) for name, component in self._components.items() if name not in declared
-        }
+        self._implied = {name: _implied_feature(own) for name, own in self._components.items() if name not in declared}
         self._features = {**(features or {}), **self._implied}
         self._sequence_features = sequence_features or {}
         self._max_bytes = max_bytes

@@ -10,16 +10,7 @@ from typing import Any
 
 import anyio
 
-from batchfeed.errors import (
-    DeadlineExceeded,
-    InvalidArgument,
-    NotFound,
-    OutOfRange,
-    PermissionDenied,
-    ProducerFailed,
-    SpecMismatch,
-    Unavailable,
-)
+from batchfeed import errors
 from batchfeed.formats.chunks import Position
 from batchfeed.formats.streams import Opener
 from batchfeed.ingest.readers.cursor import Cursor
@@ -73,7 +64,7 @@ class ReaderService:
         # These two settings do not change the positions of records, so they may differ.
         theirs = state.spec.model_copy(update=self._kind.model_dump(include={"compression", "max_record_bytes"}))
         if differences := self._kind.differences(theirs):
-            raise SpecMismatch(
+            raise errors.SpecMismatch(
                 f"the state is from another kind of reader: {'; '.join(differences.values())}", fields=list(differences)
             )
         counters = {"produced": state.num_records_produced, "completed": state.num_work_units_completed}
@@ -99,14 +90,14 @@ class ReaderService:
             while True:
                 try:
                     await self._wait_for_work(queue, wait, deadline)
-                except DeadlineExceeded as error:
+                except errors.DeadlineExceeded as error:
                     reason = str(error)
                 if caller_gone.done():
-                    raise Unavailable("the caller went away")
+                    raise errors.Unavailable("the caller went away")
                 if reading := await self._read_now(queue, count):
                     return reading
                 if time.monotonic() >= deadline:
-                    raise DeadlineExceeded(reason)
+                    raise errors.DeadlineExceeded(reason)
 
     async def _read_now(self, queue: QueueBackend, count: int) -> Reading | None:
         """Read without waiting on the queue. Gives None if a work item is needed and none is ready."""
@@ -123,7 +114,7 @@ class ReaderService:
                 else:
                     try:
                         await self._take_work(queue, Wait(0))
-                    except DeadlineExceeded:
+                    except errors.DeadlineExceeded:
                         return None
 
     async def _read_item(self, entry: Entry, stored: StoredReader, count: int) -> Reading | None:
@@ -134,7 +125,7 @@ class ReaderService:
         try:
             # An idle thread of anyio's would hang the exit of a user's program whose main task never finishes.
             reading, end = cursor.read_buffered(*wanted) or await asyncio.to_thread(cursor.read, *wanted)
-        except (NotFound, PermissionDenied, InvalidArgument):
+        except (errors.NotFound, errors.PermissionDenied, errors.InvalidArgument):
             # A file that cannot be opened is reported to one caller, and the reader moves on.
             if await self.repository.swap(entry, stored.begin(None)):
                 raise
@@ -170,14 +161,14 @@ class ReaderService:
     async def _take_work(self, queue: QueueBackend, wait: Wait) -> None:
         try:
             [item] = (await queue.dequeue_one(wait)).values()
-        except (OutOfRange, ProducerFailed):
+        except (errors.OutOfRange, errors.ProducerFailed):
             if self._saving:
                 await asyncio.wait(self._saving)
             if await self._has_work():
                 return
             raise
         if item.size != 1:
-            raise InvalidArgument(f"a work item is one string; one of shape {list(item.shape)} was dropped")
+            raise errors.InvalidArgument(f"a work item is one string; one of shape {list(item.shape)} was dropped")
         work = json_value(item.item())
         # The item has left the queue, so it is saved even if the caller is cancelled. That takes a task of its own,
         # since `Task.cancel` goes through anyio's shields.
@@ -190,7 +181,7 @@ class ReaderService:
 def _check_work_queue(queue: QueueBackend) -> None:
     component, *others = queue.components
     if others or not component.is_string or component.shape not in ((), (1,), None):
-        raise InvalidArgument(
+        raise errors.InvalidArgument(
             f"queue {queue.identity.name!r} cannot hold work items: it needs one component, a string or text scalar"
         )
 

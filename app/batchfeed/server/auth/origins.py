@@ -17,6 +17,7 @@ from batchfeed.schema.base import brief
 # An attacker cannot register a name below these, or one without a dot.
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]{1,5})?")
+_OTHER_SITES = (b"cross-site", b"same-site")
 
 
 def _name_in(authority: str) -> str:
@@ -56,9 +57,7 @@ class OriginGuard:
                     "if that is a proxy in front of it, start it with --allow-host NAME"
                 )
         # Images and scripts are fetched with no Origin. A link that the user follows is welcome.
-        elif headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site") and (
-            headers.get(b"sec-fetch-dest") != b"document"
-        ):
+        elif headers.get(b"sec-fetch-site") in _OTHER_SITES and headers.get(b"sec-fetch-dest") != b"document":
             raise PermissionDenied("this server has no token, so it refuses requests from other web pages")
 
     def _is_own(self, host: bytes) -> bool:

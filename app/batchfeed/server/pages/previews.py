@@ -113,6 +113,5 @@ def _png(pixels: Array) -> bytes:
     lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # Each begins with its filter: none.
     header = struct.pack(">IIBBBBB", width, height, 8, 2 if channels == 3 else 0, 0, 0, 0)
     chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes(), 1), b"IEND")
-    return _PNG + b"".join(
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
-    )
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    return _PNG + b"".join(framed)

@@ -14,19 +14,10 @@ from batchfeed.engine.steps import collate_steps, transform_steps
 from batchfeed.errors import ConsumerExpired, InvalidArgument, NotFound, Stalled
 from batchfeed.protocol import ConsumerRank, Fetch
 from batchfeed.records.records import Records
+from batchfeed.schema.base import Number, RecordCount
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout, SavedState
 from batchfeed.schema.status import ConsumerInfo
-from batchfeed.server.dependencies import (
-    QUEUE,
-    ConsumersQueue,
-    Id,
-    Number,
-    QueueAndQuery,
-    QueueQuery,
-    RecordCount,
-    Shared,
-    waiting,
-)
+from batchfeed.server.dependencies import QUEUE, ConsumersQueue, Id, QueueAndQuery, QueueQuery, Shared, waiting
 from batchfeed.server.documents import FetchAnswer, ResumeRequest
 from batchfeed.server.openapi import END_OR_TIMEOUT, OR_SAFETENSORS, described_as, or_created, raises
 from batchfeed.server.resources import resources_of

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.collate import collate
 from batchfeed.engine.offload import off_loop
+from batchfeed.engine.statistics import most_statistics_bytes
 from batchfeed.errors import InvalidArgument, SpecMismatch
 from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.component import Component
@@ -52,7 +53,7 @@ async def put_statistics(request: Request, queue: ConsumersQueue) -> None:
         given: object = StatisticsDocument.parse(await read_document(request) or {}).statistics
     else:
         reader = BodyReader(request)
-        if reader.size is not None and reader.size > queue.largest_statistics:
+        if reader.size is not None and reader.size > most_statistics_bytes(queue.components):
             raise InvalidArgument(f"the body has {reader.size} bytes, more than this queue's statistics can have")
         given = binary_statistics.read(await reader.read())
     await queue.set_statistics(given)

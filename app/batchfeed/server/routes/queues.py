@@ -9,17 +9,8 @@ from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import DEFAULT_CONTAINER, Name, check_container, check_name
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import QueueInfo, QueueList
-from batchfeed.server.auth.tokens import Grant
-from batchfeed.server.dependencies import (
-    QUEUE,
-    AnyonesContainer,
-    AnyonesQueue,
-    Container,
-    Shared,
-    container_for,
-    grant_for,
-    queue_for,
-)
+from batchfeed.server.auth.tokens import ROLES, Grant
+from batchfeed.server.dependencies import QUEUE, AnyonesQueue, Container, Shared, container_for, grant_for, queue_for
 from batchfeed.server.documents import AnyQueueSpec, NamedQueueSpec
 from batchfeed.server.openapi import described_as, or_created
 from batchfeed.server.route import Route
@@ -70,7 +61,7 @@ async def post_queue(
 
 
 @router.get("/v1/queues")
-async def list_queues(container: AnyonesContainer, shared: Shared) -> QueueList:
+async def list_queues(container: Annotated[str, container_for(*ROLES)], shared: Shared) -> QueueList:
     """List the queues of a container"""
     return QueueList(queues=await shared.service.list_queues(container))
 

@@ -7,19 +7,10 @@ from pydantic import Field
 
 from batchfeed.errors import DataLoss, PermissionDenied
 from batchfeed.ingest.readers.reader import ReaderService
-from batchfeed.schema.base import Name
+from batchfeed.schema.base import Name, RecordCount
 from batchfeed.schema.reader import ReaderInfo, ReaderList, ReaderSpec, ReaderState, SharedReaderSpec
 from batchfeed.server.auth.tokens import ROLES, Role
-from batchfeed.server.dependencies import (
-    AdminsContainer,
-    AnyonesContainer,
-    Incarnation,
-    RecordCount,
-    Shared,
-    WaitQuery,
-    container_for,
-    waiting,
-)
+from batchfeed.server.dependencies import Incarnation, Shared, WaitQuery, container_for, waiting
 from batchfeed.server.documents import ReadAnswer
 from batchfeed.server.openapi import END_OR_TIMEOUT, OR_SAFETENSORS, or_created, raises
 from batchfeed.server.resources import Resources
@@ -60,7 +51,7 @@ async def put_reader(
 
 
 @router.get("")
-async def list_readers(container: AnyonesContainer, shared: Shared) -> ReaderList:
+async def list_readers(container: Annotated[str, container_for(*ROLES)], shared: Shared) -> ReaderList:
     """List the readers of a container"""
     return ReaderList(readers=await shared.readers.list(container))
 
@@ -121,7 +112,7 @@ async def restore_reader(reader: Annotated[ReaderService, reader_for("admin")], 
 
 @router.delete("/{name}", status_code=204)
 async def delete_reader(
-    container: AdminsContainer, name: Name, shared: Shared, incarnation: Incarnation = None
+    container: Annotated[str, container_for("admin")], name: Name, shared: Shared, incarnation: Incarnation = None
 ) -> None:
     """Delete a reader"""
     await shared.readers.delete(container, name, incarnation)

@@ -3,7 +3,6 @@
 import logging
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Annotated, Any, Self
@@ -19,21 +18,13 @@ from batchfeed.engine.queue import QueueService
 from batchfeed.errors import BatchfeedError, InvalidArgument, PartlyAccepted
 from batchfeed.protocol import ProducerOffset, Wait, waiter_key
 from batchfeed.records.records import Records, check_each_within
-from batchfeed.schema.base import Name
+from batchfeed.schema.base import Name, Number, RecordCount
 from batchfeed.schema.batch import Layout, TooLong
-from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.component import Components
 from batchfeed.schema.status import Enqueued
 from batchfeed.server.bodies import decoding
 from batchfeed.server.bodies.reading import BodyReader, media_type_of, read_document
-from batchfeed.server.dependencies import (
-    QUEUE,
-    Number,
-    QueueAndQuery,
-    QueueQuery,
-    RecordCount,
-    VisibleQueue,
-    waiting,
-)
+from batchfeed.server.dependencies import QUEUE, QueueAndQuery, QueueQuery, VisibleQueue, waiting
 from batchfeed.server.documents import BatchAnswer, EnqueueRequest, RecordAnswer
 from batchfeed.server.error_handlers import BUG
 from batchfeed.server.openapi import END_OR_TIMEOUT, FILE, OR_SAFETENSORS, raises, raw_body
@@ -95,9 +86,8 @@ async def enqueue(
             if query.producer is None or query.offset is None:
                 enqueued = await _enqueue_once(queue, records, wait)
             else:
-                enqueued = await queue.enqueue(
-                    records, ProducerOffset(query.producer, query.offset, query.writer), wait
-                )
+                position = ProducerOffset(query.producer, query.offset, query.writer)
+                enqueued = await queue.enqueue(records, position, wait)
     return JsonResponse(enqueued.model_dump(exclude_none=True))
 
 
@@ -140,7 +130,7 @@ class DequeueQuery(QueueQuery):
             raise InvalidArgument("a single record comes as it is; the sparse layout and the shape options need n")
         return self
 
-    def batch_format(self, components: Sequence[ResolvedComponent]) -> BatchFormat:
+    def batch_format(self, components: Components) -> BatchFormat:
         if self.n is None:
             return single_batch_format(components, "raw" if self.layout == "raw" else None, self.training)
         options: dict[str, Any] = {"layout": self.layout, "training": self.training, "too_long": self.too_long}

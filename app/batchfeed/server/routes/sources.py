@@ -1,12 +1,18 @@
 """Sources."""
 
+from typing import Annotated
+
 from fastapi import APIRouter, Response
 
 from batchfeed.schema.base import Name
 from batchfeed.schema.source import SourceInfo, SourceList, SourceSpec
-from batchfeed.server.dependencies import AdminsContainer, AnyonesContainer, Shared
+from batchfeed.server.auth.tokens import ROLES
+from batchfeed.server.dependencies import Shared, container_for
 from batchfeed.server.openapi import or_created
 from batchfeed.server.route import Route
+
+AnyonesContainer = Annotated[str, container_for(*ROLES)]
+AdminsContainer = Annotated[str, container_for("admin")]
 
 router = APIRouter(prefix="/v1/sources", tags=["sources"], route_class=Route)
 

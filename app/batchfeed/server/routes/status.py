@@ -32,9 +32,8 @@ async def _visible_places(
     shared: Shared,
     container: Annotated[ContainerName | None, Query(description="By default, all that the caller may see.")] = None,
 ) -> Places:
-    return [
-        place for place in await shared.service.places() if container in (None, place[0]) and grant.covers(place[0])
-    ]
+    places = await shared.service.places()
+    return [place for place in places if container in (None, place[0]) and grant.covers(place[0])]
 
 
 async def _summaries(service: Service, places: Places) -> AsyncIterator[tuple[QueueService, QueueSummary]]:

@@ -134,40 +134,38 @@ class Consuming(Producing):
     async def leave(self, consumer: str) -> None:
         await self._run("leave", consumer=consumer)
 
-    async def _run_seated(
-        self, consumer_rank: ConsumerRank, operation: str, blob: bytes = b"", /, **arguments: Any
-    ) -> Reply:
+    async def _run_seated(self, rank: ConsumerRank, operation: str, blob: bytes = b"", /, **arguments: Any) -> Reply:
         """The script only says no. The core's rules then find the words."""
-        place = {"consumer": consumer_rank.consumer, "generation": consumer_rank.generation, "rank": consumer_rank.rank}
+        place = {"consumer": rank.consumer, "generation": rank.generation, "rank": rank.rank}
         reply = await self._run(operation, blob, **place, **arguments)
         if reply["refused"]:
-            consumer, step = rules.check_current(reply.consumer, consumer_rank), arguments.get("step")
+            consumer, step = rules.check_current(reply.consumer, rank), arguments.get("step")
             latest = max(step or 0, arguments.get("before") or 0)
-            consumer.check_seen_before(latest, consumer_rank.rank)
+            consumer.check_seen_before(latest, rank.rank)
             consumer.check_dealt_before(latest)
             consumer.check_fetchable(step or 0)
             raise BatchfeedError(f"the store refused to {operation}, and no rule says why")
         return reply
 
     async def _run_for(
-        self, consumer_rank: ConsumerRank, fetch: Fetch, operation: str, blob: bytes = b"", /, **more: Any
+        self, rank: ConsumerRank, fetch: Fetch, operation: str, blob: bytes = b"", /, **more: Any
     ) -> Reply:
         wanted = {"step": fetch.step, "max_steps": fetch.max_steps, "max_bytes": dealing.MAX_FETCH_BYTES}
-        return await self._run_seated(consumer_rank, operation, blob, **wanted, **more)
+        return await self._run_seated(rank, operation, blob, **wanted, **more)
 
-    async def ack(self, consumer_rank: ConsumerRank, before: int | None) -> None:
-        await self._run_seated(consumer_rank, "ack", before=before)
+    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
+        await self._run_seated(rank, "ack", before=before)
 
-    async def begin_fetch(self, consumer_rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
+    async def begin_fetch(self, rank: ConsumerRank, fetch: Fetch) -> ConsumerSpec:
         rules.check_acknowledges_only_seen(fetch)
-        reply = await self._run_for(consumer_rank, fetch, "begin_fetch", before=fetch.ack_before)
+        reply = await self._run_for(rank, fetch, "begin_fetch", before=fetch.ack_before)
         self._read_ahead = fetch, reply
         return SharedConsumer.read(reply["consumer"]).spec
 
-    async def deal(self, consumer_rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
-        run = partial(self._run_for, consumer_rank, fetch)
-        known = self._awaited.get(consumer_rank.consumer)
-        if known is None or known.generation != consumer_rank.generation:
+    async def deal(self, rank: ConsumerRank, fetch: Fetch, now: DealConditions) -> bool:
+        run = partial(self._run_for, rank, fetch)
+        known = self._awaited.get(rank.consumer)
+        if known is None or known.generation != rank.generation:
             known = SharedConsumer.read((await run("survey"))["consumer"])
         spec, batch_format = known.spec, self._batch_formats.of(known.spec, self._layout.components)
         count, nbytes = self._latest.count, self._latest.nbytes
@@ -189,8 +187,8 @@ class Consuming(Producing):
         consumer = SharedConsumer.read(reply["consumer"])
         return consumer.ended or fetch.step < consumer.next_step
 
-    async def read(self, consumer_rank: ConsumerRank, fetch: Fetch) -> Steps | None:
-        run = partial(self._run_for, consumer_rank, fetch)
+    async def read(self, rank: ConsumerRank, fetch: Fetch) -> Steps | None:
+        run = partial(self._run_for, rank, fetch)
         while True:
             ahead, self._read_ahead = self._read_ahead, None
             reply = ahead[1] if ahead and ahead[0] is fetch else await run("read")
@@ -198,7 +196,7 @@ class Consuming(Producing):
             if not counts:
                 if consumer.ended:
                     raise rules.the_end(reply, skipped=consumer.skipped)
-                self._awaited[consumer_rank.consumer] = consumer
+                self._awaited[rank.consumer] = consumer
                 return None
             entries = self._layout.read(reply.blob)
             payloads = await self._payloads.read(entries)
