@@ -113,11 +113,11 @@ def scatter(data: memoryview, unfilled: list[memoryview]) -> None:
             unfilled.append(room[len(part) :])
 
 
-async def read_document(request: Request) -> dict[str, Any] | None:
-    """A small JSON object, or None for an empty body."""
+async def read_document(request: Request) -> dict[str, Any]:
+    """A small JSON object. An empty body is an empty object, so that its error names the missing fields."""
     reader = BodyReader(request, "document_bytes")
     if reader.size == 0 or not len(body := await reader.read()):
-        return None
+        return {}
     media_type_of(request, [json.MEDIA_TYPE])
     if not isinstance(document := json.parse(body, resources_of(request).limits), dict):
         raise InvalidArgument(f"expected an object with named fields, got {brief(document)}")
@@ -127,7 +127,7 @@ async def read_document(request: Request) -> dict[str, Any] | None:
 class DocumentRequest(Request):
     """Hands FastAPI a body that `read_document` has already read and parsed."""
 
-    _document: dict[str, Any] | None
+    _document: dict[str, Any]
 
     @classmethod
     async def read(cls, request: Request) -> Self:
@@ -137,7 +137,7 @@ class DocumentRequest(Request):
 
     async def body(self) -> bytes:
         """FastAPI only looks at whether it is empty, and then asks for `json`."""
-        return b"" if self._document is None else b"{}"
+        return b"{}"
 
     async def json(self) -> Any:
         return self._document
