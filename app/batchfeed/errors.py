@@ -90,7 +90,7 @@ class SpecMismatch(BatchfeedError):
 
 
 class OffsetGap(BatchfeedError):
-    """An enqueue starts beyond the producer's next offset."""
+    """An enqueue starts beyond the producer's `next_offset`, or another writer has claimed the producer."""
 
     code, status = "offset_gap", 409
 

@@ -1,3 +1,5 @@
+import json
+import re
 from urllib.parse import urlencode
 
 import jsonschema
@@ -50,6 +52,16 @@ def test_it_explains_every_error_and_a_dequeues_timeout_and_end(description):
     for route in ("dequeue", "consumers/{id}/fetch"):
         answers = description["paths"]["/v1/queues/{name}/" + route]["post"]["responses"]
         assert ("retry" in answers["408"]["description"], "clean end" in answers["410"]["description"]) == (True, True)
+
+
+def test_integers_have_their_true_bounds(description):
+    fields = description["components"]["schemas"]["ConsumerSpec"]["properties"]
+    assert (fields["world_size"]["minimum"], fields["world_size"]["maximum"]) == (1, 65536)
+    assert not re.search(r'"[lg]e"|e\+18', json.dumps(description))
+
+
+def test_an_empty_body_is_refused_with_what_it_lacks(http):
+    assert http("PUT", "q").json["detail"] == "components: Field required"
 
 
 def test_a_body_that_lacks_what_is_required_does_not_fit(description):

@@ -150,4 +150,6 @@ class Problem(Document):
     code: str = Field(description="What a program should look at.")
     detail: str = Field(description="The cause, for a person.")
     accepted: int | None = Field(None, description="Of an enqueue: how many records went in; null if that is unknown.")
+    cause: str | None = Field(None, description="With `partly_accepted`: the code of what ended it, if not a timeout.")
+    next_offset: int | None = Field(None, description="Of an enqueue with a `producer`: where that is to go on.")
     remaining: int | None = Field(None, description="With `out_of_range`: records that are too few for a batch.")

@@ -50,4 +50,4 @@ def _describe(error: Mapping[str, Any]) -> str:
     cause: str = error["msg"].removeprefix("Value error, ")
     if place == "query":
         return f"in the query, {field[0]}: {cause}" if field else f"in the query, {cause}"
-    return "this call needs a JSON body" if error["type"] == "missing" else cause
+    return cause

@@ -42,11 +42,15 @@ def _meaning(kind: type[BatchfeedError]) -> str:
 
 INTRODUCTION = """Shared queues that turn variable-length records into shuffled, padded batches.
 
-The examples work from top to bottom, if you leave the deletions for the end. An unknown query parameter is refused.
-Tensors come as JSON, or as safetensors with `Accept: application/vnd.safetensors`.
+The examples work from top to bottom: run each of a route's examples, and leave the deletions for last, in reverse.
+`resume` needs your queue's incarnation, and a source needs `--data-root`. An unknown query parameter is refused.
+
+Tensors come as JSON, where bytes that are not text are `{"b64": "..."}`, or as safetensors with
+`Accept: application/vnd.safetensors`. The manual's page "Wire format" describes both.
 
 Errors are RFC 9457 problem documents, and programs should look at their `code`. Two are part of every training loop:
-after **408**, call again; at **410**, the data has ended.
+after **408**, call again; at **410** no more data comes, and `code` tells the clean end from a producer's failure.
+A wrong method gets `invalid_argument` with 405, and headers that are too large get `too_large` with 431.
 
 | Status | `code` | Means |
 |---|---|---|
@@ -98,9 +102,6 @@ def complete(description: dict[str, Any], routes: Sequence[Route]) -> dict[str, 
     """Add roles and examples to FastAPI's description, and put it in the order in which the routes are used."""
     paths, schemas = description["paths"], description["components"]["schemas"]
     schemas["Problem"] = Problem.model_json_schema()
-    for field in (field for schema in schemas.values() for field in schema["properties"].values()):
-        if "array" in field.get("type", ()):
-            field.setdefault("items", {})  # Client generators refuse an array without it.
     for route in routes:
         if not route.include_in_schema:
             continue
@@ -118,4 +119,18 @@ def complete(description: dict[str, Any], routes: Sequence[Route]) -> dict[str, 
         examples.add_to(operation)
     tag_of = {route.path: route.tags[0] for route in routes if route.tags}
     description["paths"] = {path: paths[path] for tag in _TAGS for path in paths if tag_of[path] == tag}
+    _mend_schemas(description)
     return description
+
+
+def _mend_schemas(node: Any) -> None:
+    """Spell what pydantic and FastAPI leave in a form that client generators misread."""
+    if isinstance(node, dict):
+        if "array" in node.get("type", ()):
+            node.setdefault("items", {})
+        for given, bound in (("ge", "minimum"), ("le", "maximum")):
+            if (value := node.pop(given, node.get(bound))) is not None and float(value).is_integer():
+                # FastAPI makes a bound a float, which rounds the greatest 64-bit integers up.
+                node[bound] = int(value) - (value in (2**63, 2**64))
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        _mend_schemas(child)

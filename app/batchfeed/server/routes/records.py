@@ -112,7 +112,7 @@ async def _enqueue_once(queue: QueueService, records: Records, wait: Wait) -> En
 class DequeueQuery(QueueQuery):
     n: RecordCount | None = Field(None, description="Records in the batch. Without it: one record, with no batch axis.")
     up_to: bool = Field(False, description="Take fewer than `n` once the queue is closed.")
-    layout: Layout = "padded"
+    layout: Layout = Field("padded", description="`ragged` has no padding, and `raw` no preprocessing either.")
     training: bool | None = Field(
         None,
         description="Required where the queue has augmentation. false gives preprocessing alone, and fits nothing.",

@@ -77,7 +77,7 @@ async def preview_records(
     return await to_thread.run_sync(preview, await queue.sample(n))
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@router.get("/metrics", operation_id="metrics", response_class=PlainTextResponse)
 async def get_metrics(places: Annotated[Places, Depends(_visible_places)], shared: Shared) -> Response:
     """Give metrics in Prometheus's text format"""
     named_first = sorted(places, key=lambda place: place[1].startswith(AUTOMATIC_PREFIX))[: metrics.MAX_QUEUES]
@@ -105,7 +105,7 @@ async def ready(shared: Shared) -> Health:
     return await health()
 
 
-@router.get("/openapi.json", dependencies=[grant_for(*ROLES)])
+@router.get("/openapi.json", operation_id="description", dependencies=[grant_for(*ROLES)])
 async def describe_api(request: Request) -> dict[str, Any]:
     """Describe the routes"""
     description: dict[str, Any] = request.app.openapi()
