@@ -51,7 +51,7 @@ async def test_a_plain_dequeue_leaves_a_record_that_is_too_long_or_says_that_it_
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pad_to": 4}, "which component"),
+        ({"pack_to": 4}, "'audio & co' must vary in its first axis alone"),
         ({"pad_to": {"n": 4}}, "not one of the variable components"),
         ({"group_by": "nope"}, "not one of the variable components"),
         ({"pad_to": {"words": -1}}, "pad_to"),

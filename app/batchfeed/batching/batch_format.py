@@ -18,7 +18,6 @@ PACKING_BYTES = 9  # Each position of a packed row also has a segment id, a posi
 
 _MAX_PACKED_BYTES = Limits().batch_bytes
 _MAX_CACHED = 128
-_SIDES = ("pad_side", "truncate_side")
 _PADDING = ("pad_to", "pad_to_multiple_of", "pad_side")
 _OPTIONS = ("max_length", "max_tokens", "pack_to", "truncate_side", *_PADDING)
 
@@ -137,12 +136,21 @@ class BatchFormat:
         if isinstance(given, dict):
             for name in given:
                 self._check_variable(option, name)
-            return given
-        if not self._variable or (len(self._variable) > 1 and option not in _SIDES):
-            raise InvalidArgument(
-                f"{option} must say which component it is for; the variable ones are {self._variable}"
-            )
+            return self._with_tied(option, given)
+        if not self._variable:
+            raise InvalidArgument(f"{option} needs a component with a variable axis, and the queue has none")
         return dict.fromkeys(self._variable, given)
+
+    def _with_tied(self, option: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A value for one component holds for all that are tied to it."""
+        by_tie: dict[str, str] = {}
+        for name, value in given.items():
+            if given[first := by_tie.setdefault(self._tie_of(name), name)] != value:
+                raise InvalidArgument(f"{option} differs for {first!r} and {name!r}, which are tied by `like`")
+        return {name: given[by_tie[tie]] for name in self._variable if (tie := self._tie_of(name)) in by_tie}
+
+    def _tie_of(self, name: str) -> str:
+        return self.components[name].like or name
 
     def _check_variable(self, option: str, name: str) -> None:
         if name not in self._variable:

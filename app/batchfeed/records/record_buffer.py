@@ -8,7 +8,7 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.convert import from_any, join_tensors, split_record
-from batchfeed.records.records import Column, Records, check_each_within, joined, refusal, too_large
+from batchfeed.records.records import Column, Records, check_each_within, joined, not_like, refusal, too_large
 from batchfeed.records.rows import Rows
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.component import Components, ResolvedComponent
@@ -73,6 +73,8 @@ class RecordBuffer:
         self._components = components
         self._copiers = [_ValueCopier(component) for component in components]
         self._max_bytes = max_bytes
+        names = [component.name for component in components]
+        self._ties = [(place, names.index(each.like)) for place, each in enumerate(components) if each.like]
         self._runs: list[Records] = []
         self._singles: list[list[Copied]] = []  # Those that were added one at a time, since the last run.
         self.count = self.nbytes = 0
@@ -85,6 +87,9 @@ class RecordBuffer:
             except InvalidArgument as error:
                 raise refusal(error, copier.component, index) from None
             nbytes += copied[1]
+        for place, other in self._ties:
+            if (own := values[place][0][0]) != (wanted := values[other][0][0]):
+                raise refusal(not_like(self._components[place], own, wanted), self._components[place], index)
         if self._max_bytes is not None and nbytes > self._max_bytes:
             raise too_large(index, nbytes, f"max_bytes={self._max_bytes}")
         self._singles.append(values)

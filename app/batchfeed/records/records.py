@@ -24,6 +24,10 @@ def refusal(cause: object, component: ResolvedComponent | None = None, record: i
     return InvalidArgument(", ".join(f"{key} {value!r}" for key, value in details.items()) + f": {cause}", **details)
 
 
+def not_like(component: ResolvedComponent, length: int, wanted: int) -> str:
+    return f"its length is {length}, but it is like {component.like!r}, whose length is {wanted}"
+
+
 def too_large(record: int, nbytes: int, setting: str) -> TooLarge:
     return TooLarge(f"record {record} has {nbytes} bytes, and can never fit {setting}", record=record)
 

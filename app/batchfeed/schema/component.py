@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.schema import dtypes
-from batchfeed.schema.base import ABSENT, Spec, brief, counted_as
+from batchfeed.schema.base import ABSENT, Spec, brief, counted_as, is_absent
 from batchfeed.schema.pipeline import MAX_STEPS, AugmentationStep, Pipeline, PreprocessingStep
 from batchfeed.schema.shapes import MAX_ELEMENTS, MAX_RANK, VARIABLE, Shape
 from batchfeed.schema.steps import Tensor
@@ -27,6 +27,12 @@ class Component(Spec):
         (), description="A record's shape. -1, 0 or null marks a variable dimension; a null shape allows any rank."
     )
     pad_value: Any = Field(None, validate_default=True, description='What padding holds: 0, false or "" by default.')
+    like: str | None = Field(
+        None,
+        strict=True,
+        exclude_if=is_absent,
+        description="It is always as long as that component, and is cut, padded and packed with it.",
+    )
     data_preprocessing: Annotated[tuple[PreprocessingStep, ...], Field(max_length=MAX_STEPS), counted_as("steps")] = (
         Field((), exclude_if=not_, description="Steps that every delivered record goes through.")
     )
@@ -42,16 +48,17 @@ class Component(Spec):
         shape: Sequence[int | None] | None = (),
         pad_value: Any = None,
         *,
+        like: str | None = None,
         data_preprocessing: Iterable[Any] | None = None,
         data_augmentation: Iterable[Any] | None = None,
         **unknown: Any,
     ) -> None:
         pipelines = {"data_preprocessing": data_preprocessing, "data_augmentation": data_augmentation}
         given = {key: steps for key, steps in pipelines.items() if steps is not None}
-        super().__init__(name=name, dtype=dtype, shape=shape, pad_value=pad_value, **unknown, **given)
+        super().__init__(name=name, dtype=dtype, shape=shape, pad_value=pad_value, like=like, **unknown, **given)
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
-        return [(key, value) for key, value in super().__repr_args__() if key == "shape" or value != ()]
+        return [(key, value) for key, value in super().__repr_args__() if key == "shape" or value not in ((), None)]
 
     @property
     def batch_shape(self) -> tuple[int | None, ...] | None:
@@ -61,7 +68,7 @@ class Component(Spec):
     @property
     def placeholder(self) -> "Component":
         """The component without its preprocessing and augmentation."""
-        return Component(self.name, self.dtype, self.shape, self.pad_value)
+        return Component(self.name, self.dtype, self.shape, self.pad_value, like=self.like)
 
     def delivered(self, training: bool = False) -> "Component":
         """The component as it comes out of its steps."""
@@ -77,7 +84,7 @@ class Component(Spec):
             pad_value = pipeline.padding.value
         if type(pad_value) is int and pad_value.bit_length() < 1024 and dtypes.is_float(dtypes.numpy_dtype(dtype)):
             pad_value = float(pad_value)  # The steps may round a record's integers, so they may round this one too.
-        return Component(self.name, dtype, shape, pad_value)
+        return Component(self.name, dtype, shape, pad_value, like=self.like)
 
     @model_validator(mode="after")
     def _check_pipeline(self) -> Self:
@@ -130,6 +137,7 @@ class ResolvedComponent:
         self.name = component.name
         self.dtype_name = component.dtype
         self.shape = component.shape
+        self.like = component.like
         self.dtype = dtypes.numpy_dtype(component.dtype)
         self.is_string = component.dtype in dtypes.STRING_DTYPES
         # With no declared shape every possible axis is variable, and those a record lacks have length -1.

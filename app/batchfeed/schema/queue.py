@@ -20,6 +20,7 @@ from batchfeed.schema.base import (
     Positive,
     Positive32,
     Spec,
+    brief,
     counted_as,
     durable_difference,
     is_absent,
@@ -178,6 +179,8 @@ class QueueSpec(Spec):
             check_fit(self.components, FeatureSpec(features=self.features, sequence_features=self.sequence_features))
         if any(component.data_preprocessing or component.data_augmentation for component in self.components):
             _check_pipelines(resolve_components(self))
+        if any(component.like is not None for component in self.components):
+            _check_ties(resolve_components(self))
         return self
 
     @property
@@ -207,6 +210,30 @@ def _check_pipelines(components: tuple[ResolvedComponent, ...]) -> None:
     has_custom_step = any(pipeline.custom(True) for pipeline in pipelines)
     if has_custom_step and any(component.shape is None for component in components):
         raise InvalidArgument("a queue with a custom step needs a declared shape for every component")
+
+
+def _check_ties(components: tuple[ResolvedComponent, ...]) -> None:
+    by_name = {component.name: component for component in components}
+    for component in components:
+        if component.like is None:
+            continue
+        tie, other = f"component {component.name!r} is like {brief(component.like)}", by_name.get(component.like)
+        if other is None or other is component:
+            raise InvalidArgument(f"{tie}, which is not one of the others")
+        if other.like is not None:
+            raise InvalidArgument(f"{tie}, which is itself like {brief(other.like)}; tie them all to one component")
+        for each in (component, other):
+            if not (each.shape and each.variable_axes):
+                raise InvalidArgument(f"{tie}, so {each.name!r} needs a declared shape with a variable axis")
+            if not _keeps_length(each):
+                raise InvalidArgument(f"{tie}, so no step of {each.name!r} may change its length or its padding")
+
+
+def _keeps_length(component: ResolvedComponent) -> bool:
+    if (pipeline := component.pipeline) is None:
+        return True
+    same_axes = all(component.delivered(mode).variable_axes == component.variable_axes for mode in (True, False))
+    return same_axes and pipeline.padding is None and pipeline.lengths_are_known(training=True)
 
 
 def record_limit(spec: QueueSpec) -> int:

@@ -1,11 +1,11 @@
-"""Checks that are made in advance, so that a pipeline cannot fail on records that a queue has already taken."""
+"""Checks that are made in advance, so that making a batch cannot fail on records that a queue has already taken."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.records import Column, Records, refusal
+from batchfeed.records.records import Column, Records, not_like, refusal
 from batchfeed.schema.component import Components
 from batchfeed.schema.steps import Custom, Step
 from batchfeed.transforms import custom, images
@@ -13,10 +13,20 @@ from batchfeed.transforms.run import shapes_of
 
 
 def check_records(records: Records) -> None:
-    """Refuse the records if a component's steps cannot take one of them."""
+    """Refuse the records if a component's steps cannot take one of them, or if its tied components differ."""
     for column in records.columns:
-        if causes := refusals(column):
+        if causes := refusals(column) or (column.component.like and unequal_lengths(column, records)):
             raise refusal(causes[first := min(causes)], column.component, first)
+
+
+def unequal_lengths(column: Column, records: Records) -> dict[int, str]:
+    """The records in which the column is not as long as the one that it is `like`, in order, each with the cause."""
+    for other in records.columns:
+        if other.component.name == column.component.like:
+            own, wanted = column.lengths[:, 0], other.lengths[:, 0]
+            differing = (own != wanted).nonzero()[0].tolist()
+            return {record: not_like(column.component, own[record], wanted[record]) for record in differing}
+    return {}
 
 
 def refusals(column: Column) -> dict[int, str]:

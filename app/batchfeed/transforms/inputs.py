@@ -22,7 +22,7 @@ def input_data(
     A leading None or -1 in `shape` is the batch axis; without one, `shape` is a record's. `dtype` is what is stored.
     A `placeholder` gives the shape, dtype and pad value instead, and the name unless one is given.
     """
-    steps = {"data_preprocessing": data_preprocessing, "data_augmentation": data_augmentation}
+    steps: dict[str, Any] = {"data_preprocessing": data_preprocessing, "data_augmentation": data_augmentation}
     if placeholder is None:
         if shape is None:
             raise InvalidArgument("input_data needs a shape or a placeholder")
@@ -32,7 +32,7 @@ def input_data(
     if shape is not None and Component(name, placeholder.dtype, _record_shape(shape)).shape != placeholder.shape:
         raise InvalidArgument(f"shape {brief(shape)} is not the placeholder's, {placeholder.batch_shape}")
     name = placeholder.name if name == DEFAULT_INPUT_NAME else name
-    return Component(name, placeholder.dtype, placeholder.shape, placeholder.pad_value, **steps)
+    return Component(name, placeholder.dtype, placeholder.shape, placeholder.pad_value, like=placeholder.like, **steps)
 
 
 def _record_shape(shape: Any) -> list[int | None]:
