@@ -118,7 +118,7 @@ CASES = {
 def measure(case: Callable[[Rig], None], max_memory: int) -> Memory:
     with (
         tempfile.TemporaryDirectory() as folder,
-        ServerProcess(folder, "--max-memory", str(max_memory)) as server,
+        ServerProcess(folder, "--max-memory", str(max_memory), fork=False) as server,
         bf.Client(server.url) as client,
     ):
 

@@ -1,14 +1,24 @@
+import gc
 import os
+import sys
 import uuid
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import batchfeed as bf
+from tests.support.fork_server import ForkServer
 from tests.support.http import Http
-from tests.support.server import ServerProcess
+from tests.support.server import ServerProcess, clean_environment
 from tests.support.staging import NUMBER
 from tests.support.valkey import ValkeyProcess
+
+# Without bytecode, each of the several hundred processes that the tests start would compile the product again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# The idle threads of NumPy and PyTorch spin, on cores that other tests need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -38,6 +48,10 @@ def pytest_make_collect_report():
     return fail_if_skipped((yield))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk PyTorch and all else that the tests import.
+
+
 def pytest_make_parametrize_id(val, argname):
     """An archive's bytes hold the time, and parallel workers must agree on the tests' names."""
     return argname if isinstance(val, bytes) else None
@@ -60,6 +74,13 @@ def state_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fork_servers(state_folder):
+    with closing(ForkServer(clean_environment())) as first, closing(ForkServer(clean_environment())) as second:
+        ServerProcess.fork_servers = first, second
+        yield
+
+
 @pytest.fixture
 def where():
     return "http"
@@ -67,7 +88,7 @@ def where():
 
 @pytest.fixture(scope="session")
 def folder_server(tmp_path_factory):
-    server = ServerProcess(tmp_path_factory.mktemp("data"))
+    server = ServerProcess(tmp_path_factory.mktemp("data"), fork=False)
     yield server
     server.stop()
 
@@ -80,7 +101,7 @@ def valkey(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def valkey_server(valkey):
-    server = ServerProcess(None, "--store", valkey.url)
+    server = ServerProcess(None, "--store", valkey.url, fork=False)
     yield server
     server.stop()
 

@@ -49,7 +49,7 @@ def test_every_kind_of_queue_holds_ten_times_the_memory_ready_held_and_uncommitt
 
 
 def test_resident_memory_is_bounded_and_comes_back_after_a_drain(own_server, tmp_path):
-    server, size = own_server("--max-memory", str(160 * MIB)), 2**17
+    server, size = own_server("--max-memory", str(160 * MIB), fork=False), 2**17
     process, blob = psutil.Process(server.process.pid), np.ones((16, size), np.uint8)
     with bf.Client(server.url) as client:
         queue = client.create_queue("q", kind="random_shuffle", components=COMPONENTS, durable=True)

@@ -1,5 +1,6 @@
-"""A real server, started as a user would start it."""
+"""A real server, in a process of its own."""
 
+import itertools
 import os
 import re
 import signal
@@ -13,25 +14,26 @@ def clean_environment(**extra):
 
 
 class ServerProcess:
-    def __init__(self, data_dir, *flags, env=None, prefix=()):
+    # Tests set two fork servers here. They take turns, so that `hash` differs between servers and after a restart.
+    fork_servers = ()
+    _numbers = itertools.count()
+
+    def __init__(self, data_dir, *flags, env=None, prefix=(), fork=True):
+        """`fork=False` asks for the true command line, as a test of resident memory must: a fork shares its pages."""
         self._arguments = [*(["--data-dir", str(data_dir)] if data_dir else []), *flags]
-        self._options = {"env": clean_environment(**env or {})}
-        self._prefix = prefix
+        self._environment, self._prefix = clean_environment(**env or {}), prefix
+        usable = [each for each in self.fork_servers if fork and not prefix and each.has_environment(self._environment)]
+        self._turns = itertools.islice(itertools.cycle(usable), next(self._numbers), None)
         self.port = 0
         self.start()
 
     def start(self):
-        command = [
-            *self._prefix,
-            sys.executable,
-            "-m",
-            "batchfeed",
-            "serve",
-            "--port",
-            str(self.port),
-            *self._arguments,
-        ]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **self._options)
+        arguments = ["serve", "--port", str(self.port), *self._arguments]
+        if fork_server := next(self._turns, None):
+            self.process = fork_server.start(arguments)
+        else:
+            command = [*self._prefix, sys.executable, "-m", "batchfeed", *arguments]
+            self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=self._environment)
         self.log = []
         for line in self.process.stderr:
             self.log.append(line)
@@ -41,7 +43,8 @@ class ServerProcess:
                 self._reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
                 self._reader.start()
                 return
-        self.process.communicate()
+        self.process.stderr.close()
+        self.process.wait()
         raise RuntimeError("".join(self.log))
 
     def stop(self, how=signal.SIGTERM):
