@@ -17,6 +17,7 @@ from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Components
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.schema.subscription import SubscriptionSpec
@@ -113,6 +114,7 @@ class Fetch(NamedTuple):
     max_steps: int = 1
     ack_before: int | None = None
     prefetch: bool = False
+    report: LoopReport | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,7 +231,7 @@ class QueueBackend(Protocol):
     async def fetch_transformed(self, rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat) -> Steps:
         """Like `fetch`, with the pipelines run on the records, unless the first step is too large for that."""
 
-    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
+    async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None = None) -> None:
         """Acknowledge the steps before `before`, and in any case renew the lease."""
 
     async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...

@@ -19,6 +19,7 @@ from batchfeed.errors import BatchfeedError
 from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.schema.subscription import SubscriptionSpec
 from batchfeed.storage.log.base import NotOwner, Undone
@@ -27,7 +28,7 @@ Function = Callable[..., Awaitable[Any]]
 
 _DOCUMENTS = (
     BatchSpec, ConsumerSpec, SavedState, ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueStatus, QueueSummary,
-    SubscriptionSpec,
+    SubscriptionSpec, LoopReport,
 )  # fmt: skip
 _ERRORS = (*(getattr(errors, name) for name in errors.__all__), CallerLeft, NotOwner, Undone)
 _TYPES: dict[str, Any] = {

@@ -10,6 +10,7 @@ from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.engine.waiting import CallerLeft, Place
 from batchfeed.protocol import ConsumerRank, Fetch, Wait, process_of
 from batchfeed.schema.batch import ConsumerSpec
+from batchfeed.schema.loop import LoopReport
 from batchfeed.transforms.checks import check_runnable
 
 # How long a fetch lets a window fill before it makes do with what is there.
@@ -27,6 +28,7 @@ class Fetches:
         store = self._store
         async with self._calls.call(settle=False):
             spec = store.begin_fetch(rank, fetch)
+            self._meters.heard(rank, fetch.report)
             self._stalls.ranks.asked(rank, fetch.step, process_of(wait.waiter))
             fitter = self._fitter.needed_for(spec)
             if to_collate and spec.layout != "raw":
@@ -80,9 +82,10 @@ class Fetches:
             return False
         return self._deal(rank, fetch, default_floor=earlier, hurry=True)
 
-    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
+    async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None) -> None:
         async with self._calls.call(settle=False):
             self._store.ack(rank, before)
             if before is not None:
                 self._stalls.ranks.moved(rank)
             self._meters.acked(rank, before)
+            self._meters.heard(rank, report)

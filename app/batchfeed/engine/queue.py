@@ -24,6 +24,7 @@ from batchfeed.records.rows import Ints
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.base import check_name
 from batchfeed.schema.batch import ConsumerSpec, SavedState
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.schema.subscription import DEFAULT_SUBSCRIPTION, SubscriptionSpec
 from batchfeed.storage.payloads.base import Locations, PayloadsMissing
@@ -201,8 +202,8 @@ class QueueService:
     async def delete_consumer(self, consumer: str) -> None:
         await (await self._named_reading()).delete_consumer(consumer)
 
-    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
-        await (await self._named_reading()).ack(rank, before)
+    async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None = None) -> None:
+        await (await self._named_reading()).ack(rank, before, report)
 
     async def fetch(self, rank: ConsumerRank, fetch: Fetch, wait: Wait) -> Steps:
         return (await self.fetch_with_spec(rank, fetch, wait, to_collate=False))[0]

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Response
-from pydantic import Field, model_validator
+from pydantic import Field, Json, WithJsonSchema, model_validator
 
 from batchfeed.batching.collate import collate
 from batchfeed.engine import offload
@@ -18,6 +18,7 @@ from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait, waiter
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.schema.base import Name, Number, RecordCount
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.status import Enqueued
 from batchfeed.schema.subscription import MAX_SENT_EPOCH
 from batchfeed.server.bodies import decoding
@@ -43,6 +44,11 @@ _MANY_RECORDS = 2**16
 _log = logging.getLogger("batchfeed")
 
 Generation = Annotated[Number, Field(description="As the consumer's creation, attachment or resumption answered it.")]
+Report = Annotated[
+    Json[LoopReport] | None,
+    WithJsonSchema({"type": "string"}),
+    Field(description="How the rank's loop spends its time, as JSON in the form of a status's `loop`."),
+]
 
 
 class EnqueueQuery(QueueAddress, WaitQuery):
@@ -71,12 +77,14 @@ class FetchQuery(ReadingQuery):
         None, description="Give the records unpadded, for the caller to pad: as stored, or out of their pipelines."
     )
     prefetch: bool = Field(False, description="The trainer is still busy, and may yet acknowledge more.")
+    report: Report = None
 
 
 class AckQuery(SubscriptionAddress):
     generation: Generation
     rank: Number = 0
     before: Number | None = Field(None, description="Acknowledge all steps before this, if it is given.")
+    report: Report = None
 
 
 ENQUEUE = QueueCall(EnqueueQuery, "produce")
@@ -130,7 +138,8 @@ async def fetch(
 ) -> tuple[Response, int]:
     """The answer, and how many steps it has."""
     layout, limits = query.layout, resources.limits
-    wanted = Fetch(query.step, 1 if binary and not layout else query.max_steps, query.ack_before, query.prefetch)
+    max_steps = 1 if binary and not layout else query.max_steps
+    wanted = Fetch(query.step, max_steps, query.ack_before, query.prefetch, query.report)
     with counted_wait(resources, ("fetch", id(queue.loader)), query, abandoned) as wait:
         consumer_rank = ConsumerRank(consumer, query.generation, query.rank)
         steps, spec = await queue.fetch_with_spec(consumer_rank, wanted, wait, to_collate=layout != "raw")
@@ -168,4 +177,4 @@ def _unpadded(layout: Layout, training: bool | None) -> BatchSpec:
 
 
 async def ack(queue: QueueService, consumer: str, query: AckQuery) -> None:
-    await queue.ack(ConsumerRank(consumer, query.generation, query.rank), query.before)
+    await queue.ack(ConsumerRank(consumer, query.generation, query.rank), query.before, query.report)

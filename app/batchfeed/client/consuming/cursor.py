@@ -39,7 +39,8 @@ class Cursor:
         self._ready: deque[Fetched] = deque()
         self._held_off = False
         self._handed_at: float | None = None
-        self._pace = PREFETCH_SECONDS
+        self.pace = PREFETCH_SECONDS  # The trainer's usual time for a batch.
+        self._worked = 0.0
         self._batch_bytes = 1
 
     def ask(self, now: float) -> None:
@@ -48,13 +49,18 @@ class Cursor:
         if self.auto_ack:
             self.ack_due = self.step
         if self._handed_at is not None:
-            self._pace = 0.7 * self._pace + 0.3 * (now - self._handed_at)
+            self.pace = 0.7 * self.pace + 0.3 * (now - self._handed_at)
+            self._worked += now - self._handed_at
             self._handed_at = None
 
     def hand_out(self, now: float) -> None:
         self._ready.popleft()
         self._handed_at = now
         self.step += 1
+
+    def working_seconds(self, now: float) -> float:
+        """All the time in which the trainer has had a batch, and was not asking for the next."""
+        return self._worked + now - (self._handed_at or now)
 
     def upcoming(self) -> Fetched | None:
         """The next step, or None. After the last fetched step, a fetch's failure is raised, once."""
@@ -84,10 +90,10 @@ class Cursor:
         return self.asked_at is not None and not self._ready
 
     @property
-    def _depth(self) -> int:
+    def depth(self) -> int:
         if self._prefetch is not None:
             return self._prefetch
-        by_time = int(PREFETCH_SECONDS / max(self._pace, 1e-6))
+        by_time = int(PREFETCH_SECONDS / max(self.pace, 1e-6))
         return max(MIN_PREFETCH, min(by_time, MAX_PREFETCH, MAX_PREFETCH_BYTES // self._batch_bytes))
 
     @property
@@ -95,11 +101,11 @@ class Cursor:
         if self.failure is not None:
             return False
         # Fetch once a third of the depth is free. One answer can fill half, and the next fetch should follow at once.
-        return self.is_starved or (not self._held_off and 0 < 2 * self._depth >= 3 * len(self._ready))
+        return self.is_starved or (not self._held_off and 0 < 2 * self.depth >= 3 * len(self._ready))
 
     def next_fetch(self) -> Fetch:
         self.ack_sent = self.ack_due
-        room = self._depth - len(self._ready) + self.is_starved
+        room = self.depth - len(self._ready) + self.is_starved
         return Fetch(self.step + len(self._ready), max(1, room), self.ack_due, prefetch=not self.is_starved)
 
     def next_credit(self, given: int) -> Fetch | None:
@@ -107,7 +113,7 @@ class Cursor:
 
         Where the trainer waits for producers, it would only turn each enqueue into an answer of its own.
         """
-        part, room = self._depth // _CREDIT_PARTS, self._depth - len(self._ready) - given
+        part, room = self.depth // _CREDIT_PARTS, self.depth - len(self._ready) - given
         if not self._has_backlog or part < _LEAST_CREDIT or 2 * room < part:
             return None
         if not given:  # Behind another fetch, its acknowledgement may have to wait.

@@ -1,4 +1,4 @@
-"""The background jobs that keep one cursor supplied, acknowledged and alive."""
+"""The background jobs that keep one cursor supplied and acknowledged."""
 
 import logging
 import time
@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from batchfeed.client.consuming.batch_builder import BatchBuilder
 from batchfeed.client.consuming.cursor import Cursor
+from batchfeed.client.consuming.loop_meter import LoopMeter
 from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import Deadline, LongWait
 from batchfeed.client.runtime import Threads, Work
 from batchfeed.client.transport.http import HttpQueue
 from batchfeed.client.transport.stream import Pending
 from batchfeed.errors import BatchfeedError, DeadlineExceeded, Unavailable
-from batchfeed.protocol import Fetch, QueueBackend, Steps, Wait
+from batchfeed.protocol import Fetch, Steps, Wait
 from batchfeed.records.batch import Batch
 from batchfeed.schema.batch import ConsumerSpec
 
@@ -37,6 +38,7 @@ class Prefetcher:
         spec: ConsumerSpec,
         builder: BatchBuilder,
         cursor: Cursor,
+        meter: LoopMeter,
         timeout: float,
         on_loop_end: Work,
     ) -> None:
@@ -44,12 +46,14 @@ class Prefetcher:
         self._builder = builder
         self._context = context
         self._cursor = cursor
+        self._meter = meter
         self._timeout = timeout
         self._lock = context.runtime.lock()
         self._arrived, self._fetch_wanted, self._ack_owed = (context.runtime.condition(self._lock) for _ in range(3))
         self._warned = False
         self._stopped = self._is_fetching = False
         cursor.drop_prefetched()
+        meter.begin(time.monotonic())
         self._job = context.runtime.job(self._fetch_all, self._ack_all, on_loop_end=on_loop_end)
 
     async def next(self) -> Batch | None:
@@ -121,7 +125,7 @@ class Prefetcher:
                     if fetch is not None and len(credits) < _CREDITS_IN_FLIGHT:
                         wait = LongWait(self._context.name, self._spec.lease).poll(min(_CREDIT_SECONDS, self._timeout))
                         call = remote.fetch_call(
-                            cursor.consumer_rank, fetch, wait, builder.server_format, bool(credits)
+                            cursor.consumer_rank, self._with_report(fetch), wait, builder.server_format, bool(credits)
                         )
                         if (pending := await pipeline.send(call)) is None:
                             return False
@@ -168,7 +172,7 @@ class Prefetcher:
         if long_wait.is_lazy and isinstance(self._context.runtime, Threads):
             cursor.parked_until = time.monotonic() + (wait.timeout or 0)
         try:
-            steps = await builder.fetch(cursor.consumer_rank, fetch, wait)
+            steps = await builder.fetch(cursor.consumer_rank, self._with_report(fetch), wait)
         except Unavailable as error:
             if not long_wait.is_lazy or "retry_after" in error.details:
                 raise
@@ -177,6 +181,10 @@ class Prefetcher:
         finally:
             cursor.parked_until = 0.0
         return await builder.transform_ahead(steps, wait)
+
+    def _with_report(self, fetch: Fetch) -> Fetch:
+        report = self._meter.report(time.monotonic())
+        return fetch if report is None else fetch._replace(report=report)
 
     def _received(self, fetch: Fetch, steps: Steps) -> None:
         with self._lock:
@@ -207,14 +215,6 @@ class Prefetcher:
             before = cursor.ack_sent = cursor.ack_due
         # An error can be ignored: the next fetch, or the close, sends this acknowledgement again and raises it.
         with suppress(BatchfeedError):
-            await self._context.retry(self._context.backend.ack, cursor.consumer_rank, before)
+            report = self._meter.report(time.monotonic())
+            await self._context.retry(self._context.backend.ack, cursor.consumer_rank, before, report)
             self.confirm(before)
-
-
-async def keep_alive(backend: QueueBackend, cursor: Cursor, lease: float) -> None:
-    """Renew a lease for ever. It runs on a thread of its own."""
-    while True:
-        await Threads().sleep(lease / 4)
-        if time.monotonic() >= cursor.parked_until:
-            with suppress(BatchfeedError):
-                await backend.ack(cursor.consumer_rank, None)

@@ -15,7 +15,9 @@ from pydantic import Field, model_validator
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.client.consuming.batch_builder import BatchBuilder
 from batchfeed.client.consuming.cursor import Cursor
-from batchfeed.client.consuming.prefetch import Prefetcher, keep_alive
+from batchfeed.client.consuming.heartbeat import beat
+from batchfeed.client.consuming.loop_meter import LoopMeter
+from batchfeed.client.consuming.prefetch import Prefetcher
 from batchfeed.client.consuming.read_ahead import ReadAheadGuard
 from batchfeed.client.context import QueueContext
 from batchfeed.client.retry import Deadline, check_seconds
@@ -83,6 +85,7 @@ class Session:
         self._resumed_from: SavedState | None = None
         self._prefetcher: Prefetcher | None = None
         self._heartbeat: Job | None = None
+        self._meter: LoopMeter | None = None
 
     def _spec_from(self, fields: Mapping[str, Any]) -> ConsumerSpec:
         if self._options.consumer is not None:
@@ -132,15 +135,21 @@ class Session:
         )
 
     def _start_cursor(self, info: ConsumerInfo, step: int) -> Cursor:
-        options, backend, lease = self._options, self.context.heartbeat_backend, self._spec.lease
+        options = self._options
         consumer_rank = ConsumerRank(info.id, info.generation, options.rank)
         self._cursor = Cursor(consumer_rank, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
         self._has_left = self._has_ended = False
         self._loop_start, self._incarnation = step, info.incarnation
-        if backend is not None and lease is not None:
-            self._heartbeat = Threads().job(partial(keep_alive, backend, self._cursor, lease))
-            self._heartbeat.start()
+        if self._spec.lease is not None:  # Otherwise the first batch is early enough.
+            self._start_heartbeat(self._cursor)
         return self._cursor
+
+    def _start_heartbeat(self, cursor: Cursor) -> LoopMeter:
+        self._meter = LoopMeter(cursor)
+        if (backend := self.context.heartbeat_backend) is not None:
+            self._heartbeat = Threads().job(partial(beat, backend, cursor, self._meter, self._spec))
+            self._heartbeat.start()
+        return self._meter
 
     async def begin_loop(self) -> None:
         cursor = self._cursor
@@ -170,9 +179,11 @@ class Session:
             if self.is_closed:  # By another thread or task, while this one was joining.
                 await self.pause()
                 break
-            self._prefetcher = self._prefetcher or Prefetcher(
-                self.context, self._spec, self._builder, cursor, self._timeout, self.pause
-            )
+            if self._prefetcher is None:
+                meter = self._meter or self._start_heartbeat(cursor)
+                self._prefetcher = Prefetcher(
+                    self.context, self._spec, self._builder, cursor, meter, self._timeout, self.pause
+                )
             try:
                 return await self._prefetcher.next()
             except OutOfRange as end:
@@ -302,7 +313,7 @@ class Session:
 
     async def _stop_jobs(self) -> None:
         prefetcher, heartbeat = self._prefetcher, self._heartbeat
-        self._prefetcher = self._heartbeat = None
+        self._prefetcher = self._heartbeat = self._meter = None
         if heartbeat is not None:
             heartbeat.cancel()
         if prefetcher is not None:

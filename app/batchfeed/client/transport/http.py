@@ -20,6 +20,7 @@ from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import ResolvedComponent
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
 from batchfeed.schema.subscription import DEFAULT_SUBSCRIPTION, SubscriptionSpec
@@ -43,7 +44,7 @@ def _pairs(query: Mapping[str, object]) -> Iterator[str]:
         if isinstance(value, dict):
             yield from (f"{key}={quote(component, safe='')}:{each}" for component, each in value.items())
         else:
-            yield f"{key}={value}"
+            yield f"{key}={quote(str(value))}"
 
 
 def _wait_query(wait: Wait) -> dict[str, Any]:
@@ -257,11 +258,13 @@ class HttpQueue:
         """With a batch format, the server transforms. If it `follows`, it starts where the fetch before it ends."""
         query = {"generation": rank.generation, "rank": rank.rank, **fetch._asdict(), **_wait_query(wait)}
         query |= {"layout": "transformed" if batch_format else "raw", "step": None if follows else fetch.step}
+        query["report"] = fetch.report and fetch.report.model_dump_json()
         message = {"call": "fetch", "consumer": rank.consumer}
         return self._stream_call(message, query, lambda _, file: Steps.read(self.components, file, batch_format))
 
-    async def ack(self, rank: ConsumerRank, before: int | None) -> None:
-        query = {"generation": rank.generation, "rank": rank.rank, "before": before}
+    async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None = None) -> None:
+        query: dict[str, Any] = {"generation": rank.generation, "rank": rank.rank, "before": before}
+        query["report"] = report and report.model_dump_json()
         call = self._stream_call({"call": "ack", "consumer": rank.consumer}, query, lambda *_: None)
         await self._make(call, no_content)
 

@@ -17,6 +17,7 @@ from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, RollingSum
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.protocol import ConsumerRank, Fetch
 from batchfeed.schema.batch import BatchSpec
+from batchfeed.schema.loop import LoopReport
 
 # What "recent" means for rates and shares.
 WINDOW_SECONDS = 10
@@ -67,6 +68,8 @@ class Meters:
         # For each producer, its records and when the last came.
         self.producers: OrderedDict[str, tuple[int, float]] = OrderedDict()
         self.rank_lags: OrderedDict[tuple[str, int], RankLag] = OrderedDict()
+        # For each rank, its latest report and when that came.
+        self.reports: OrderedDict[ConsumerRank, tuple[LoopReport, float]] = OrderedDict()
         self._entry_format, components = entry_format, entry_format.components
         varying = [each for each in components if each.variable_axes or each.is_string]
         self.lengths = [(component, array("q")) for component in varying[:MEASURED_COMPONENTS]]
@@ -107,6 +110,10 @@ class Meters:
     def acked(self, consumer_rank: ConsumerRank, before: int | None) -> None:
         if before is not None and (lag := self.rank_lags.get((consumer_rank.consumer, consumer_rank.generation))):
             lag.acked.reach(before, self.clock())
+
+    def heard(self, consumer_rank: ConsumerRank, report: LoopReport | None) -> None:
+        if report is not None:
+            _remember(self.reports, consumer_rank, (report, self.clock()))
 
     def _delivered(self, entries: Entries, counts: Sequence[int], spec: BatchSpec | None, now: float) -> None:
         self.outgoing.add(now, len(entries))
