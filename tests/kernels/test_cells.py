@@ -10,12 +10,17 @@ from tests.support.kernels import EXTREMES, ints, run_both, spoiled
 
 @st.composite
 def chains(draw):
-    """Links, last cells, counts, and the cells that they stand for."""
+    """Links, locations, counts, and the cells that they stand for. Neighbours may do without links."""
     counts = draw(st.lists(st.integers(1, 5), max_size=8))
     cells, links = ints(draw(st.permutations(range(sum(counts))))), np.full(sum(counts), -1)
+    locations = []
     for start, stop in pairwise([0, *np.cumsum(counts)]):
-        links[cells[start + 1 : stop]] = cells[start : stop - 1]
-    return links, cells[np.cumsum(ints(counts)) - 1], ints(counts), cells
+        if is_linked := draw(st.booleans()):
+            links[cells[start + 1 : stop]] = cells[start : stop - 1]
+        else:
+            cells[start:stop] = 100 + np.arange(start, stop)
+        locations.append(2 * cells[stop - 1] + is_linked)
+    return links, ints(locations), ints(counts), cells
 
 
 @given(chains())

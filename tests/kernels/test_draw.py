@@ -1,9 +1,11 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchfeed.kernels.draw import draw
+from batchfeed.kernels.draw import draw, philox
 from tests.support import model
 from tests.support.kernels import EXTREMES, ints, run_both
 
@@ -28,3 +30,16 @@ def test_any_sample_picks_a_slot_that_exists(samples):
 @pytest.mark.parametrize("sizes", [(0, 1, 1), (2, 3, 3), (5, 3, 2), (5, 3, 4)])
 def test_arrays_that_do_not_match_are_refused(sizes):
     assert isinstance(run_both(draw, *map(np.arange, sizes)), ValueError)
+
+
+@given(EXTREMES, EXTREMES, st.integers(0, 3), st.integers(0, 3))
+def test_samples_are_the_models(seed, seed2, first, blocks):
+    samples = np.zeros(4 * blocks, np.int64)
+    assert run_both(philox, seed, seed2, first, samples) is None
+    assert samples.tolist() == list(islice(model.philox(seed, seed2), 4 * first, 4 * (first + blocks)))
+
+
+@given(EXTREMES, st.integers(0, 9))
+def test_samples_come_from_any_block_but_only_in_whole_ones(first, count):
+    result = run_both(philox, 1, 2, first, np.zeros(count, np.int64))
+    assert isinstance(result, ValueError) == (first < 0 or count % 4 > 0)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchfeed.kernels.slots import claim_slots, sum_at
+from batchfeed.kernels.slots import claim_slots, count_below, sum_at
 from tests.support.kernels import EXTREMES, ints, run_both, spoiled
 
 
@@ -29,3 +29,11 @@ def test_a_sum_is_of_slots_that_exist(values, data):
         assert (result - sum(values[slot] for slot in slots)) % 2**64 == 0
     else:
         assert isinstance(result, ValueError)
+
+
+@given(st.lists(st.integers(0, 9) | EXTREMES), st.lists(st.integers(0, 9) | EXTREMES), st.integers(0, 1))
+def test_bounds_at_or_below_each_value_are_counted(bounds, values, spare):
+    counts = np.zeros(len(values) + spare, np.int64)
+    result = run_both(count_below, ints(sorted(bounds)), ints(values), counts)
+    assert isinstance(result, ValueError) == bool(spare)
+    assert spare or counts.tolist() == [sum(bound <= value for bound in bounds) for value in values]

@@ -8,30 +8,25 @@
 
 KERNEL(follow_links)
 {
-    Ints links = ints_arg(call, READ), lasts = ints_arg(call, READ), counts = ints_arg(call, READ);
+    Ints links = ints_arg(call, READ), locations = ints_arg(call, READ), counts = ints_arg(call, READ);
     Ints cells = ints_arg(call, WRITE);
     struct Chain {
         int64_t cell, first, place;
-    } *chains = scratch(call, lasts.count, sizeof *chains);
+    } *chains = scratch(call, locations.count, sizeof *chains);
     if (!args_ok(call))
         return NULL;
-    if (lasts.count != counts.count)
+    if (locations.count != counts.count)
         return refuse(call, WRONG_COUNTS);
 
     int64_t total = 0, open = 0;
-    for (int64_t row = 0; row < lasts.count; row++) {
-        int64_t count = get(counts, row), last = get(lasts, row);
+    for (int64_t row = 0; row < locations.count; row++) {
+        int64_t count = get(counts, row), location = get(locations, row), last = location >> 1;
         if (!count || !fits(total, count, cells.count))
             return refuse(call, WRONG_COUNTS);
-        if (row + AHEAD < lasts.count && fits(get(lasts, row + AHEAD), 1, links.count))
-            __builtin_prefetch(links.data + get(lasts, row + AHEAD) * links.stride);
-        struct Chain chain = {last, total, total + count - 1};
-        set(cells, chain.place, last);
-        /* Neighbouring cells have their links in one cache line, so these cost no wait. */
-        while (chain.place > chain.first && fits(chain.cell, 1, links.count) && get(links, chain.cell) == chain.cell - 1)
-            set(cells, --chain.place, --chain.cell);
-        chains[open] = chain;
-        open += chain.place > chain.first;
+        for (int64_t place = 0; place < count; place++)
+            set(cells, total + place, last - (count - 1 - place));
+        chains[open] = (struct Chain){last, total, total + count - 1};
+        open += location & (count > 1);
         total += count;
     }
     if (total != cells.count)

@@ -16,11 +16,16 @@ _MISMATCH = "the cells, the sizes and the parts do not match"
 
 
 @kernel
-def follow_links(links: Ints, lasts: Ints, counts: Ints, cells: Ints, /) -> None:
-    """Fill `cells` with chains. Chain i has `counts[i]` cells and ends at `lasts[i]`. Each links to the one before."""
-    if len(lasts) != len(counts) or (counts < 1).any() or sum(counts.tolist()) != len(cells):
+def follow_links(links: Ints, locations: Ints, counts: Ints, cells: Ints, /) -> None:
+    """Fill `cells` with chains. Chain i has `counts[i]` cells, and half of `locations[i]` is its last.
+
+    If that location is odd, each cell links to the one before it. If not, they are neighbours.
+    """
+    if len(locations) != len(counts) or (counts < 1).any() or sum(counts.tolist()) != len(cells):
         raise ValueError("each chain needs a cell, and there must be a place for each cell")
-    places, current = np.cumsum(counts) - 1, lasts
+    places, is_linked = np.cumsum(counts) - 1, locations % 2 == 1
+    cells[:] = np.repeat((locations >> 1) - places, counts) + np.arange(len(cells))
+    places, current, counts = places[is_linked], locations[is_linked] >> 1, counts[is_linked]
     while len(places):
         cells[places] = current
         longer = counts > 1

@@ -2,6 +2,7 @@
 
 #define EACH_KERNEL(DO)                                                                                                \
     DO(claim_slots)                                                                                                    \
+    DO(count_below)                                                                                                    \
     DO(cut)                                                                                                            \
     DO(draw)                                                                                                           \
     DO(fill_rows)                                                                                                      \
@@ -11,8 +12,10 @@
     DO(index_elements)                                                                                                 \
     DO(interleave)                                                                                                     \
     DO(join_arrays)                                                                                                    \
+    DO(join_pairs)                                                                                                     \
     DO(number_segments)                                                                                                \
     DO(pad)                                                                                                            \
+    DO(philox)                                                                                                         \
     DO(pop_heap)                                                                                                       \
     DO(push_heap)                                                                                                      \
     DO(read_cells)                                                                                                     \

@@ -45,3 +45,21 @@ KERNEL(sum_at)
     }
     return PyLong_FromLongLong((int64_t)sum);
 }
+
+KERNEL(count_below)
+{
+    Ints bounds = ints_arg(call, READ), values = ints_arg(call, READ), counts = ints_arg(call, WRITE);
+    if (!args_ok(call))
+        return NULL;
+    if (values.count != counts.count)
+        return refuse(call, "each value needs a place for its count");
+
+    /* No branch depends on a value, since the processor would guess half of them wrong. */
+    for (int64_t index = 0; index < values.count; index++) {
+        int64_t value = get(values, index), first = 0;
+        for (int64_t left = bounds.count; left > 1; left -= left / 2)
+            first += (get(bounds, first + left / 2) <= value) * (left / 2);
+        set(counts, index, first + (bounds.count && get(bounds, first) <= value));
+    }
+    return finish(call);
+}

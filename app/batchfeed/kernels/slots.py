@@ -27,3 +27,11 @@ def sum_at(values: Ints, slots: Ints, /) -> int:
     if ((slots < 0) | (slots >= len(values))).any():
         raise ValueError("a slot has no value")
     return int(values[slots].sum())
+
+
+@kernel
+def count_below(bounds: Ints, values: Ints, counts: Ints, /) -> None:
+    """For each value, how many of the ascending `bounds` are at most that. NumPy is slow on shuffled values."""
+    if len(values) != len(counts):
+        raise ValueError("each value needs a place for its count")
+    counts[:] = bounds.searchsorted(values, "right")

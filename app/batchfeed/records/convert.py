@@ -116,7 +116,7 @@ def join_tensors(component: ResolvedComponent, tensors: Sequence[Tensor]) -> Col
 def _convert_uniform(component: ResolvedComponent, values: Sequence[Any] | Array) -> Column | None:
     count = len(values)
     if isinstance(values, np.ndarray):
-        lengths = np.tile(np.array(component.lengths_of(values.shape[1:]), np.int64), (count, 1))
+        lengths = np.array([component.lengths_of(values.shape[1:])], np.int64).repeat(count, axis=0)
         check_lengths(component, lengths[:1])
         return Column.of_elements(component, lengths, cast_elements(component, values.ravel()))
     if component.shape == ():
@@ -147,7 +147,8 @@ def _convert_arrays(component: ResolvedComponent, declared: tuple[int, ...], arr
     check_lengths(component, lengths)
     if joined is None:
         return _join_arrays(component, lengths, arrays)
-    return Column.of_numbers(component, lengths, cast_elements(component, np.frombuffer(joined, dtype)))
+    elements = cast_elements(component, np.frombuffer(joined, dtype))
+    return Column(component, lengths, Rows(record_bytes(component, lengths), as_bytes(elements), are_own=True))
 
 
 def _join_arrays(component: ResolvedComponent, lengths: Ints, arrays: Sequence[Array]) -> Column:

@@ -1,6 +1,6 @@
 """A run of byte strings, one for each record, kept packed or apart and copied only to change between the two."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Self
 
@@ -70,7 +70,7 @@ def drop_bytes(backwards: list[memoryview], nbytes: int) -> None:
 class Rows:
     """Either packed end to end in one array, as on the wire, or a list with one buffer for each row, as stored.
 
-    `are_own` says that each buffer was made for its row alone and never changes, so that a store may keep it.
+    `are_own` says that the buffers were made for these rows alone and never change, so that they need no copy.
     """
 
     __slots__ = ("_are_own", "_data", "_nbytes", "_offsets", "sizes")
@@ -134,6 +134,8 @@ class Rows:
         return np.frombuffer(bytearray().join(self._data), np.uint8)
 
     def copy(self) -> "Rows":
+        if self._are_own:
+            return self
         packed = self.packed()
         return Rows(self.sizes, np.concatenate([packed], out=allocate(len(packed))) if self.is_packed else packed)
 
@@ -156,13 +158,11 @@ class Rows:
     def copies(self) -> list[bytes]:
         return list(map(bytes, self._data)) if isinstance(self._data, list) else cut(self._data, self.sizes)
 
-    def to_keep(self) -> Iterable[Buffer]:
-        """A buffer for each row that is safe to store: it never changes, and keeps no other row's memory alive."""
-        return self._data if self._are_own else self.copies()
-
-    def read(self) -> Iterable[Buffer]:
-        """Each row in turn, as a copy or a view. Of a small row, a copy is the cheaper to make."""
-        return self.copies() if self.is_packed and not self.are_large else self.pieces()
+    def to_keep(self, rows: Sequence[int]) -> list[Buffer]:
+        """A buffer for each of the `rows` that is safe to store: it never changes, and keeps no other row alive."""
+        if self._are_own and isinstance(self._data, list):
+            return [self._data[row] for row in rows]
+        return [bytes(self.spans(row, row + 1)[0]) for row in rows]
 
     def buffers(self) -> list[Buffer]:
         """The packed bytes, in the pieces that are cheapest to send."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchfeed.core.arrays import ResizableArray
 from batchfeed.core.slots import SlotPool
@@ -14,7 +15,10 @@ _LINK_BYTES = 8
 
 
 class Arena:
-    """A row is a chain of ascending cells, and is known by its last one, which is therefore its highest."""
+    """A row is a chain of ascending cells, so its last one is its highest. `follow_links` describes its location.
+
+    Most rows lie in neighbouring cells. Those need no links, and reading a link would be one more wait for memory.
+    """
 
     def __init__(self, row_bytes: int | None) -> None:
         """`row_bytes` is the size of every row, if they all have the same."""
@@ -35,15 +39,15 @@ class Arena:
 
     def put(self, sizes: Sequence[Ints], parts: Sequence[Bytes]) -> Ints:
         """Row i has `sizes[p][i]` bytes of each of the `parts`."""
-        cells, lasts = self._allocate(self.counts(sum(sizes[1:], sizes[0])))
+        cells, locations = self._allocate(self.counts(sum(sizes[1:], sizes[0])))
         write_cells(self._cells.values.view(np.uint8), self.width, cells, sizes, parts)
-        return lasts
+        return locations
 
-    def cells_of(self, lasts: Ints, counts: Ints) -> Ints:
+    def cells_of(self, locations: Ints, counts: Ints) -> Ints:
         if not self._is_chained:
-            return lasts
+            return locations >> 1
         cells = np.empty(np.add.reduce(counts), np.int64)
-        follow_links(self._links.values, lasts, counts, cells)
+        follow_links(self._links.values, locations, counts, cells)
         return cells
 
     def first_numbers(self, cells: Ints, counts: Ints, numbers: int) -> Ints:
@@ -56,25 +60,31 @@ class Arena:
         if len(cells):
             read_cells(self._cells.values.view(np.uint8), self.width, cells, sizes, parts)
 
-    def free(self, lasts: Ints, counts: Ints) -> int:
+    def free(self, locations: Ints, counts: Ints) -> int:
         """Gives the number of cells."""
-        self.pool.give_back(cells := self.cells_of(lasts, counts))
+        self.pool.give_back(cells := self.cells_of(locations, counts))
         return len(cells)
 
-    def move_down(self, lasts: Ints, counts: Ints) -> Ints:
+    def is_high(self, locations: Ints) -> NDArray[np.bool_]:
+        """Whether each row has a cell at or above the pool's limit."""
+        return locations >= 2 * self.pool.limit
+
+    def move_down(self, locations: Ints, counts: Ints) -> Ints:
         """Move rows below the pool's limit."""
-        contents = self._cells.values.take(old := self.cells_of(lasts, counts))
+        contents = self._cells.values.take(old := self.cells_of(locations, counts))
         self.pool.give_back(old)
-        cells, lasts = self._allocate(counts)
+        cells, locations = self._allocate(counts)
         self._cells.values.put(cells, contents)
-        return lasts
+        return locations
 
     def _allocate(self, counts: Ints) -> tuple[Ints, Ints]:
         ends = np.add.accumulate(counts)
         cells = self.pool.take(ends.item(-1))
-        if self._is_chained:
+        lasts = cells[ends - 1]
+        is_linked = lasts - cells[ends - counts] >= counts
+        if is_linked.any():
             self._links.values[cells[1:]] = cells[:-1]
-        return cells, cells[ends - 1]
+        return cells, 2 * lasts + is_linked
 
     def release(self) -> list[Iterator[None]]:
         return self.pool.release()

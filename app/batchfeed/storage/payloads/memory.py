@@ -80,14 +80,15 @@ class MemoryPayloads:
         sizes, data, large = [], [], []
         if self._header_bytes:
             sizes, data = [repeated(self._header_bytes, len(records))], [as_bytes(_header_of(records))]
-        for number, part in enumerate(parts):
+        for part in parts:
             small_sizes, rows = _small_sizes(part.sizes)
-            large += [(row, number, value) for row in rows for value in part.slice(row, row + 1).to_keep()]
+            large.append(zip(rows, part.to_keep(rows), strict=True))
             sizes.append(small_sizes)
             data.append((part.take(small_sizes.nonzero()[0]) if rows else part).packed())
         locations = self._arena.put(sizes, data)
-        for row, number, value in large:
-            self._large.setdefault(locations.item(row), {})[number] = value
+        for number, values in enumerate(large):
+            for row, value in values:
+                self._large.setdefault(locations.item(row), {})[number] = value
         self._keep_spare()
         return locations
 
@@ -176,7 +177,7 @@ class MemoryPayloads:
         pool, stop = self._arena.pool, len(index.entries)
         while stop := min(stop, len(index.entries)):
             start = max(0, stop - SWEPT_AT_ONCE)
-            is_high = (index.entries["location"][start:stop] >= pool.limit) & index.is_live[start:stop]
+            is_high = self._arena.is_high(index.entries["location"][start:stop]) & index.is_live[start:stop]
             high = start + is_high.nonzero()[0][::-1]
             # Their sizes may be far above the mean, so the step ends early if it has moved enough.
             nbytes = np.add.accumulate(np.minimum(index.sizes(high), LARGE_ROW) + self._arena.width)

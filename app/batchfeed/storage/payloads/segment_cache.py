@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from batchfeed.kernels.slots import count_below
 from batchfeed.records.rows import Bytes, Ints
 from batchfeed.storage.budget import Budget
 from batchfeed.storage.payloads.segment_files import Run
@@ -108,13 +109,14 @@ class SegmentCache:
 
     def find(self, locations: Ints) -> Found:
         bounds = np.frombuffer(self._bounds, np.int64)
-        at = bounds.searchsorted(locations, "right")
+        count_below(bounds, locations, at := np.empty(len(locations), np.int64))
         is_used = np.zeros(len(bounds) + 1, bool)
         is_used[at] = True
         used = np.flatnonzero(is_used[1::2])
+        count_below(used, (at >> 1) - 1, which := np.empty_like(at))
         offsets = locations - bounds[at - 1] if len(bounds) else locations.copy()
         blocks = [self._blocks[each] for each in used.tolist()]
-        return Found(blocks, used.searchsorted(at >> 1), offsets, (at & 1).astype(bool))
+        return Found(blocks, which, offsets, (at & 1).astype(bool))
 
     def take_segment(self, number: int) -> list[Bytes]:
         return self.take(number << OFFSET_BITS, (number + 1) << OFFSET_BITS)

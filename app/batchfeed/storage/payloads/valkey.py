@@ -4,16 +4,17 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Collection, Iterator
-from itertools import chain, pairwise, repeat
-from typing import NamedTuple
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchfeed.core.entries import Entries, weigh
 from batchfeed.errors import BatchfeedError
+from batchfeed.kernels.valkey import framed_pairs, join_pairs
 from batchfeed.protocol import Identity
 from batchfeed.records.records import Records
-from batchfeed.records.rows import Ints, Rows
+from batchfeed.records.rows import Ints, Rows, as_bytes
 from batchfeed.schema.queue import resolve_components
 from batchfeed.storage.payloads.base import Locations, PayloadOwner, PayloadsMissing
 from batchfeed.storage.payloads.rows import DamagedRows, RowFormat
@@ -104,22 +105,20 @@ class ValkeyPayloads:
         """Each `put` has waited for itself."""
 
     async def get(self, entries: Entries) -> Records:
-        found, count = np.empty(len(entries), object), len(entries)
-        if count:
+        found, which = list[Any](), np.empty(len(entries), np.int64)  # The row of entry i is `found[which[i]]`.
+        if len(entries):
             order = np.argsort(_chunk_numbers(entries["location"]))
             commands = [self._command("HMGET", *each) for each in _by_chunk(entries["location"][order])]
-            replies = await self._shards.run(commands, reply_bytes=weigh(entries))
-            found[order] = np.fromiter(chain.from_iterable(replies), object, count)
+            found += chain.from_iterable(await self._shards.run(commands, reply_bytes=weigh(entries)))
+            which[order] = np.arange(len(entries))
         for index, fields in self._parted(entries):
             # Layout 1 kept a row of any length in one field.
-            if found[index] is not None and len(found[index]) == _PART_BYTES:
-                found[index] = await self._join_parts(found[index], fields[1:])
-        if None in (payloads := found.tolist()):
-            raise PayloadsMissing(entries[[payload is None for payload in payloads]], _MISSING)
+            if (row := found[which[index]]) is not None and len(row) == _PART_BYTES:
+                found[which[index]] = await self._join_parts(row, fields[1:])
+        if not all(found):  # No row is empty.
+            raise PayloadsMissing(entries[[not found[place] for place in which]], _MISSING)
         try:
-            records = self._rows.read(
-                payloads, np.arange(count), np.zeros(count, np.int64), entries["size"].copy(), False
-            )
+            records = self._rows.read(found, which, np.zeros_like(which), entries["size"].copy(), False)
         except DamagedRows as damaged:
             raise PayloadsMissing(entries[damaged.indices], "the store has other bytes in its place") from None
         return Records(records.columns, entries["id"].copy())
@@ -211,9 +210,10 @@ def _fields(locations: Locations) -> Locations:
 
 
 def _pairs(locations: Locations, rows: Rows) -> Framed:
-    lengths = map(b"$%d\r\n".__mod__, rows.sizes.tolist())
-    pieces = list(chain.from_iterable(zip(_fields(locations).tolist(), lengths, rows.read(), repeat(b"\r\n"))))
-    return Framed(2 * len(locations), pieces if rows.are_large else [b"".join(pieces)])
+    fields = as_bytes(_fields(locations))
+    if rows.are_large:
+        return Framed(2 * len(locations), framed_pairs(fields, rows.sizes, rows.pieces()))
+    return Framed(2 * len(locations), [join_pairs(fields, rows.sizes, rows.packed())])
 
 
 def _halves(locations: Locations) -> tuple[Ints, Ints]:

@@ -16,6 +16,7 @@ from valkey.exceptions import ResponseError
 
 from batchfeed.clock import listening_timeout
 from batchfeed.errors import Unavailable
+from batchfeed.records.rows import Buffer
 from batchfeed.storage.valkey.address import Host, StoreAddress
 
 Arguments = tuple[Any, ...]
@@ -37,7 +38,7 @@ class Framed(NamedTuple):
     """A command's last arguments, already in the store's protocol. The packer would take longer than all the rest."""
 
     arguments: int
-    pieces: Sequence[bytes]
+    pieces: Sequence[Buffer]
 
 
 class NotSafe(ConnectionError):
@@ -251,7 +252,7 @@ async def _exchange(connection: Connection, commands: Sequence[Arguments], reply
         return [await _read(connection) for _ in commands]
 
 
-def _pack(command: Arguments) -> list[bytes]:
+def _pack(command: Arguments) -> list[Any]:
     if not isinstance(rest := command[-1], Framed):
         return [libvalkey.pack_command(command)]
     _, _, first = libvalkey.pack_command(command[:-1]).partition(b"\r\n")
