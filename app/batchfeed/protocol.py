@@ -130,6 +130,7 @@ class Steps:
     pressure: float
     skipped: int
     epochs: Sequence[int] = ()  # Of each step. None are given if all are 0.
+    buckets: Sequence[int] = ()  # Of each step, if the consumer has buckets.
 
     def __iter__(self) -> Iterator[tuple[int, Records]]:
         return ((step, self.records_of(step, start)) for step, start in self.starts())
@@ -145,6 +146,9 @@ class Steps:
     def epoch_of(self, step: int) -> int:
         return self.epochs[step - self.first] if self.epochs else 0
 
+    def format_of(self, step: int, batch_format: BatchFormat) -> BatchFormat:
+        return batch_format.in_bucket(self.buckets[step - self.first]) if batch_format.buckets else batch_format
+
     @property
     def nbytes(self) -> int:
         return self.records.nbytes
@@ -154,6 +158,8 @@ class Steps:
         metadata = {"layout": layout, "step": self.first, "pressure": self.pressure, "skipped": self.skipped}
         if self.epochs:
             metadata["epochs"] = ",".join(map(str, self.epochs))
+        if self.buckets:
+            metadata["buckets"] = ",".join(map(str, self.buckets))
         return safetensors.write(tensors, {key: str(value) for key, value in metadata.items()})
 
     @classmethod
@@ -164,9 +170,9 @@ class Steps:
             components = list(batch_format.components.values())
         records = binary_records.from_tensors(components, tensors)
         epochs = list(map(int, metadata["epochs"].split(","))) if "epochs" in metadata else ()
-        return cls(
-            int(metadata["step"]), counts, records, float(metadata["pressure"]), int(metadata["skipped"]), epochs
-        )
+        buckets = list(map(int, metadata["buckets"].split(","))) if "buckets" in metadata else ()
+        pressure, skipped = float(metadata["pressure"]), int(metadata["skipped"])
+        return cls(int(metadata["step"]), counts, records, pressure, skipped, epochs, buckets)
 
 
 class QueueBackend(Protocol):

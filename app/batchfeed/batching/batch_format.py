@@ -1,7 +1,8 @@
 """A batch spec checked against a queue's components, with its options sorted out by component."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.rows import Ints
-from batchfeed.schema.base import brief
+from batchfeed.schema.base import MAX_RECORDS, brief
 from batchfeed.schema.batch import BatchSpec, Layout, ShapeOptions, Side
 from batchfeed.schema.component import Components
 from batchfeed.schema.limits import Limits
@@ -33,16 +34,20 @@ class LengthOptions:
     truncate_side: Side = "right"
     max_tokens: int | None = None
     pack_to: int | None = None
+    buckets: tuple[int, ...] = ()
 
     @property
     def limit(self) -> int | None:
         """The greatest length that fits a batch."""
         budget = self.max_tokens and self.max_tokens - self.max_tokens % self.pad_to_multiple_of
-        limits = (self.pad_to, self.max_length, self.pack_to, budget)
+        limits = (self.pad_to, self.max_length, self.pack_to, budget, *self.buckets[-1:])
         return min((limit for limit in limits if limit is not None), default=None)
 
     def padded(self, longest: Any) -> Any:
         """The length to which a batch is padded, given its longest record or an array of them."""
+        if self.buckets:
+            buckets = np.take(self.buckets, np.searchsorted(self.buckets, longest), mode="clip")
+            return buckets if buckets.ndim else int(buckets)
         return longest + -longest % self.pad_to_multiple_of if self.pad_to is None else longest * 0 + self.pad_to
 
 
@@ -69,6 +74,8 @@ class BatchFormat:
                 options.setdefault(name, {})[option] = value
         if spec.layout == "padded":
             self._add_sequence_padding(options)
+        self.buckets: tuple[int, ...] = getattr(spec, "buckets", None) or ()
+        self.bucketed = self._add_buckets(options) if self.buckets else []
         with_options = [name for name in self.components if name in options]
         self.length_options = {name: self._length_options(name, options[name]) for name in with_options}
         self.limits = {name: each.limit for name, each in self.length_options.items() if each.limit is not None}
@@ -77,14 +84,18 @@ class BatchFormat:
         self.padded_left = {name for name, each in self.length_options.items() if each.pad_side == "left"}
         has_fillers = spec.ending == "pad" and not self.packed  # Filler rows bring a short batch up to `least_rows`.
         self.least_rows = (1 if self.budgets else spec.batch_size or 0) if has_fillers else 0
+        self.least_rows = getattr(spec, "max_records", None) or self.least_rows
         self.group_by: str | None = getattr(spec, "group_by", None)
         if self.group_by is not None:
             self._check_variable("group_by", self.group_by)
         for name, pipeline in self._pipelines.items():
-            if name in (self.group_by, *self.budgets, *self.packed) and not pipeline.lengths_are_known(self.training):
+            is_planned = name in (self.group_by, *self.budgets, *self.packed, *self.bucketed)
+            if is_planned and not pipeline.lengths_are_known(self.training):
                 raise InvalidArgument(
                     f"batches cannot be planned by the length of {name!r}: it is known only once a custom step has run"
                 )
+        if spec.too_long == "split":
+            self._check_splitting()
 
     def _check_training(self) -> None:
         augmented = [name for name, pipeline in self._pipelines.items() if pipeline.augments]
@@ -104,6 +115,56 @@ class BatchFormat:
             for option, value in own.items():
                 if value is not None and options.setdefault(name, {}).setdefault(option, value) != value:
                     raise InvalidArgument(f"{option} of {name!r} must be {value!r}, as its sequence_padding step says")
+
+    def _add_buckets(self, options: dict[str, dict[str, Any]]) -> list[str]:
+        """They are for the variable components that have no `pad_to`, which it gives."""
+        if self.spec.layout != "padded":
+            raise InvalidArgument(f"buckets does not apply to the {self.spec.layout} layout")
+        for name in self._variable:
+            if len(self.components[name].variable_axes) > 1:
+                raise InvalidArgument(f"buckets cannot fix the shape of {name!r}, which has several variable axes")
+        if not (bucketed := [name for name in self._variable if "pad_to" not in options.get(name, ())]):
+            raise InvalidArgument("buckets needs a component with a variable axis and no pad_to")
+        for name in bucketed:
+            options.setdefault(name, {})["buckets"] = self.buckets
+        return bucketed
+
+    def _check_splitting(self) -> None:
+        if not self.packed:
+            raise InvalidArgument("too_long='split' needs pack_to")
+        if len({self._tie_of(name) for name in self.limits}) > 1:
+            raise InvalidArgument(
+                f"too_long='split' cuts {list(self.limits)} at the same places, so they must be tied by `like`; or "
+                "name only one in pack_to and the other options"
+            )
+        if 0 in self.limits.values():
+            raise InvalidArgument("too_long='split' needs a max_length of at least 1")
+        if with_steps := [name for name in self.packed if name in self._pipelines]:
+            raise InvalidArgument(f"{with_steps[0]!r} cannot be split, since its steps are meant for whole records")
+
+    def longest(self, lengths: Mapping[str, Ints]) -> Ints:
+        """Each record's greatest length among the bucketed components, after any truncation."""
+        longest: Ints = np.maximum.reduce([np.minimum(lengths[name], self.limits[name]) for name in self.bucketed])
+        return longest
+
+    def bucket_of(self, longest: Any) -> Any:
+        return self.length_options[self.bucketed[0]].padded(longest)
+
+    def rows_in(self, bucket: Any) -> Any:
+        """The rows of every batch in a bucket, or in each of an array of them."""
+        rows = bucket * 0 + (self.spec.batch_size or MAX_RECORDS)
+        for name, budget in self.budgets.items():
+            rows = np.minimum(rows, budget // np.maximum(self.length_options[name].padded(bucket), 1))
+        return rows
+
+    def in_bucket(self, bucket: int) -> "BatchFormat":
+        """The format of the batches in one bucket."""
+        own = copy(self)
+        own.least_rows = int(self.rows_in(bucket))
+        own.length_options = self.length_options | {
+            name: replace(self.length_options[name], buckets=(bucket,)) for name in self.bucketed
+        }
+        return own
 
     def delivered_lengths(self, stored: Mapping[str, Ints]) -> Mapping[str, Ints]:
         """Each variable component's lengths after its pipeline, unless they depend on a custom step."""
@@ -167,7 +228,9 @@ class BatchFormat:
             raise InvalidArgument(f"a packed batch of {name!r} would take over {_MAX_PACKED_BYTES} bytes")
         if own.pad_to is not None and own.pad_to % own.pad_to_multiple_of:
             raise InvalidArgument(f"pad_to of {name!r} is not a multiple of its pad_to_multiple_of")
-        if own.max_tokens and own.padded(1) > own.max_tokens:
+        if any(bucket % own.pad_to_multiple_of for bucket in own.buckets):
+            raise InvalidArgument(f"a bucket is not a multiple of the pad_to_multiple_of of {name!r}")
+        if own.max_tokens and own.padded(max(own.buckets, default=1)) > own.max_tokens:
             raise InvalidArgument(f"max_tokens of {name!r} is below the length of one padded row")
         return own
 

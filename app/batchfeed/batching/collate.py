@@ -92,7 +92,9 @@ def _packed(records: Records, batch_format: BatchFormat) -> dict[str, tuple[Arra
     widths, rows = batch_format.packed, batch_format.spec.batch_size or 0
     columns = {column.component.name: column for column in records.columns if column.component.name in widths}
     record_rows = rows_in_order([columns[name].lengths[:, 0] for name in widths], list(widths.values()))
-    return {name: pack(column, record_rows, rows, widths[name]) for name, column in columns.items()}
+    return {
+        name: pack(column, record_rows, rows, widths[name], batch_format.least_rows) for name, column in columns.items()
+    }
 
 
 def _builder(column: Column, batch_format: BatchFormat) -> Callable[[int, int, int], Array | SparseTensor]:

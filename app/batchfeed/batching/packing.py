@@ -7,6 +7,7 @@ more rows than the plan did, so the order is all that has to travel.
 import operator
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from batchfeed.records.rows import Ints, offsets_of
 from batchfeed.schema.dtypes import Array
 
 
-def best_fit(sizes: Sequence[Sequence[int]], widths: Sequence[int], max_rows: int) -> list[list[int]]:
+def best_fit(
+    sizes: Sequence[Sequence[int]], widths: Sequence[int], max_rows: int, max_in_row: int | None = None
+) -> list[list[int]]:
     """Put each record in the row that has room and is fullest in the first component. One that fits none stays out."""
     rows: list[list[int]] = []
     by_room: list[tuple[list[int], int]] = []
@@ -34,8 +37,21 @@ def best_fit(sizes: Sequence[Sequence[int]], widths: Sequence[int], max_rows: in
         else:
             continue
         rows[row].append(record)
-        insort(by_room, (list(map(operator.sub, room, size)), row))
+        if len(rows[row]) != max_in_row:
+            insort(by_room, (list(map(operator.sub, room, size)), row))
     return rows
+
+
+def spread(rows: Sequence[Ints], batch_count: int, batch_size: int) -> list[list[Ints]]:
+    """Share the rows out so that the batches have about equally many records."""
+    batches: list[list[Ints]] = [[] for _ in range(batch_count)]
+    by_records = [(0, batch) for batch in range(batch_count)]
+    for row in sorted(rows, key=len, reverse=True):
+        records, batch = heappop(by_records)
+        batches[batch].append(row)
+        if len(batches[batch]) < batch_size:
+            heappush(by_records, (records + len(row), batch))
+    return batches
 
 
 def rows_in_order(lengths: Sequence[Ints], widths: Sequence[int]) -> Ints:
@@ -45,7 +61,8 @@ def rows_in_order(lengths: Sequence[Ints], widths: Sequence[int]) -> Ints:
     return rows
 
 
-def pack(column: Column, record_rows: Ints, row_count: int, width: int) -> tuple[Array, Packing]:
+def pack(column: Column, record_rows: Ints, row_count: int, width: int, count: int) -> tuple[Array, Packing]:
+    """Fillers of no length bring the records up to `count`."""
     component, lengths = column.component, column.lengths[:, 0]
     segment_ids, positions = np.zeros((2, row_count, width), np.int32)
     number_segments(lengths, record_rows, width, segment_ids, positions)
@@ -59,4 +76,6 @@ def pack(column: Column, record_rows: Ints, row_count: int, width: int) -> tuple
         padded = allocate(row_count * row_bytes)
         pad(column.values.spans(0, len(lengths)), row_sizes, component.fill_bytes, False, row_bytes, padded)
         values = np.ndarray(shape, component.dtype, padded)
+    if count > len(lengths):
+        lengths = np.pad(lengths, (0, count - len(lengths)))
     return values, Packing(segment_ids, positions, offsets_of(lengths).astype(np.int32))

@@ -1,7 +1,8 @@
 """Cuts a window of records into steps. It sees only their lengths, and refers to them by their index in the window."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -9,7 +10,7 @@ from itertools import chain, pairwise
 import numpy as np
 
 from batchfeed.batching.batch_format import BatchFormat
-from batchfeed.batching.packing import best_fit
+from batchfeed.batching.packing import best_fit, spread
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import MAX_RECORDS
 from batchfeed.schema.batch import ConsumerSpec
@@ -37,6 +38,7 @@ class Plan:
 
     steps: list[Step]
     too_long: Ints
+    tables: Sequence[list[list[int]]] = ()  # For each step that has a piece of a split record: see `StepTable`.
 
 
 @dataclass
@@ -67,6 +69,8 @@ def plan(batch_format: BatchFormat, spec: ConsumerSpec, window: Window, random: 
         if batch_format.packed:
             carried = int(np.searchsorted(records, window.carried))
             full, last = _packed_steps(batch_format, spec, places, own, sort, carried, flush)
+        elif batch_format.buckets:
+            full, last = _bucket_steps(batch_format, spec, places, own, sort, flush), []
         elif batch_format.budgets:
             full, last = _budget_steps(batch_format, spec, places, own, sort, flush), []
         else:
@@ -144,25 +148,41 @@ def _budget_steps(
     # For each record, the most rows that a batch which holds it can have.
     rows = np.minimum.reduce([budget // widths[name] for name, budget in budgets.items()])
     rows = np.minimum(rows, spec.batch_size or MAX_RECORDS)
-    longest_first = sort(records, -lengths[key])
+    batches = _batches_within(rows, sort(records, -lengths[key]), spec.world_size, flush)
+    if spec.world_size > 1:
+        cost = sum(widths.values(), start=np.zeros_like(rows))
+        batches.sort(key=lambda batch: -len(batch) * int(cost[batch].max(initial=0)))
+    return _grouped(batches, spec.world_size)
+
+
+def _bucket_steps(
+    batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, lengths: Mapping[str, Ints], sort: Sort, flush: bool
+) -> list[Step]:
+    """A step is planned as one large batch, since all its ranks get the same bucket."""
+    longest, ranks = batch_format.longest(lengths), spec.world_size
+    rows = batch_format.rows_in(batch_format.bucket_of(longest)) * ranks
+    key = lengths[batch_format.group_by] if batch_format.group_by else longest
+    return [
+        [step[rank::ranks] for rank in range(ranks)] for step in _batches_within(rows, sort(records, -key), 1, flush)
+    ]
+
+
+def _batches_within(rows: Ints, longest_first: Ints, multiple: int, flush: bool) -> list[Ints]:
+    """A number of batches that is a `multiple`, none of them larger than the `rows` of any of its records."""
     sizes = _batch_sizes(rows[longest_first])
     if not flush:
         complete = len(sizes) - (sizes[-1] < rows[longest_first[-sizes[-1] :]].min())
-        wanted = complete - complete % spec.world_size
+        wanted = complete - complete % multiple
         if not wanted:
             return []
         # Leave the newest records over, and as few of them as it takes for the batches to make whole steps.
         stop = _longest_prefix(rows, longest_first, wanted, len(sizes))
         longest_first = longest_first[longest_first < stop]
         sizes = _batch_sizes(rows[longest_first])
-    while len(sizes) % spec.world_size:
+    while len(sizes) % multiple:
         largest = sizes.index(max(sizes))
         sizes[largest : largest + 1] = even_shares(sizes[largest], 2)
-    batches = _cut(longest_first, sizes)
-    if spec.world_size > 1:
-        cost = sum(widths.values(), start=np.zeros_like(rows))
-        batches.sort(key=lambda batch: -len(batch) * int(cost[batch].max(initial=0)))
-    return _grouped(batches, spec.world_size)
+    return _cut(longest_first, sizes)
 
 
 def _batch_sizes(rows: Ints) -> list[int]:
@@ -204,6 +224,9 @@ def _packed_steps(
     sizes = np.stack([lengths[name] for name in batch_format.packed], axis=1)
     widths = list(batch_format.packed.values())
     rows_needed = (np.cumsum(sizes[records], axis=0) / widths).max(axis=1)
+    batch_size, max_records = spec.step_size // spec.world_size, spec.max_records
+    if max_records:
+        rows_needed = np.maximum(rows_needed, np.arange(1, len(records) + 1) * batch_size / max_records)
     row_count = len(records) if flush else int(rows_needed[-1]) // spec.step_size * spec.step_size
     if not row_count:
         return [], []
@@ -212,10 +235,20 @@ def _packed_steps(
     chosen = records[carried : max(carried, int(np.searchsorted(rows_needed, row_count, "right")))]
     longest_first = sort(chosen, -sizes[:, 0])
     order = np.concatenate([records[:carried], longest_first, records[carried + len(chosen) :]])
-    rows = [order[row] for row in best_fit(sizes[order].tolist(), widths, row_count)]
+    rows = [order[row] for row in best_fit(sizes[order].tolist(), widths, row_count, max_records)]
+    if max_records:
+        step_count = (
+            math.ceil(max(len(rows), rows_needed[-1]) / spec.step_size) if flush else row_count // spec.step_size
+        )
+        batches = [np.concatenate([_NONE, *own]) for own in spread(rows, step_count * spec.world_size, batch_size)]
+        # A batch that has too many all the same leaves its newest over.
+        batches = [batch[batch <= np.sort(batch)[:max_records].max(initial=0)] for batch in batches]
+        rest = np.setdiff1d(records, np.concatenate(batches), True) if flush else _NONE
+        last = _packed_steps(batch_format, spec, rest, lengths, sort, 0, True) if len(rest) else ()
+        return _grouped(batches, spec.world_size), list(chain.from_iterable(last))
     # The rows opened last are the emptiest, so a flush keeps them out of the shuffle even if they make a whole step.
     whole = (len(rows) - flush) // spec.step_size * spec.step_size
-    shares = [spec.step_size // spec.world_size] * (whole // spec.step_size * spec.world_size)
+    shares = [batch_size] * (whole // spec.step_size * spec.world_size)
     if flush and whole < len(rows):
         shares += even_shares(len(rows) - whole, spec.world_size)
     spans = pairwise(np.cumsum([0, *shares]).tolist())

@@ -38,20 +38,31 @@ def apply_limits(records: Records, batch_format: BatchFormat) -> tuple[Records, 
 
 
 def _truncated(column: Column, batch_format: BatchFormat) -> Column:
-    component, limit = column.component, batch_format.limits.get(column.component.name)
-    if limit is None or not len(over := np.flatnonzero(column.lengths[:, 0] > limit)):
+    name = column.component.name
+    if (limit := batch_format.limits.get(name)) is None or not (
+        excess := np.maximum(column.lengths[:, 0] - limit, 0)
+    ).any():
         return column
+    starts = excess * (batch_format.length_options[name].truncate_side == "left")
+    return cut(column, np.arange(len(starts)), starts, starts + limit)
 
-    def cut(array: Array) -> Array:
-        length = array.shape[component.variable_axes[0]]
-        start = max(0, length - limit) if batch_format.length_options[component.name].truncate_side == "left" else 0
-        return array[(slice(None),) * component.variable_axes[0] + (slice(start, start + limit),)]
+
+def cut(column: Column, rows: Ints, starts: Ints, stops: Ints) -> Column:
+    """Those `rows` of the column, each from its start to its stop along the first variable axis."""
+    component, lengths = column.component, column.lengths[rows]
+    kept = np.minimum(stops, lengths[:, 0]) - starts
+
+    def part(array: Array, place: int) -> Array:
+        return array[(slice(None),) * component.variable_axes[0] + (slice(starts[place], stops[place]),)]
 
     if component.is_string:
-        return to_column(component, [cut(array) for array in column.arrays()])
-    pieces, lengths = list(column.values.pieces()), column.lengths.copy()
-    for row in over.tolist():
-        shape = component.shape_with(lengths[row].tolist())
-        pieces[row] = as_bytes(cut(np.frombuffer(pieces[row], np.uint8).view(component.dtype).reshape(shape)))
-    lengths[over, 0] = limit
+        arrays = column.arrays()
+        return to_column(component, [part(arrays[row], place) for place, row in enumerate(rows.tolist())])
+    pieces = list(column.values.take(rows).pieces())
+    for place in np.flatnonzero(kept < lengths[:, 0]).tolist():
+        shape = component.shape_with(lengths[place].tolist())
+        pieces[place] = as_bytes(
+            part(np.frombuffer(pieces[place], np.uint8).view(component.dtype).reshape(shape), place)
+        )
+    lengths[:, 0] = kept
     return Column(component, lengths, Rows.of(pieces))

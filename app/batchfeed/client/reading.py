@@ -1,6 +1,6 @@
 """What queues and subscriptions share: the calls that read. `Readable` runs those of `AsyncReadable`, blocking."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
 from batchfeed.batching.batch_format import dequeue_batch_format, peek_batch_format, single_batch_format
@@ -58,6 +58,8 @@ class BaseReadable(Generic[Stream]):
         group_by: str | None = None,
         max_tokens: int | dict[str, int] | None = None,
         pack_to: int | dict[str, int] | None = None,
+        buckets: Sequence[int] | None = None,
+        max_records: int | None = None,
         window: int = DEFAULT_WINDOW,
         last: Last | None = None,
         prefetch: int | None = None,
@@ -74,7 +76,8 @@ class BaseReadable(Generic[Stream]):
         """Batches until the queue is closed and drained. No record is lost if this process dies.
 
         `group_by` batches records of like length, `max_tokens` bounds rows x padded length, and `pack_to` fills rows
-        with several records; each plans up to `window` records together.
+        with several records; each plans up to `window` records together. For a compiler, `buckets` pads to a few
+        lengths with fixed rows, and `max_records` fixes the number of records in a packed batch.
 
         `prefetch` is the most batches to fetch ahead, by default what the loop uses in 0.1 s. `timeout` bounds the
         wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
@@ -93,6 +96,7 @@ class BaseReadable(Generic[Stream]):
             keep_checkpoints=keep_checkpoints,
         )
         spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
+        spec |= {"buckets": buckets, "max_records": max_records}
         spec |= {"window": window, "last": last, "world_size": world_size, "lease": lease}
         return self._stream_type(Session(self._context, options, spec, timeout))
 

@@ -4,6 +4,7 @@ A command records a decision that has already been made. It needs no clock and c
 gives the same queue. Class and field names are part of the stored format.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ class Settle:
 
     hold: int
     delivered: bool
+    truncated: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +86,15 @@ class Plan:
     """Deal records from the pool, named by their place in it.
 
     The first `too_long` are skipped, or dealt last as a step of their own, as the consumer's spec says. The rest make
-    steps, whose `shares` are the number of records for each rank.
+    steps, whose `shares` are the number of records for each rank. Where records are split, each step also has the
+    rows of its `StepTable`, if it needs one.
     """
 
     consumer: str
     records: list[int]
     too_long: int
     shares: list[list[int]]
+    tables: Sequence[list[list[int]]] = ()
 
 
 @dataclass(frozen=True, slots=True)

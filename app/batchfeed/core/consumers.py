@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from batchfeed.core.index import RecordIndex
+from batchfeed.core.pieces import Pieces
 from batchfeed.core.slots import NO_SLOTS
 from batchfeed.core.steps import Run, StepList
 from batchfeed.errors import ConsumerExpired, InvalidArgument, SpecMismatch
@@ -45,6 +46,8 @@ class Consumer:
     ended: bool = False
     carried: int = 0  # How many of the gathered records, the first ones, were left over by the last plan.
     skipped: int = 0
+    truncated: int = 0
+    pieces: Pieces = field(default_factory=Pieces)
     pool: Drawn = field(default_factory=lambda: Drawn(NO_SLOTS))  # The records that are gathered for the next plan.
     commits: list[int] = field(default_factory=list)  # The steps at which it committed, of those that it keeps.
     kept_generation: int = 0  # That in which the last step before the kept ones was dealt.
@@ -89,6 +92,7 @@ class Consumer:
             held_bytes=self.steps.nbytes + gathered_bytes,
             gathered=self.gathered,
             skipped=self.skipped,
+            truncated=self.truncated,
             drained=drained,
             oldest_step=self.oldest_step,
             kept=len(self.kept.slots),

@@ -28,7 +28,7 @@ class QueueCore:
         self.spec = spec
         self.entry_format = entry_format
         self.index = RecordIndex(entry_format.dtype)
-        self.source = Source(spec, self.index)
+        self.source = Source(spec, self.index, entry_format)
         self.subscriptions: dict[str, Subscription] = {}
         self.producers = Producers()
         self.enqueued = 0

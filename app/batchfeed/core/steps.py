@@ -88,6 +88,15 @@ class StepList:
                 return run.generation
         raise IndexError(step)
 
+    def from_step(self, step: int) -> tuple[list[int], Ints]:
+        """The sizes of the steps from `step` on, and their slots."""
+        sizes: list[int] = []
+        for run in reversed(self.runs):
+            if not (missing := self.count - step - len(sizes)):
+                break
+            sizes += [run.size] * min(run.steps, missing)
+        return sizes[::-1], self.slots.view[len(self.slots) - sum(sizes) :]
+
     def share(self, step: int, count: int, rank: int, most_records: int) -> Share:
         """A rank's share of up to `count` steps from `step` on. Only the first may bring it above `most_records`.
 

@@ -1,32 +1,35 @@
 """One reading of a queue's records: the order of the ready ones, and who holds the others."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
+from batchfeed.batching.batch_format import BatchFormat, BatchFormats
 from batchfeed.batching.plan import even_shares
 from batchfeed.core import commands
 from batchfeed.core.consumers import Consumer, Drawn
+from batchfeed.core.entries import EntryFormat
 from batchfeed.core.epochs import Epochs
 from batchfeed.core.index import RecordIndex
+from batchfeed.core.pieces import Begun
 from batchfeed.core.slots import NO_SLOTS
 from batchfeed.core.steps import Run
 from batchfeed.records.rows import Ints
-from batchfeed.schema.batch import ConsumerSpec
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.subscription import SubscriptionSpec
 
 # The attributes that a snapshot keeps as they are. Their names are part of the stored format.
 _FIELDS = (
     "number", "first_id", "records", "acknowledged", "returned", "skipped", "generations", "has_dealt", "untold",
-    "untold_ids", "is_named",
+    "untold_ids", "is_named", "truncated",
 )  # fmt: skip
 _CONSUMER_FIELDS = (
     "name", "generation", "fork_generation", "fork_step", "first_step", "ended", "carried", "skipped", "acked", "seen",
-    "untold", "commits", "kept_generation",
+    "untold", "commits", "kept_generation", "truncated",
 )  # fmt: skip
 # Changes that a failover has lost may have handed out the next few generations.
 GENERATIONS_SKIPPED = 1000
@@ -41,10 +44,22 @@ class Source:
 
     spec: QueueSpec
     index: RecordIndex
+    entry_format: EntryFormat
     closed: bool = False
     error: str | None = None
     # The records that new epochs and subscriptions have listed since it was loaded. A few bytes of log stand for them.
     relisted: int = 0
+    _formats: BatchFormats = field(default_factory=BatchFormats)
+
+    def format_of(self, spec: BatchSpec) -> BatchFormat:
+        return self._formats.of(spec, self.entry_format.components)
+
+    def lengths_of(self, slots: Ints, spec: BatchSpec) -> Mapping[str, Ints]:
+        """Those that the records have after their pipelines."""
+        return self.format_of(spec).delivered_lengths(self.entry_format.first_lengths(self.index.get(slots)))
+
+    def count_too_long(self, slots: Ints, spec: BatchSpec) -> int:
+        return int(self.format_of(spec).too_long(self.lengths_of(slots, spec), len(slots)).sum())
 
 
 class Subscription:
@@ -61,7 +76,8 @@ class Subscription:
         self.first_id = 0  # It has no record below this.
         self.records = 0  # Those of one epoch.
         self.unacknowledged = 0
-        self.acknowledged = self.returned = self.skipped = self.generations = 0
+        self.acknowledged = self.returned = self.skipped = self.truncated = self.generations = 0
+        self.begun: Begun = {}
         self.untold = 0  # Records that a failover has lost, and that no reader has heard of yet.
         self.has_dealt = False  # In the latest epoch. If one gives nothing, neither would the next.
         self.untold_ids: list[int] = []  # Its records that another subscription has found to be lost.
@@ -90,8 +106,9 @@ class Subscription:
         match command:
             case commands.Draw(hold, count):
                 self.holds[hold], self.has_dealt = Drawn(self.epochs.order.take(count), self.epochs.current), True
-            case commands.Settle(hold, delivered):
+            case commands.Settle(hold, delivered, truncated):
                 drawn = self.holds.pop(hold)
+                self.truncated += truncated
                 if delivered:
                     return self._acknowledge(drawn.slots)
                 self.epochs.put_back(drawn.epoch, drawn.slots)
@@ -119,11 +136,11 @@ class Subscription:
                 self._next_epoch()
             case commands.Ack(name, rank, before):
                 self.consumers[name].acked[rank] = before
-                return self._acknowledge(self.consumers[name].drop_acknowledged())
+                return self._drop_acknowledged(self.consumers[name])
             case commands.AckAll(name, before):
                 consumer = self.consumers[name]
                 consumer.acked = [max(acked, before) for acked in consumer.acked]
-                return self._acknowledge(consumer.drop_acknowledged())
+                return self._drop_acknowledged(consumer)
             case commands.Regroup(name, fields):
                 self._return_all(self.consumers[name], self._repeats_for(self.consumers[name]))
                 self.generations += 1
@@ -132,6 +149,7 @@ class Subscription:
                 consumer = self.consumers[name]
                 if repeat := self._repeats_for(consumer):
                     self._return_all(consumer, repeat)  # What is returned last comes first.
+                consumer.pieces.take_back(step, self.begun)
                 self._return(*consumer.go_back(step), repeat)
             case commands.Leave(name):
                 self._return_all(consumer := self.consumers.pop(name))
@@ -159,6 +177,9 @@ class Subscription:
         slots, pool.slots = pool.slots[places], np.delete(pool.slots, places)
         consumer.carried = len(pool.slots)
         too_long, start = slots[: plan.too_long], plan.too_long
+        for step, rows in enumerate(plan.tables, consumer.next_step):
+            if rows:
+                consumer.pieces.add(step, pool.epoch, rows, self.begun)
         for shares in plan.shares:
             self._hold(consumer, slots[start : (start := start + sum(shares))], shares, pool.epoch)
         if len(too_long) and consumer.spec.too_long == "error":
@@ -167,6 +188,16 @@ class Subscription:
         consumer.skipped += len(too_long)
         self.skipped += len(too_long)
         return self._acknowledge(too_long)
+
+    def _drop_acknowledged(self, consumer: Consumer) -> Ints:
+        """Truncations are counted only now, so that a record which comes back and is dealt again counts once."""
+        if consumer.spec.too_long == "truncate" and (steps := min(consumer.acked) - consumer.first_step):
+            slots = consumer.steps.slots.view[: consumer.held - len(consumer.steps.from_step(steps)[1])]
+            consumer.truncated += (count := self.source.count_too_long(slots, consumer.spec))
+            self.truncated += count
+        slots = consumer.drop_acknowledged()
+        consumer.pieces.acknowledge(consumer.first_step, consumer.oldest_step)
+        return self._acknowledge(slots)
 
     def _next_epoch(self) -> None:
         """Its order starts from the ids, so that it does not depend on how the earlier epochs went."""
@@ -191,6 +222,7 @@ class Subscription:
         return self.is_named and self.source.closed and not consumer.spec.is_length_aware
 
     def _return_all(self, consumer: Consumer, repeat: bool = False) -> None:
+        consumer.pieces.take_back(consumer.first_step, self.begun)
         self._return(*consumer.steps.drop(consumer.steps.count), repeat)
         self._unpool(consumer)
 
@@ -243,10 +275,12 @@ class Subscription:
             "epochs": self.epochs.snapshot(),
             "repeats": [(epoch, order.repeats) for epoch, order in self.epochs.orders.items() if order.repeats],
             "holds": [(hold, len(drawn.slots), drawn.epoch) for hold, drawn in self.holds.items()],
+            "begun": [(*key, done) for key, done in self.begun.items()],
             "consumers": [
                 {name: getattr(consumer, name) for name in _CONSUMER_FIELDS}
                 | {"spec": consumer.spec.model_dump(), "pool": consumer.gathered, "pool_epoch": consumer.pool.epoch}
                 | {"steps": list(map(tuple, consumer.steps.runs)), "kept": list(map(tuple, consumer.kept.runs))}
+                | {"pieces": consumer.pieces.snapshot()}
                 for consumer in self.consumers.values()
             ],
         }
@@ -260,6 +294,7 @@ class Subscription:
         refills: list[Refill] = [(ready, self.epochs.orders[epoch].add) for epoch, ready, _ in state["epochs"]]
         for number, repeats in state.get("repeats", ()):
             self.epochs.orders[number].repeats = repeats
+        self.begun = {(epoch, record): done for epoch, record, done in state.get("begun", ())}
         for hold, count, *epoch in state["holds"]:
             self.holds[hold] = Drawn(NO_SLOTS, *epoch)
             refills.append((count, self.holds[hold].add))
@@ -267,6 +302,7 @@ class Subscription:
             consumer = Consumer.new(saved["name"], ConsumerSpec(**saved["spec"]), saved["generation"], self._index)
             vars(consumer).update({name: saved[name] for name in _CONSUMER_FIELDS if name in saved})
             self.consumers[consumer.name], consumer.pool.epoch = consumer, saved.get("pool_epoch", 0)
+            consumer.pieces.restore(saved.get("pieces", ((), ())))
             for steps, runs in ((consumer.steps, saved["steps"]), (consumer.kept, saved.get("kept", ()))):
                 steps.add(Run(size, tuple(shares), *rest) for size, shares, *rest in runs)
             dealt, kept = (

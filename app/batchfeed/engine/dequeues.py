@@ -52,7 +52,7 @@ class Dequeues:
                 delivered = True
             finally:
                 if store.queue.failure is None and store.exists:
-                    store.settle(hold, delivered)
+                    store.settle(hold, delivered, spec)
             return self._meters.dequeued(entries, spec)
 
     def _draw_below_floor(self, place: Place[PendingDraw], or_fewer: bool, wait: Wait) -> tuple[int, Entries] | None:

@@ -43,6 +43,8 @@ def is_heavy(records: Records, batch_format: BatchFormat, as_json: bool = False,
     )
     slow = as_json or batch_format.spec.layout == "sparse"
     size = collated_bytes(records, batch_format) * (batches if batch_format.packed else 1)
+    if batch_format.buckets:  # A batch of few records is filled up to the rows of its bucket.
+        size *= max(1, batches * batch_format.rows_in(batch_format.buckets[0]) // max(1, len(records)))
     return size * (_JSON_COST if slow else 1) + objects * _OBJECT_COST > _LOOP_COST
 
 

@@ -6,8 +6,11 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from batchfeed.batching.batch_format import BatchFormat, BatchFormats, single_batch_format
 from batchfeed.batching.collate import collate, collate_one
+from batchfeed.batching.splitting import pieces_of
 from batchfeed.core.entries import Entries, EntryFormat
 from batchfeed.engine.answers import Answer, AnswerFormat, build_answer, check_shapes_declared
 from batchfeed.engine.loader import Loader
@@ -15,6 +18,7 @@ from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.engine.offload import off_loop
 from batchfeed.engine.owner import Owner
 from batchfeed.engine.reading import Reading
+from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.engine.steps import transform_steps
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, SpecMismatch
 from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Steps, Wait
@@ -218,10 +222,23 @@ class QueueService:
         """If this process is `to_collate` the records, nothing is dealt unless their pipelines can run in a server."""
         while True:
             dealt = await (await self._named_reading()).fetch(rank, fetch, to_collate, wait)
-            if (records := await self._read(dealt.entries)) is not None:
+            records = await (
+                self._read(dealt.entries) if dealt.spans is None else self._read_pieces(dealt, dealt.spans)
+            )
+            if records is not None:
                 if dealt.spec.layout != "raw":
                     await self._statistics.load()
-                return Steps(fetch.step, dealt.counts, records, dealt.pressure, dealt.skipped, dealt.epochs), dealt.spec
+                steps = Steps(
+                    fetch.step, dealt.counts, records, dealt.pressure, dealt.skipped, dealt.epochs, dealt.buckets
+                )
+                return steps, dealt.spec
+
+    async def _read_pieces(self, dealt: DealtSteps, spans: Ints) -> Records | None:
+        """A record is read once, however many of its pieces the steps have."""
+        _, firsts, rows = np.unique(dealt.entries["id"], return_index=True, return_inverse=True)
+        if (records := await self._read(dealt.entries[firsts])) is None:
+            return None
+        return pieces_of(records, rows, spans, self.batch_formats.of(dealt.spec, self.components))
 
     # Statistics
 

@@ -34,7 +34,7 @@ def collate_steps(
                 raise
             return
         yield result
-        if (nbytes := nbytes + collated_bytes(records, batch_format)) >= _ANSWER_BYTES:
+        if (nbytes := nbytes + collated_bytes(records, steps.format_of(step, batch_format))) >= _ANSWER_BYTES:
             return
 
 
@@ -44,4 +44,5 @@ def transform_steps(steps: Steps, batch_format: BatchFormat, constants: Constant
         parts = list(collate_steps(steps, batch_format, constants, limits, lambda records, step: records))
     except TooLarge:
         return steps
-    return replace(steps, counts=steps.counts[: len(parts)], epochs=steps.epochs[: len(parts)], records=joined(parts))
+    counts, epochs, buckets = steps.counts[: len(parts)], steps.epochs[: len(parts)], steps.buckets[: len(parts)]
+    return replace(steps, counts=counts, epochs=epochs, buckets=buckets, records=joined(parts))

@@ -2,16 +2,16 @@
 
 from typing import Annotated, Literal, Self, TypedDict, TypeVar
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import MAX_RECORDS, Count, Flag, Name, Positive, Spec, plain_number
+from batchfeed.schema.base import MAX_RECORDS, Count, Flag, Name, Positive, Spec, counted_as, is_absent, plain_number
 
 Layout = Literal["padded", "ragged", "sparse", "raw"]
 Last = Literal["partial", "pad", "leave"]
 Side = Literal["left", "right"]
 TransformOn = Literal["client", "server"]
-TooLong = Literal["error", "truncate", "skip"]
+TooLong = Literal["error", "truncate", "skip", "split"]
 Size = Annotated[Count, Field(le=MAX_RECORDS)]
 PositiveSize = Annotated[Positive, Field(le=MAX_RECORDS)]
 
@@ -26,6 +26,14 @@ MAX_LEASE = 365 * 86_400.0
 MAX_CHECKPOINTS = 1000
 DEFAULT_WINDOW = 8192
 MAX_WINDOW = 2**20
+MAX_BUCKETS = 256
+
+Buckets = Annotated[
+    tuple[PositiveSize, ...],
+    Field(min_length=1, max_length=MAX_BUCKETS),
+    counted_as("buckets"),
+    AfterValidator(lambda lengths: tuple(sorted(set(lengths)))),
+]
 
 
 class ShapeOptions(TypedDict, total=False):
@@ -82,6 +90,16 @@ class ConsumerSpec(BatchSpec):
     pack_to: PerComponent[PositiveSize] | None = Field(
         default=None, description="Fill rows of this length with records."
     )
+    buckets: Buckets | None = Field(
+        default=None,
+        exclude_if=is_absent,
+        description="Batch records of like length, and pad them to one of these lengths, each with its fixed rows.",
+    )
+    max_records: PositiveSize | None = Field(
+        default=None,
+        exclude_if=is_absent,
+        description="With `pack_to`: the most records in a batch. Fillers bring every batch up to it.",
+    )
     window: Annotated[Positive, Field(le=MAX_WINDOW)] = Field(
         default=DEFAULT_WINDOW, description="The most records that are planned together."
     )
@@ -105,8 +123,14 @@ class ConsumerSpec(BatchSpec):
     def _check_whole(self) -> Self:
         if self.batch_size == 0 or (self.batch_size is None and not self.max_tokens):
             raise InvalidArgument("give a batch_size of at least 1, or max_tokens")
-        if self.pack_to and (self.max_tokens or self.group_by):
-            raise InvalidArgument("pack_to gives batches of one shape, so it cannot go with max_tokens or group_by")
+        if self.pack_to and (self.max_tokens or self.group_by or self.buckets):
+            raise InvalidArgument(
+                "pack_to gives batches of one shape, so it cannot go with max_tokens or group_by, nor with buckets"
+            )
+        if self.max_records and not (self.pack_to and self.max_records >= (self.batch_size or 0)):
+            raise InvalidArgument("max_records needs pack_to, and must be at least batch_size")
+        if self.buckets and self.last == "partial":
+            raise InvalidArgument("a bucket has a fixed number of rows, so last is 'pad' or 'leave'")
         if self.lease is not None and self.world_size > 1:
             raise InvalidArgument("a consumer with several ranks must be named, and cannot have a lease")
         if self.lease is not None and self.keep_checkpoints != 1:
@@ -115,7 +139,7 @@ class ConsumerSpec(BatchSpec):
 
     @property
     def is_length_aware(self) -> bool:
-        return bool(self.group_by or self.max_tokens or self.pack_to)
+        return bool(self.group_by or self.max_tokens or self.pack_to or self.buckets)
 
     @property
     def step_size(self) -> int:
@@ -129,7 +153,7 @@ class ConsumerSpec(BatchSpec):
 
     @property
     def ending(self) -> Last:
-        return self.last or ("partial" if self.world_size == 1 else "pad")
+        return self.last or ("partial" if self.world_size == 1 and not self.buckets else "pad")
 
     def differences(self, wanted: Self) -> dict[str, str]:
         ours, theirs = (spec.model_copy(update={"last": spec.ending}) for spec in (self, wanted))

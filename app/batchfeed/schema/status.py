@@ -43,6 +43,7 @@ class ConsumerInfo(Document):
     gathered: int = Field(description="Records drawn for the next window and not yet in a step.")
     held_bytes: int
     skipped: int = Field(description="Records left out as too long.")
+    truncated: int = Field(default=0, description="Records that were cut short, in the steps that are acknowledged.")
     drained: bool = Field(description="The queue is closed, and has no record ready or held.")
     oldest_step: int = Field(default=0, description="The earliest step that it can resume from.")
     kept: int = Field(default=0, description="Records of acknowledged steps that it holds for that.")
@@ -71,6 +72,7 @@ class Counters(Document):
     skipped: int = Field(
         description="Left out as too long, or as too few for the last step of an epoch. They count as acknowledged too."
     )
+    truncated: int = Field(default=0, description="Cut short by `too_long`, and acknowledged.")
 
 
 class SubscriptionInfo(Document):

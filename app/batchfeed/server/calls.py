@@ -159,7 +159,7 @@ async def fetch(
         return JsonResponse({"steps": list(batches), "pressure": steps.pressure, "skipped": steps.skipped})
 
     def build(records: Records, step: int) -> Any:
-        batch = collate(records, batch_format, step, queue.constants, limits)
+        batch = collate(records, steps.format_of(step, batch_format), step, queue.constants, limits)
         return batch_response(batch, binary) if binary else json.batch_document(batch)
 
     return await offload.run(answer, offload.is_heavy(steps.records, batch_format, not binary, count)), count

@@ -91,7 +91,10 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
         yield "subscription", _name(queue.subscription)
     for index, each in enumerate(queue.spec.components):
         shape = "any shape" if each.shape is None else list(each.shape)
-        yield "" if index else "components", f"{each.name}: {each.dtype} {shape}"
+        yield (
+            "" if index else "components",
+            f"{each.name}: {each.dtype} {shape}" + (f", like {each.like}" if each.like else ""),
+        )
     capacity = f" of {queue.capacity:,}" if queue.capacity else ""
     floor = f", floor {queue.min_after_dequeue:,}" if queue.min_after_dequeue else ""
     if queue.default_floor is not None:
@@ -101,6 +104,8 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
     yield "per second", f"{_rate(queue.enqueue_rate)} in, {_rate(queue.delivery_rate)} out"
     redelivered = f"{counters.returned:,} returned, {here.resent:,} resent"
     yield "so far", f"{counters.enqueued:,} enqueued, {counters.acknowledged:,} acknowledged, {redelivered}"
+    if counters.truncated or counters.skipped:
+        yield "not in full", f"{counters.truncated:,} truncated, {counters.skipped:,} skipped"
     yield "starved", f"{here.starved_share:.0%} of the last 10 s; {here.waiting_trainers:,} waiting now"
     yield "blocked", f"{here.blocked_share:.0%} of the last 10 s; {here.waiting_producers:,} waiting now"
     if here.padding_efficiency is not None:

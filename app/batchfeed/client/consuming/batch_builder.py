@@ -108,7 +108,14 @@ class BatchBuilder:
             parts.append(records)
             nbytes += records.nbytes
         return _ReadySteps(
-            steps.first, steps.counts, steps.records, steps.pressure, steps.skipped, steps.epochs, parts=parts
+            steps.first,
+            steps.counts,
+            steps.records,
+            steps.pressure,
+            steps.skipped,
+            steps.epochs,
+            steps.buckets,
+            parts=parts,
         )
 
     @property
@@ -123,19 +130,22 @@ class BatchBuilder:
         if place == len(steps.counts) - 1:
             self._latest = None, None
         if collator is None:
-            return self.batch(steps.records_of(step, start), step)
+            return self._collate(steps.records_of(step, start), steps.format_of(step, self.format), step)
         return collator.batch(start, start + steps.counts[place], step, steps.epoch_of(step))
 
     def _collator(self, steps: Steps) -> Collator | None:
-        """One collator for a whole fetch. None if a step is to be transformed, or must raise an error of its own."""
-        if not self.format.transforms:
+        """One collator for a whole fetch. None if a step has transforms, a bucket or an error of its own."""
+        if not (self.format.transforms or self.format.buckets):
             with suppress(TooLarge):
                 if not len((collator := Collator(steps.records, self.format)).skipped):
                     return collator
         return None
 
-    def batch(self, records: Records, step: int | None = None) -> Batch:
-        return collate(records, self.format, step, self._constants if self.format.transforms else None)
+    def batch(self, records: Records) -> Batch:
+        return self._collate(records, self.format, None)
+
+    def _collate(self, records: Records, batch_format: BatchFormat, step: int | None) -> Batch:
+        return collate(records, batch_format, step, self._constants if self.format.transforms else None)
 
     def record(self, records: Records) -> Record:
         return collate_one(records, self.format, self._constants)

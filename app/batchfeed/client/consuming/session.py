@@ -63,8 +63,8 @@ class Session:
         self._options = options
         self._timeout = check_seconds(timeout, "timeout")
         self._spec = self._spec_from(spec)
-        batch_format = BatchFormat(self._spec, context.components)
-        self._builder = BatchBuilder(context, batch_format, options.transform_on, "client")
+        self.format = BatchFormat(self._spec, context.components)
+        self._builder = BatchBuilder(context, self.format, options.transform_on, "client")
         check_rank(self._spec, options.rank)
         # Until the consumer is joined, its own is not known. This one tells subscriptions apart as well.
         self._start_incarnation = context.backend.identity.incarnation

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from types import CodeType, TracebackType
 from typing import Any, Self
 
+from batchfeed.batching.shapes import possible_shapes
 from batchfeed.client.consuming.session import Session
 from batchfeed.client.runtime import clean_up, run_blocking
 from batchfeed.records.batch import Batch
@@ -19,6 +20,11 @@ class _Stream:
     def skipped(self) -> int:
         """How many records the consumer has left out as too long, with `too_long="skip"`."""
         return self._session.skipped
+
+    @property
+    def shapes(self) -> list[dict[str, tuple[int, ...]]] | None:
+        """Each form that a batch can have, as its components' shapes, or None unless the options settle them."""
+        return possible_shapes(self._session.format)
 
 
 class BatchStream(_Stream):

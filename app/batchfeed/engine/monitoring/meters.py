@@ -97,7 +97,7 @@ class Meters:
 
     def fetched(self, consumer_rank: ConsumerRank, fetch: Fetch, steps: DealtSteps) -> None:
         now, spec = self.clock(), steps.spec
-        self._delivered(steps.entries, steps.counts, spec, now)
+        self._delivered(steps.entries, steps.counts, spec, now, steps)
         sent_before = self._sent_before.get(consumer_rank, 0)
         self.resent += sum(steps.counts[: max(0, sent_before - fetch.step)])
         _remember(self._sent_before, consumer_rank, max(sent_before, fetch.step + len(steps.counts)))
@@ -115,12 +115,19 @@ class Meters:
         if report is not None:
             _remember(self.reports, consumer_rank, (report, self.clock()))
 
-    def _delivered(self, entries: Entries, counts: Sequence[int], spec: BatchSpec | None, now: float) -> None:
+    def _delivered(
+        self,
+        entries: Entries,
+        counts: Sequence[int],
+        spec: BatchSpec | None,
+        now: float,
+        dealt: DealtSteps | None = None,
+    ) -> None:
         self.outgoing.add(now, len(entries))
         self.delivered_at = now
         if self._pads and spec is not None and self._deliveries.takes(now):
             components, lengths = self._entry_format.components, self._entry_format.lengths(entries)
-            real, whole = count_elements(components, lengths, counts, self._batch_formats.of(spec, components))
+            real, whole = count_elements(components, lengths, counts, self._batch_formats.of(spec, components), dealt)
             self.real_elements.add(now, real)
             self.batch_elements.add(now, whole)
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.plan import Window, needs_planning, plan
+from batchfeed.batching.splitting import plan_pieces
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.entries import EntryFormat
 from batchfeed.core.index import RecordIndex
-from batchfeed.core.subscription import Subscription
+from batchfeed.core.subscription import Source, Subscription
 from batchfeed.errors import OutOfRange, ProducerFailed
 from batchfeed.schema.batch import MAX_WINDOW
 
@@ -38,6 +39,14 @@ class DealConditions(NamedTuple):
 def records_to_send(index: RecordIndex) -> int:
     """About how many of a queue's records make a full answer."""
     return min(_MAX_FETCH_RECORDS, MAX_FETCH_BYTES // (1 + index.nbytes // max(1, len(index))))
+
+
+def buckets_of(source: Source, consumer: Consumer, step: int, count: int) -> list[int]:
+    """The bucket of each of `count` steps from `step` on. It holds the longest record of any rank."""
+    sizes, slots = consumer.steps.from_step(step - consumer.first_step)
+    batch_format, ends = source.format_of(consumer.spec), np.cumsum(sizes[:count])
+    longest = batch_format.longest(source.lengths_of(slots[: ends[-1]], consumer.spec))
+    return [batch_format.bucket_of(own.max(initial=0)) for own in np.split(longest, ends[:-1])]
 
 
 class Dealer:
@@ -145,9 +154,14 @@ class Dealer:
     def _plan(self, window: Window) -> commands.Plan | None:
         consumer, spec = self._consumer, self._core.spec
         random = np.random.default_rng([spec.seed % 2**64, spec.seed2 % 2**64, consumer.next_step])
-        planned = plan(self._batch_format, consumer.spec, window, random)
+        if consumer.spec.too_long == "split":
+            ids, begun = self._core.source.index.ids[consumer.pool.slots], self._core.begun
+            starts = np.array([begun.get((consumer.pool.epoch, record), 0) for record in ids.tolist()], np.int64)
+            planned = plan_pieces(self._batch_format, consumer.spec, window, ids, starts, random)
+        else:
+            planned = plan(self._batch_format, consumer.spec, window, random)
         if not planned.steps and not len(planned.too_long):
             return None
         records = np.concatenate([planned.too_long, *chain.from_iterable(planned.steps)])
         shares = [[len(batch) for batch in step] for step in planned.steps]
-        return commands.Plan(consumer.name, records.tolist(), len(planned.too_long), shares)
+        return commands.Plan(consumer.name, records.tolist(), len(planned.too_long), shares, planned.tables)

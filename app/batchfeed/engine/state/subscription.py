@@ -1,22 +1,22 @@
 """One subscription's part of a store: the operations of dequeues and consumers. Like the store's, none suspends."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import count as counting
 from typing import NamedTuple, NoReturn
 
-from batchfeed.batching.batch_format import BatchFormats
 from batchfeed.batching.plan import needs_planning
 from batchfeed.core import commands, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.entries import Entries
 from batchfeed.core.leases import Leases
 from batchfeed.core.subscription import Subscription
-from batchfeed.engine.state.dealing import DealConditions, Dealer, records_to_send
+from batchfeed.engine.state.dealing import DealConditions, Dealer, buckets_of, records_to_send
 from batchfeed.engine.state.status import Status
 from batchfeed.engine.state.store import Store
 from batchfeed.errors import DataLoss, InvalidArgument, NotFound
 from batchfeed.protocol import MIX_PRODUCER, ConsumerRank, Fetch
-from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
+from batchfeed.records.rows import Ints
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState, check_rank
 from batchfeed.schema.status import ConsumerInfo, Counters, SubscriptionInfo
 
 # By then the trainers of a silent server have gone to another, or given up. A short lease asks for less patience.
@@ -32,6 +32,8 @@ class DealtSteps(NamedTuple):
     entries: Entries
     pressure: float
     skipped: int
+    buckets: Sequence[int] = ()
+    spans: Ints | None = None  # Where records are split: the [start, stop] of the piece that each entry stands for.
 
 
 class SubscriptionStore:
@@ -44,7 +46,6 @@ class SubscriptionStore:
         self._called_at = self._clock()
         self._asked: dict[str, dict[int, int]] = {}
         self._hold_ids = counting()
-        self._batch_formats = BatchFormats()
         for hold in list(core.holds):
             self.settle(hold, delivered=False)  # It is from before the queue was loaded, and was never sent.
         for consumer in core.consumers.values():
@@ -111,7 +112,13 @@ class SubscriptionStore:
 
     def _counters(self) -> Counters:
         core, enqueued = self.core, self.queue.core.enqueued
-        return Counters(enqueued=enqueued, acknowledged=core.acknowledged, returned=core.returned, skipped=core.skipped)
+        return Counters(
+            enqueued=enqueued,
+            acknowledged=core.acknowledged,
+            returned=core.returned,
+            skipped=core.skipped,
+            truncated=core.truncated,
+        )
 
     # Plain dequeues and peeks
 
@@ -143,8 +150,11 @@ class SubscriptionStore:
             lost=lost,
         )
 
-    def settle(self, hold: int, delivered: bool) -> None:
-        self._apply(commands.Settle(hold, delivered))
+    def settle(self, hold: int, delivered: bool, spec: BatchSpec | None = None) -> None:
+        truncated = 0
+        if delivered and spec is not None and spec.too_long == "truncate":
+            truncated = self.core.source.count_too_long(self.core.holds[hold].slots, spec)
+        self._apply(commands.Settle(hold, delivered, truncated))
 
     def peek(self, count: int) -> Entries:
         return self._index.get(self.core.epochs.order.peek(count))
@@ -201,7 +211,7 @@ class SubscriptionStore:
         consumer = self._current(rank)
         if not consumer.ended and fetch.step == consumer.next_step:
             self._reclaim_pools(now.enqueues_waiting, rank.consumer)
-            batch_format = self._batch_formats.of(consumer.spec, self.queue.core.entry_format.components)
+            batch_format = self.core.source.format_of(consumer.spec)
             now = now._replace(out_of_bytes=self.queue.full(now.enqueues_waiting) is not None)
             Dealer(self.core, self.queue.core.entry_format, self._apply, consumer, batch_format, now).deal(
                 fetch.max_steps
@@ -223,15 +233,21 @@ class SubscriptionStore:
             if consumer.ended:
                 raise rules.the_end(self.core, skipped=consumer.skipped)
             return None
-        counts, slots, epochs = consumer.steps.share(
-            fetch.step - consumer.first_step, fetch.max_steps, rank.rank, records_to_send(self._index)
-        )
+        place, most_records, spans = fetch.step - consumer.first_step, records_to_send(self._index), None
+        share = consumer.steps.share(place, fetch.max_steps, rank.rank, most_records)
+        if consumer.pieces.held:
+            _, later = consumer.steps.from_step(place)
+            share, spans = consumer.pieces.share(share, fetch.step, rank.rank, later, self._index, most_records)
+        counts, slots, epochs = share
+        buckets = buckets_of(self.core.source, consumer, fetch.step, len(counts)) if consumer.spec.buckets else ()
         if consumer.seen and consumer.seen[rank.rank] < fetch.step + len(counts):
             self._apply(commands.See(rank.consumer, rank.rank, fetch.step + len(counts)))
         entries = self._index.get(slots)
         # With `keep`, an acknowledgement frees nothing, so nothing is gained by hurrying it.
         pressure = 0.0 if self.core.spec.keep else self.queue.limits.pressure(consumer.held, consumer.steps.nbytes)
-        return DealtSteps(consumer.spec, counts, epochs if any(epochs) else [], entries, pressure, consumer.skipped)
+        return DealtSteps(
+            consumer.spec, counts, epochs if any(epochs) else [], entries, pressure, consumer.skipped, buckets, spans
+        )
 
     def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None:
         self._check_spec(spec, rank)
@@ -293,7 +309,7 @@ class SubscriptionStore:
         core, steps_left = self.core, None
         drained = core.source.closed and not core.unacknowledged and not rules.has_next_epoch(core)
         if rules.is_sealed(core, enqueues_waiting):
-            batch_format = self._batch_formats.of(consumer.spec, self.queue.core.entry_format.components)
+            batch_format = core.source.format_of(consumer.spec)
             if consumer.ended or not needs_planning(batch_format, consumer.spec):
                 steps_left = 0 if consumer.ended else rules.steps_left(core, consumer.spec)
         return consumer.describe(self._incarnation, self._index.weigh(consumer.pool.slots), drained, steps_left)
