@@ -12,7 +12,7 @@ import pytest
 import batchfeed as bf
 from batchfeed.client import retry
 from batchfeed.client.consuming.cursor import Cursor
-from batchfeed.client.producing import write_buffer
+from batchfeed.client.producing import send_queue
 from batchfeed.core import producers
 from batchfeed.errors import DataLoss, DeadlineExceeded, OffsetGap, TooLarge
 from batchfeed.protocol import ConsumerRank, Steps
@@ -26,16 +26,16 @@ each_client = pytest.mark.parametrize("kind", [bf.Client, bf.AsyncClient])
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
     """A buffer is full at two records, and a writer always waits for the next to fill."""
-    monkeypatch.setattr(write_buffer, "FLUSH_RECORDS", 2)
-    monkeypatch.setattr(write_buffer, "_QUICKLY_SECONDS", 60)
+    monkeypatch.setattr(send_queue, "FLUSH_RECORDS", 2)
+    monkeypatch.setattr(send_queue, "_QUICKLY_SECONDS", 60)
 
 
 def test_a_writer_has_a_few_enqueues_in_flight_and_they_hold_up_no_fetch_of_its_process(create):
-    queue, count = create(capacity=1), 2 * write_buffer.IN_FLIGHT + 2
+    queue, count = create(capacity=1), 2 * send_queue.IN_FLIGHT + 2
     with queue.writer(flush_after=3600) as writer:
         for x in range(count):
             writer.put([x])
-        until(lambda: len(queue.info().waiters) == write_buffer.IN_FLIGHT)
+        until(lambda: len(queue.info().waiters) == send_queue.IN_FLIGHT)
         with pytest.raises(DeadlineExceeded, match=f"{count} records unconfirmed"):
             writer.put([-1], timeout=0.01)
         with ThreadPoolExecutor() as pool, queue.batches(1) as stream:
@@ -134,9 +134,9 @@ def test_a_loss_that_nobody_was_told_of_fails_the_exit(create, server, container
     program = f"""
 import time, batchfeed as bf
 writer = bf.Client({server.url!r}).queue("q", container={container!r}).writer(flush_after=0)
-writer._write_buffer._producer.offset = 3  # As if three had been confirmed.
+writer._write_buffer._queue.producer.offset = 3  # As if three had been confirmed.
 writer.put([1])
-while not writer._write_buffer._failure:
+while not writer._write_buffer._queue.failure:
     time.sleep(0.002)
 """
     queue, run = create(), subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.client.producing import sender, write_buffer
+from batchfeed.client.producing import send_queue, sender
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, OffsetGap, PartlyAccepted, QueueClosed
 from tests.support.staging import NUMBER, TOKENS, no_garbage_collection, parked, until, until_info, xs
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.every_store
 
 
 async def test_a_writer_flushes_by_age_and_by_size(make, monkeypatch):
-    monkeypatch.setattr(write_buffer, "FLUSH_RECORDS", 3)
+    monkeypatch.setattr(send_queue, "FLUSH_RECORDS", 3)
     queue = await make()
     async with queue.writer() as writer:
         await writer.put([0])
@@ -43,8 +43,8 @@ def test_put_checks_and_copies_at_once(create):
 
 
 def test_a_full_queue_holds_the_writer_back_and_a_timeout_loses_nothing(create, monkeypatch):
-    monkeypatch.setattr(write_buffer, "FLUSH_RECORDS", 2)
-    monkeypatch.setattr(write_buffer, "IN_FLIGHT", 1)
+    monkeypatch.setattr(send_queue, "FLUSH_RECORDS", 2)
+    monkeypatch.setattr(send_queue, "IN_FLIGHT", 1)
     queue = create(capacity=1)
     writer = queue.writer("p", flush_after=3600)
     for x in range(4):
@@ -190,8 +190,8 @@ def test_a_writer_that_is_collected_on_its_own_sender_still_sends(create, monkey
     writers = [queue.writer(flush_after=3600)]
     writers[0].put([1])
     state = writers[0]._write_buffer
-    with state._lock:
-        state._send_at = 0
+    with state._queue.lock:
+        state._queue.make_due()
         state._wake()
     until(lambda: queue.size() == 1)
 
