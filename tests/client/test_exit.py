@@ -17,7 +17,7 @@ late = []
 atexit.register(lambda: [work() for work in late])
 
 import batchfeed as bf
-from batchfeed.client.producing import write_buffer
+from batchfeed.client.producing import writer_session
 
 queue = bf.Client(sys.argv[1]).queue("q", container=sys.argv[2])
 writer, fork = queue.writer(flush_after=3600), multiprocessing.get_context("fork")
@@ -109,7 +109,7 @@ def test_a_normal_end_flushes(create, start, ending):
     ],
 )
 def test_an_end_outlasts_the_last_try_while_the_queue_is_full(create, start, ending):
-    queue, process = create(capacity=600), start(f"write_buffer.LAST_TRY_SECONDS = 0\n{ending}")
+    queue, process = create(capacity=600), start(f"writer_session.LAST_TRY_SECONDS = 0\n{ending}")
     until(lambda: queue.info().waiters and queue.size() == 600)
     assert [x for _ in range(2) for x in xs(queue.dequeue_many(500))] == list(range(1000))
     process.communicate()
@@ -123,8 +123,11 @@ def test_an_end_outlasts_the_last_try_while_the_queue_is_full(create, start, end
         ("queue.close(); in_child(put_all)", 1000),
         ("queue.close(); put_all(); del writer", 1000),
         ("queue.close(); asyncio.run(put_all_awaited())", 1000),
-        ("write_buffer.EXIT_SECONDS = 0.01; put_all()", 990),
-        ("write_buffer.LAST_TRY_SECONDS = 0.01; put_all()\ntry: writer.flush(timeout=0)\nexcept Exception: pass", 990),
+        ("writer_session.EXIT_SECONDS = 0.01; put_all()", 990),
+        (
+            "writer_session.LAST_TRY_SECONDS = 0.01; put_all()\ntry: writer.flush(timeout=0)\nexcept Exception: pass",
+            990,
+        ),
     ],
 )
 def test_a_process_that_cannot_flush_fails_after_its_other_work(create, start, tmp_path, ending, unsent):

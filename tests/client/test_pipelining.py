@@ -134,9 +134,9 @@ def test_a_loss_that_nobody_was_told_of_fails_the_exit(create, server, container
     program = f"""
 import time, batchfeed as bf
 writer = bf.Client({server.url!r}).queue("q", container={container!r}).writer(flush_after=0)
-writer._write_buffer._queue.producer.offset = 3  # As if three had been confirmed.
+writer._session._queue.producer.offset = 3  # As if three had been confirmed.
 writer.put([1])
-while not writer._write_buffer._queue.failure:
+while not writer._session._queue.failure:
     time.sleep(0.002)
 """
     queue, run = create(), subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

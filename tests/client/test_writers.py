@@ -189,7 +189,7 @@ def test_a_writer_that_is_collected_on_its_own_sender_still_sends(create, monkey
     monkeypatch.setattr(sender.Sender, "send", drop_and_send)
     writers = [queue.writer(flush_after=3600)]
     writers[0].put([1])
-    state = writers[0]._write_buffer
+    state = writers[0]._session
     with state._queue.lock:
         state._queue.make_due()
         state._wake()

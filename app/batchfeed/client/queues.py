@@ -8,7 +8,7 @@ from pydantic import Field
 
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing.sender import ProducerPool, Sender
-from batchfeed.client.producing.write_buffer import WriteBuffer
+from batchfeed.client.producing.writer_session import WriterSession
 from batchfeed.client.producing.writers import AsyncWriter, Writer
 from batchfeed.client.reading import AsyncReadable, Readable
 from batchfeed.client.retry import Deadline
@@ -51,7 +51,7 @@ class _Queue(Generic[AnyWriter]):
 
         A named `producer` can be restarted, and goes on from `writer.offset`.
         """
-        return self._writer_type(WriteBuffer(self._context, producer, flush_after))
+        return self._writer_type(WriterSession(self._context, producer, flush_after))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._context.backend.identity.container}/{self.name}>"

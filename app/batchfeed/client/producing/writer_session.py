@@ -34,10 +34,10 @@ LAST_TRY_SECONDS = 5.0
 # A process that ends normally waits for its writers until no record has gone in for this long.
 EXIT_SECONDS = 30.0
 
-_all: "weakref.WeakSet[WriteBuffer]" = weakref.WeakSet()
+_all: "weakref.WeakSet[WriterSession]" = weakref.WeakSet()
 
 
-class WriteBuffer:
+class WriterSession:
     def __init__(self, context: QueueContext, producer: str | None, flush_after: float) -> None:
         if producer is not None and check_name(producer, "producer").startswith(AUTOMATIC_PREFIX):
             raise InvalidArgument(f"a producer's name cannot start with {AUTOMATIC_PREFIX!r}")
@@ -322,8 +322,8 @@ class WriteBuffer:
 
 
 def _reset_all() -> None:
-    for write_buffer in [*_all]:
-        write_buffer.reset()
+    for session in [*_all]:
+        session.reset()
 
 
 if hasattr(os, "register_at_fork"):
