@@ -14,6 +14,7 @@ import pytest
 
 RECORDS = 5003  # The most that the models count. It leaves a last step that is not full.
 PRELOADED = ["batchfeed.torch", "lightning", "pytest", "pytorch_lightning", "torchdata.nodes", "transformers.trainer"]
+PRELOADED += ["tests.support.language_models"]
 needs_frameworks = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["accelerate", "lightning", "torchdata", "transformers"])),
     reason="needs the training frameworks: run `make torch`",

@@ -1,7 +1,8 @@
 """What a trainer receives."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -157,6 +158,25 @@ class Batch(_Arrays):
             left, shapes = name in self._padded_left, map(component.shape_with, table.tolist())
             return [values[row, ...][component.place_of(own, values.shape[1:], left)] for row, own in enumerate(shapes)]
         return split_elements(component, table, values.values if isinstance(values, SparseTensor) else values)
+
+    def without_fillers(self) -> Self:
+        """The real records alone, in arrays that share this batch's memory. Packed rows all stay."""
+        count = int(self.valid.sum())
+        if count == self.count:
+            return self
+        batch = copy.copy(self)
+        batch.ids = self.ids[:count]
+        batch.lengths = {name: lengths[:count] for name, lengths in self.lengths.items()}
+        batch.cumulative_lengths = {name: bounds[: count + 1] for name, bounds in self.cumulative_lengths.items()}
+        batch._arrays = {name: self._first_records(name, count) for name in self}
+        return batch
+
+    def _first_records(self, name: str, count: int) -> Array | SparseTensor:
+        values: Array | SparseTensor = self[name]
+        if isinstance(values, SparseTensor):
+            return values._replace(dense_shape=np.array([count, *values.dense_shape[1:]]))
+        has_rows = name not in self.segment_ids and (self.layout == "padded" or name not in self.lengths)
+        return values[:count] if has_rows else values
 
     def _length_table(self, name: str) -> Ints:
         lengths = self.lengths.get(name, np.empty((self.count, 0), np.int64))

@@ -14,6 +14,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.batch import FILLER_ID, Batch, SparseTensor
 from batchfeed.schema.dtypes import is_bfloat16
+from batchfeed.torch.causal_lm import causal_lm_inputs
 
 _TENSOR_FIELDS = ("ids", "lengths", "segment_ids", "positions", "cumulative_lengths")
 _RECORD_FIELDS = {*_TENSOR_FIELDS, "step", "epoch", "count", "valid", "_batch"}
@@ -123,6 +124,39 @@ class TensorBatch(dict[str, Any]):
 
     def mask(self, name: str) -> torch.Tensor:
         return torch.from_numpy(self._batch.mask(name)).to(self.ids.device)
+
+    def for_causal_lm(
+        self, input_ids: str = "input_ids", labels: str | None = None, *, flash_attention: bool = True
+    ) -> dict[str, Any]:
+        """Arguments with which a causal model gives the loss and logits of the records run one by one.
+
+        `input_ids` and `labels` name components. The labels are by default the component "labels", or else the tokens,
+        and the model shifts them. `flash_attention=False` leaves out a packed batch's `cu_seq_lens_q` and the like.
+        """
+        labels = labels or ("labels" if "labels" in self else input_ids)
+        segments = self._token_segments(input_ids)
+        if labels != input_ids and not torch.equal(segments, self._token_segments(labels)):
+            raise InvalidArgument(
+                f"{labels!r} must have one label for each token of {input_ids!r}, and be padded or packed alike: "
+                f"declare it with like={input_ids!r}"
+            )
+        if "attention_mask" in self:  # The producer's own padding.
+            segments = segments * self["attention_mask"].bool()
+        is_packed = input_ids in self.segment_ids
+        return causal_lm_inputs(
+            self[input_ids], self[labels], segments, is_packed=is_packed, flash_attention=flash_attention
+        )
+
+    def _token_segments(self, name: str) -> torch.Tensor:
+        if name not in self:
+            raise InvalidArgument(f"for_causal_lm() needs the component {name!r}, and the batch has {list(self)}")
+        tokens = self[name]
+        if not isinstance(tokens, torch.Tensor) or tokens.dim() != 2 or _kind(tokens.dtype) != "integer":
+            raise InvalidArgument(f"for_causal_lm() needs {name!r} as padded or packed integers with one axis")
+        if name in self.segment_ids:
+            return self.segment_ids[name]
+        mask = self.mask(name)
+        return (mask if mask.dim() == 2 else mask[:, None].expand_as(tokens)).int()
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As `Tensor.to`, for every tensor. A dtype applies only to components of its kind, such as floats."""
