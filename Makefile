@@ -18,10 +18,11 @@ test: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-# PyTorch and the training frameworks are large, so their tests skip until this has been run.
+# PyTorch, JAX, the training frameworks and the table libraries are large, so their tests skip until this has been run.
 torch: | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
 	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 accelerate lightning torchdata transformers
+	$(BIN)/pip install --quiet --constraint constraints.txt datasets jax pandas polars
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchfeed.errors import InvalidArgument
+from batchfeed.extras import when_imported
+from batchfeed.records import pytree
 from batchfeed.records.records import split_elements
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import Layout
@@ -90,6 +93,8 @@ class Batch(_Arrays):
     A packed component has several records in a row. `segment_ids` then gives each position's record, counting from 1
     in the order of `ids`, and 0 for padding; `positions` counts from 0 in each record; and `cumulative_lengths` has
     the records' bounds among the real positions.
+
+    It is a JAX pytree. One that JAX has rebuilt has no strings, `step`, `epoch` or `skipped`.
     """
 
     def __init__(
@@ -133,7 +138,8 @@ class Batch(_Arrays):
     @property
     def valid(self) -> NDArray[np.bool_]:
         """False for the rows that only fill up a last batch."""
-        return np.not_equal(self.ids, FILLER_ID)
+        valid: NDArray[np.bool_] = self.ids != FILLER_ID
+        return valid
 
     def mask(self, name: str) -> NDArray[np.bool_]:
         """True where the padded component has real values: [rows], then one axis for each variable axis."""
@@ -146,7 +152,7 @@ class Batch(_Arrays):
         for axis, lengths in zip(component.variable_axes, self._length_table(name).T, strict=True):
             left = name in self._padded_left and axis == component.variable_axes[0]
             inside = np.arange(shape[1 + axis])[:: -1 if left else 1] < lengths[:, None]
-            mask = mask[..., None] & np.expand_dims(inside, tuple(range(1, mask.ndim)))
+            mask = mask[..., None] & inside[:, *[None] * (mask.ndim - 1)]
         return mask
 
     def rows(self, name: str) -> list[Array]:
@@ -188,9 +194,14 @@ class Batch(_Arrays):
         return padded_shape(self._components[name], self._length_table(name))
 
     def __repr__(self) -> str:
+        if "step" not in vars(self):  # JAX has rebuilt it, and its values may be anything.
+            return f"Batch({self._arrays!r})"
         components = self._components.items()
         shapes = (f"{name!r}: {own.dtype_name}{list(self._padded_shape(name))}" for name, own in components)
         return f"Batch({{{', '.join(shapes)}}}, layout={self.layout!r}, step={self.step})"
+
+
+when_imported("jax", partial(pytree.register, Batch))
 
 
 def padded_shape(component: ResolvedComponent, lengths: Ints) -> tuple[int, ...]:
