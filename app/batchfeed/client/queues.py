@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Generic, TypeVar, Unpack
 
 from pydantic import Field
 
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing.sender import ProducerPool, Sender
+from batchfeed.client.producing.tables import is_table, runs_of
 from batchfeed.client.producing.writer_session import WriterSession
 from batchfeed.client.producing.writers import AsyncWriter, Writer
 from batchfeed.client.reading import AsyncReadable, Readable
 from batchfeed.client.retry import Deadline
 from batchfeed.client.runtime import run_blocking
 from batchfeed.client.subscriptions import AsyncSubscription, Subscription, SubscriptionFields, subscribe
-from batchfeed.errors import NotFound
+from batchfeed.errors import BatchfeedError, NotFound
 from batchfeed.records.convert import from_any
 from batchfeed.schema.base import Count, Spec, check_name, printable
 from batchfeed.schema.queue import QueueSpec
@@ -72,6 +75,8 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
     async def enqueue_many(
         self, records: Mapping[str, Any] | Iterable[Any], *, epoch: int = 0, timeout: float | None = None
     ) -> int:
+        if is_table(records):
+            return await self._enqueue_table(records, _EnqueueOptions(epoch=epoch).epoch, Deadline(timeout))
         deadline, checked = Deadline(timeout), from_any(self._context.components, records)
         checked.epoch = _EnqueueOptions(epoch=epoch).epoch
         check_records(checked)
@@ -80,6 +85,25 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
         await Sender(self._context, producer, checked).send(deadline)
         self._producers.give_back(producer)
         return len(checked)
+
+    async def _enqueue_table(self, table: Any, epoch: int, deadline: Deadline) -> int:
+        await self._context.cleanups.finish()
+        components, producer = self._context.components, self._producers.take()
+        runs = runs_of(components, table, self.spec.max_bytes)
+        sender = Sender(self._context, producer, from_any(components, []))
+        while True:
+            await sender.send(deadline)
+            try:
+                run = await self._context.runtime.compute(partial(next, runs, None))
+            except Exception as error:
+                error.add_note(f"The first {sender.done} records went in." if sender.done else "No record went in.")
+                if isinstance(error, BatchfeedError):
+                    error.details["accepted"] = sender.done
+                raise
+            if run is None:
+                self._producers.give_back(producer)
+                return sender.done
+            sender.add(replace(run, epoch=epoch))
 
     async def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
         message = None if error is None else printable(error)
@@ -117,6 +141,9 @@ class Queue(_Queue[Writer], Readable):
         self, records: Mapping[str, Any] | Iterable[Any], *, epoch: int = 0, timeout: float | None = None
     ) -> int:
         """Add a mapping of columns, or a list of records, and give their number. One bad record refuses them all.
+
+        A Hugging Face data set, an Arrow table or a data frame is sent a few megabytes at a time. If it has no length,
+        the records before a bad one may have gone in, as the error's `accepted` says.
 
         A producer that sends its data several times says which `epoch` this is.
         """

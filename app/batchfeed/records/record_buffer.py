@@ -96,7 +96,7 @@ class RecordBuffer:
         self.count, self.nbytes = self.count + 1, self.nbytes + nbytes
 
     def add_many(self, records: Records) -> None:
-        """They must have come from `checked_copy`."""
+        """They must have come from `copied`."""
         self._end_singles()
         self._runs.append(records)
         self.count, self.nbytes = self.count + len(records), self.nbytes + records.nbytes
@@ -113,10 +113,14 @@ class RecordBuffer:
         return joined(self._runs)
 
 
-def checked_copy(components: Components, given: Any, max_bytes: int | None) -> Records:
-    records = from_any(components, given)
+def copied(records: Records) -> Records:
     for column in records.columns:
         column.lengths, column.values = column.lengths.copy(), column.values.copy()
+    return records
+
+
+def checked_copy(components: Components, given: Any, max_bytes: int | None) -> Records:
+    records = copied(from_any(components, given))
     if max_bytes is not None:
         check_each_within(records, max_bytes, f"max_bytes={max_bytes}")
     return records

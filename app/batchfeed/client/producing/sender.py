@@ -89,6 +89,10 @@ class Sender:
     def left(self) -> int:
         return self.count - self.done
 
+    def add(self, records: Records) -> None:
+        self.count, self.nbytes = self.count + len(records), self.nbytes + records.nbytes
+        self._parts += records.split(self._producer.request_bytes)
+
     def move_to(self, context: QueueContext) -> None:
         self.context, self._ahead = context, None
 

@@ -5,12 +5,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing import exit_flush
 from batchfeed.client.producing.send_queue import SendQueue
 from batchfeed.client.producing.sender import Producer
+from batchfeed.client.producing.tables import is_table, runs_of
 from batchfeed.client.retry import Deadline, check_seconds
 from batchfeed.client.runtime import Job, Threads, run_blocking
 from batchfeed.errors import (
@@ -23,7 +25,7 @@ from batchfeed.errors import (
     QueueClosed,
 )
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
-from batchfeed.records.record_buffer import checked_copy
+from batchfeed.records.record_buffer import checked_copy, copied
 from batchfeed.schema.base import check_name, printable
 from batchfeed.transforms.checks import check_records
 
@@ -94,11 +96,24 @@ class WriterSession:
                 self._queue.producer = Producer(producer, info.next_offset, self._key)
 
     async def put_many(self, given: Any, timeout: float | None) -> int:
+        if is_table(given):
+            return await self._put_table(given, Deadline(timeout))
         records = checked_copy(self.context.components, given, self.context.backend.identity.spec.max_bytes)
         check_records(records)
         if len(records):
             await self.put(records, timeout, is_run=True)
         return len(records)
+
+    async def _put_table(self, table: Any, deadline: Deadline) -> int:
+        runs, count = runs_of(self.context.components, table, self.context.backend.identity.spec.max_bytes), 0
+        try:
+            while (run := await self.context.runtime.compute(partial(next, runs, None))) is not None:
+                await self.put(copied(run), deadline.timeout, is_run=True)
+                count += len(run)
+        except Exception as error:
+            error.add_note(f"The writer has taken {count} records of this call.")
+            raise
+        return count
 
     async def put(self, record: Any, timeout: float | None, is_run: bool = False) -> None:
         await self.open()
