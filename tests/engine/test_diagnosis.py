@@ -8,11 +8,13 @@ import pytest
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.engine import waiting
-from batchfeed.engine.monitoring import status
+from batchfeed.engine.monitoring import evidence, status
 from batchfeed.engine.registry import Service
+from batchfeed.errors import DeadlineExceeded
 from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.storage.memory import MemoryStorage
 from tests.support.staging import TOKENS, parked
@@ -33,8 +35,8 @@ class Scene:
         records = from_any(self.queue.components, [[[0] * length(index), index] for index in range(count)])
         return self.queue.enqueue(records, position, Wait())
 
-    def take(self, count):
-        return self.queue.dequeue(BatchFormat(BatchSpec(batch_size=count), self.queue.components), Wait())
+    def take(self, count, timeout=None):
+        return self.queue.dequeue(BatchFormat(BatchSpec(batch_size=count), self.queue.components), Wait(timeout))
 
     async def join(self, name="run", **spec):
         info = await self.queue.open_consumer(name, ConsumerSpec(**{"batch_size": 1} | spec), None)
@@ -43,12 +45,29 @@ class Scene:
     def fetch(self, consumer_rank, step, ack_before=None):
         return self.queue.fetch(consumer_rank, Fetch(step, ack_before=ack_before), Wait())
 
+    async def report(self, consumer_rank, **fields):
+        loop = LoopReport(**{"seconds": 10, "steps": 10, "next_in": 3, "data_share": 0} | fields)
+        await self.queue.ack(consumer_rank, None, loop)
+
+    async def train(self, *loops):
+        """A job with a rank for each report."""
+        await self.put(100)
+        ranks = await self.join(world_size=len(loops))
+        for consumer_rank, loop in zip(ranks, loops, strict=True):
+            await self.fetch(consumer_rank, 0)
+            await self.report(consumer_rank, **loop)
+        return ranks
+
     async def park(self, call):
         self.tasks.append(await parked(self.queue, call))
 
     async def verdict(self):
         summary = await self.queue.summary()
         return summary.cause, summary.verdict
+
+    async def headline(self):
+        summary = await self.queue.summary()
+        return summary.cause, summary.headline, summary.tone
 
 
 @pytest.fixture
@@ -68,7 +87,10 @@ async def test_silent_producers_are_named_with_their_error(scene):
     await scene.put(1)
     await scene.queue.report_error("p3", "OSError")
     scene.now += 94
-    assert (await scene.verdict())[1].endswith("nothing has come in for 94 s, and 'p3' reported 'OSError'.")
+    assert await scene.verdict() == (
+        "producer_error",
+        "Producer 'p3' failed with 'OSError'. Trainers wait for the producers: nothing has come in for 94 s.",
+    )
     measured = (await scene.queue.summary()).this_server
     assert (measured.starved_seconds, measured.starved_share) == (pytest.approx(94), 1)
 
@@ -92,16 +114,22 @@ async def test_the_floor_is_the_cause_until_it_is_reached_and_again_when_records
     assert (await scene.verdict())[0] == "floor"
 
 
-async def test_a_full_queue_puts_it_down_to_the_trainers(scene):
+async def test_a_full_queue_is_well_only_while_a_trainer_takes_records(scene):
     await scene.create(capacity=2)
     await scene.park(scene.put(3))
     scene.now += 5
-    assert (await scene.verdict())[0] == "trainers"
-    await scene.take(2)
+    assert (await scene.verdict())[0] == "no_trainer"
+    await scene.take(1)
     await scene.tasks[0]
-    scene.now += 20
+    await scene.park(scene.put(1))
+    assert await scene.headline() == ("trainers", "Producers ahead", "good")
+    scene.now += 15
+    assert await scene.headline() == ("no_trainer", "No trainer", "warn")
+    await scene.take(2)
+    await scene.tasks[1]
+    scene.now += 60
     summary = await scene.queue.summary()
-    assert (summary.cause, summary.this_server.blocked_seconds) == ("none", pytest.approx(5))
+    assert (summary.cause, summary.this_server.blocked_seconds) == ("none", pytest.approx(20))
 
 
 async def test_a_byte_limit_names_who_holds_the_bytes(scene):
@@ -127,7 +155,7 @@ async def test_a_rank_that_falls_behind_is_named(scene, acks):
         for consumer_rank in ranks:
             if step < 3 or consumer_rank.rank != 1:
                 await scene.fetch(consumer_rank, step, step if acks else None)
-        assert (await scene.verdict())[0] == ("slow_rank" if step >= 5 else "none")
+        assert (await scene.verdict())[0] == ("slow_rank" if step >= 5 else "step")
     assert (await scene.verdict())[1] == "Rank 1 of 'run' is 5 steps and 4 s behind."
     assert [rank.lag for rank in (await scene.queue.details()).consumers[0].ranks] == [0, 5, 0]
 
@@ -154,7 +182,7 @@ async def test_ranks_that_pause_together_are_not_slow_and_one_that_never_came_is
     scene.now += 30
     assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' has not fetched, and the others began 30 s ago.")
     await scene.fetch(ranks[1], 0)
-    assert (await scene.verdict())[0] == "none"
+    assert (await scene.verdict())[0] == "step"
 
 
 async def test_the_ways_to_end(scene):
@@ -233,3 +261,170 @@ async def test_loads_that_have_ended_do_not_crowd_out_other_producers(scene):
     details = await scene.queue.details()
     assert [each.id for each in details.producers[:4]] == ["silent", "load.running", "worker", "load.0"]
     assert details.producer_count == status.CALLERS_SHOWN + 3
+
+
+async def test_a_producers_error_outranks_idleness_the_floor_and_other_producers(scene):
+    reason = f"OSError: cannot read {'/long' * 20}/shard-0042.tar, {'because ' * 10}"
+    await scene.create(kind="random_shuffle", min_after_dequeue=1000)
+    await scene.put(50, ProducerOffset("first", 0))
+    await scene.queue.report_error("first", reason)
+    assert await scene.headline() == ("producer_error", "Producer failed", "bad")
+    await scene.park(scene.take(10))
+    assert (await scene.verdict())[1].startswith(f"Producer 'first' failed with {reason!r}. The floor of 1,000 holds")
+    await scene.put(2000, ProducerOffset("second", 0))
+    await scene.tasks[0]
+    assert (await scene.verdict())[0] == "producer_error"
+    await scene.put(1, ProducerOffset("first", 50))
+    assert await scene.headline() == ("none", "Flowing", "good")
+    await scene.queue.close(False, reason)
+    assert reason in (await scene.verdict())[1]
+
+
+async def test_the_error_of_an_unnamed_producer_stands_until_others_have_long_taken_its_place(scene):
+    await scene.create()
+    await scene.queue.report_error("auto.1", "broke")
+    scene.now += evidence.REPLACED_SECONDS
+    assert (await scene.verdict())[0] == "producer_error"
+    await scene.put(1)
+    assert (await scene.verdict())[0] == "none"
+
+
+@pytest.mark.parametrize(
+    ("spec", "rate", "expected"),
+    [
+        ({}, 0, "Filling"),
+        ({}, 1, "Waiting for producers"),
+        ({"min_after_dequeue": 5}, 1, "Waiting for producers"),
+        ({"min_after_dequeue": 5}, 20, "Waiting for producers"),
+    ],
+)
+async def test_a_producer_that_sends_every_25_seconds_keeps_one_headline(scene, spec, rate, expected):
+    await scene.create(**spec)
+    headlines, waiting = set(), None
+    for second in range(100):
+        if second % 25 == 0:
+            await scene.put(20)
+        for _ in range(rate):
+            if waiting is None or waiting.done():
+                scene.tasks.append(waiting := asyncio.ensure_future(scene.take(1)))
+            await scene.queue.info(), await asyncio.sleep(0)
+        scene.now += 1
+        if second >= 25:
+            headlines.add((await scene.headline())[1])
+    assert headlines == {expected}
+
+
+async def test_a_trainer_that_polls_is_starved_between_its_calls(scene):
+    await scene.create(min_after_dequeue=100)
+    for _ in range(20):
+        with pytest.raises(DeadlineExceeded):
+            await scene.take(10, timeout=0)
+        scene.now += 0.5
+    assert (await scene.queue.summary()).this_server.starved_share > 0.9
+    assert await scene.verdict() == (
+        "producers",
+        "Trainers wait for the producers: nothing has come in yet; the floor of 100 is not reached.",
+    )
+    await scene.put(3)
+    assert (await scene.verdict())[1].startswith("The floor of 100 holds back the 3 ready records")
+    scene.now += 20
+    assert await scene.verdict() == ("none", "Idle: no trainer is asking for records; the floor of 100 is not reached.")
+
+
+async def test_a_closed_queue_names_the_trainer_that_has_not_committed(scene):
+    await scene.create()
+    await scene.put(2)
+    await scene.queue.close(False, None)
+    [consumer_rank] = await scene.join(batch_size=2)
+    await scene.fetch(consumer_rank, 0)
+    assert await scene.headline() == ("uncommitted", "Not committed", "plain")
+    scene.now += 20
+    assert await scene.headline() == ("uncommitted", "Not committed", "warn")
+    assert "'run' holds 2 that it has not committed" in (await scene.verdict())[1]
+
+
+WORKS, WAITS = {"place": "train.py:9", "place_share": 0.9}, {"peer_share": 0.9, "place": "barrier", "place_share": 0.9}
+SYNCS = {"place": "train.py:12", "place_share": 0.9, "cpu_share": 1}  # It spins until the GPU has a result.
+
+
+@pytest.mark.parametrize(
+    ("loops", "slow"),
+    [
+        ([WAITS, WORKS], 1),
+        ([WORKS, WAITS | {"cpu_share": 1}], 0),
+        ([SYNCS, SYNCS, WORKS, SYNCS], 2),
+        ([WORKS, WORKS, WAITS], 0),
+        ([SYNCS, WORKS], None),
+        ([WAITS, WAITS], None),
+        ([WORKS, WORKS, WORKS, WORKS, WAITS], None),
+        ([WORKS, {"peer_share": 0.1}], None),
+        ([WAITS | {"seconds": 1}, WORKS | {"seconds": 1}], None),
+    ],
+)
+async def test_a_rank_is_named_only_if_the_others_are_seen_to_wait_for_it(scene, loops, slow):
+    await scene.create()
+    await scene.train(*loops)
+    details = await scene.queue.details()
+    assert [rank.rank for rank in details.consumers[0].ranks if rank.is_slow] == ([] if slow is None else [slow])
+    assert (details.cause, details.tone) == (("step", "plain") if slow is None else ("slow_rank", "warn"))
+    assert details.verdict.startswith("The time goes to the training step" if slow is None else f"Rank {slow} of")
+
+
+async def test_a_frozen_rank_is_told_by_its_silence(scene):
+    await scene.create()
+    ranks = await scene.train({}, {})
+    scene.now += 8
+    await scene.report(ranks[0], steps=0, stuck_seconds=8)
+    cause, verdict = await scene.verdict()
+    assert (cause, verdict.startswith("Rank 1 of 'run' has sent nothing for 8 s")) == ("slow_rank", True)
+    scene.now += 60
+    for consumer_rank in ranks:
+        await scene.report(consumer_rank, steps=0, stuck_seconds=68)
+    assert await scene.headline() == ("step", "Training step", "warn")
+
+
+async def test_only_the_loops_own_wait_is_starvation(scene):
+    await scene.create()
+    [consumer_rank] = await scene.train({})
+    await scene.queue.fetch(consumer_rank, Fetch(1, max_steps=99), Wait())
+    await scene.park(scene.queue.fetch(consumer_rank, Fetch(100, prefetch=True), Wait()))
+    scene.now += 8
+    for share, cause in [(0.01, "none"), (0.6, "producers")]:
+        await scene.report(consumer_rank, data_share=share)
+        summary = await scene.queue.summary()
+        assert (summary.cause, summary.this_server.starved_share) == (cause, share)
+
+
+async def test_a_loop_that_waits_while_batches_are_ready_is_held_up_by_their_delivery(scene):
+    await scene.create()
+    await scene.train({"data_share": 0.6})
+    assert (await scene.verdict())[0] == "delivery"
+
+
+async def test_the_rate_is_what_the_ranks_take(scene):
+    await scene.create()
+    await scene.put(1600)
+    scene.now = int(scene.now) + 0.999
+    ranks = await scene.join(batch_size=8, world_size=2)
+    for second in range(10):
+        scene.now += 1
+        for consumer_rank, steps in zip(ranks, (10, 2), strict=True):
+            await scene.queue.fetch(consumer_rank, Fetch(second * steps, max_steps=steps), Wait())
+    assert (await scene.queue.summary()).delivery_rate == pytest.approx(96, abs=0.1)
+
+
+async def test_the_least_and_greatest_length_are_exact_and_the_sample_has_no_stride(scene):
+    await scene.create()
+    await scene.put(1024, length=lambda index: {301: 9000, 303: 0}.get(index, 100 if index % 2 else 5))
+    [lengths] = (await scene.queue.details()).lengths
+    assert (lengths.min, lengths.max, lengths.records) == (0, 9000, 1024)
+    assert sorted(lengths.counts)[-2] > 100
+
+
+async def test_a_queue_with_no_subscription_shows_what_it_stores(scene):
+    await scene.create(subscriptions=[])
+    await scene.put(3)
+    assert ((await scene.queue.info()).size, len(await scene.queue.sample(2))) == (3, 2)
+    assert await scene.verdict() == ("none", "Filling: the queue has no subscription.")
+    await scene.queue.close(False, None)
+    assert await scene.verdict() == ("none", "Closed, with 3 records left, and no subscription.")

@@ -35,7 +35,7 @@ async def test_waiting_producers_name_the_slowest_and_a_queue_has_finished_only_
     blocked = (
         "Producers wait because the queue is full: subscription 'slow' has 2 records to go, and nobody has read it yet."
     )
-    assert await headline(queue) == ("slow", "trainers", blocked)
+    assert await headline(queue) == ("slow", "no_trainer", blocked)
     await slow.dequeue_many(2)
     await producer, await starved, await queue.close()
     assert (await headline(fast))[1] == "finished"
@@ -54,3 +54,5 @@ async def test_a_job_that_has_committed_all_has_finished_though_it_can_go_back()
         await stream.commit()
     _, cause, sentence = await headline(queue)
     assert (cause, "4 committed ones are kept for going back" in sentence) == ("finished", True)
+    summary = await queue._context.backend.summary()
+    assert (summary.held, summary.kept, summary.counters.acknowledged) == (0, 4, 4)

@@ -92,10 +92,9 @@ def meters():
 def test_a_flood_is_counted_in_full_and_only_sampled_for_the_rest(meters):
     records = entries([(1, 1), (3, 1)])
     for producer in range(3000):
-        meters.enqueued(records, f"p{producer}")
+        meters.enqueued(len(records), f"p{producer}")
         meters.dequeued(records, BatchSpec(batch_size=2))
     assert (meters.incoming.total, meters.outgoing.total) == (6000, 6000)
-    assert meters.lengths[0][1].tolist() == [1, 3] * meters_module.SAMPLES_PER_SECOND
     assert meters.batch_elements.total == 12 * meters_module.SAMPLES_PER_SECOND
     assert len(meters.producers) < 3000
 

@@ -64,13 +64,14 @@ def test_labels_are_bounded_and_the_overview_is_too(own_server):
     with bf.Client(server.url) as client:
         for _ in range(metrics.MAX_QUEUES):
             client.create_queue(components=NUMBER)
-        client.create_queue("named", components=NUMBER)
+        client.create_queue("named", components=NUMBER).close(error="broke")
     for method, path in [("GET", "/made-up"), ("PATCH", "named"), ("GET", "absent")]:
         http(method, path)
     found = samples(http)
     requests = {tuple(each.labels.values()): each.value for each in found if each.name.endswith("seconds_count")}
     assert requests == {
         ("PUT", "/v1/queues/{name}", "201"): metrics.MAX_QUEUES + 1,
+        ("POST", "/v1/queues/{name}/close", "200"): 1,
         ("GET", "/v1/queues/{name}", "404"): 1,
         ("other", "other", "404"): 1,
         ("other", "other", "405"): 1,
@@ -79,6 +80,9 @@ def test_labels_are_bounded_and_the_overview_is_too(own_server):
     assert (len(queues), "named" in queues) == (metrics.MAX_QUEUES, True)
     status = http("GET", "/v1/status").json
     assert (len(status["queues"]), status["queue_count"]) == (100, metrics.MAX_QUEUES + 1)
+    assert (status["queues"][0]["name"], status["troubled_count"]) == ("named", 1), "by its name it would be the last"
+    assert [each["name"] for each in http("GET", "/v1/status?troubled=true").json["queues"]] == ["named"]
+    assert [each.labels["queue"] for each in found if each.name.endswith("troubled") and each.value] == ["named"]
 
 
 @pytest.mark.parametrize(("stated", "floors"), [(None, (0, 5)), (0, (0, None)), (3, (3, None))])

@@ -33,9 +33,10 @@ def opened(value):
         (RGB.transpose(2, 0, 1) / np.float32(127.5) - 1, RGB),
         (RGB[..., 0].astype(numpy_dtype("bfloat16")), RGB[..., 0]),
         (np.full((8, 8), np.nan, np.float32), np.zeros((8, 8))),
-        (np.ones((4000, 2000), np.uint8), np.ones((96, 48))),
+        (np.ones((4000, 2000), np.uint8), np.full((96, 48), 255)),
+        (np.eye(8, dtype=np.uint8), 255 * np.eye(8)),
     ],
-    ids=["rgb", "channels first", "grey", "nan", "huge"],
+    ids=["rgb", "channels first", "grey", "nan", "huge", "mask"],
 )
 def test_an_array_in_the_shape_of_a_picture_gets_a_thumbnail(preview, array, shown):
     [value] = preview(array.dtype.name, array)
@@ -68,3 +69,4 @@ def test_encoded_pictures_are_passed_on_until_the_answer_is_large(preview):
     first, second = preview("string", file.getvalue() + bytes(2 * 2**20), count=2)
     assert opened(first).size == (12, 10)
     assert (second["image"], second["text"]) == (None, first["text"])
+    assert (first["image_left_out"], second["image_left_out"]) == (False, True)

@@ -12,6 +12,7 @@ from batchfeed.core.subscription import Subscription
 from batchfeed.engine.calls import Calls, PendingEnqueue, ReadCalls
 from batchfeed.engine.enqueues import Enqueue, Put, expect_enqueue
 from batchfeed.engine.monitoring.headline import headline, row_of
+from batchfeed.engine.monitoring.lengths import LengthMeter
 from batchfeed.engine.reading import Reading
 from batchfeed.engine.stall_watch import StallWatches
 from batchfeed.engine.state.committer import Failure
@@ -34,7 +35,7 @@ class Owner:
         self, store: Store, statistics: StoredStatistics, watches: StallWatches, delete: Callable[[], Awaitable[None]]
     ) -> None:
         self.store, self._statistics, self._watches, self._delete = store, statistics, watches, delete
-        self._calls = Calls(store)
+        self._calls, self._lengths = Calls(store), LengthMeter(store.core.entry_format)
         self.readings = {name: self._new_reading(name, each) for name, each in store.core.subscriptions.items()}
         self._stand_in: Reading | None = None  # It reports on the queue while that has no subscription.
         store.on_change, store.on_failure = self._changed, self.refuse_all
@@ -54,8 +55,9 @@ class Owner:
         return self.slowest.reason_of(place)
 
     def _appended(self, entries: Entries, producer: str | None) -> None:
-        for reading in self.readings.values():
-            reading.meters.enqueued(entries, producer)
+        self._lengths.enqueued(entries)
+        for reading in self.readings.values() or [self.slowest]:
+            reading.meters.enqueued(len(entries), producer)
 
     async def producer(self, producer: str) -> ProducerInfo:
         async with self._calls.call():
@@ -77,6 +79,8 @@ class Owner:
     async def report_error(self, producer: str, error: str) -> None:
         async with self._calls.call():
             self.store.report(producer, error[:_MAX_ERROR_LENGTH])
+            for reading in self.readings.values() or [self.slowest]:
+                reading.meters.failed(producer)
 
     # Payloads and statistics
 
@@ -166,7 +170,7 @@ class Owner:
     async def details(self, subscription: str) -> QueueStatus:
         summary = await self.summary(subscription)
         details = await (self.readings.get(summary.subscription) or self.slowest).details()
-        return details.model_copy(update=dict(summary))
+        return details.model_copy(update=dict(summary, lengths=self._lengths.histograms()))
 
     # The end of the queue
 

@@ -46,6 +46,7 @@ class Line(Generic[Call]):
     expired: set["Place[Call]"] = field(default_factory=set)  # The places whose timeout has passed.
     due: bool = False  # Something has changed since the head last tried.
     waits: WaitClock = field(default_factory=WaitClock)
+    timed_out: Call | None = None  # The last call to leave, if it did so in vain. Its caller may be polling.
 
     def __bool__(self) -> bool:
         return bool(self.places or self.kept)
@@ -152,7 +153,7 @@ class Place(Generic[Call]):
         """Drop the error and the alarms. Both refer back to this place, and a cycle would keep the request alive."""
         self._error = None
         if self._has_slept:
-            self.line.waits.stop(time.monotonic())
+            self.line.waits.stop(time.monotonic(), self.timed_out)
         while self._alarms:
             self._alarms.pop().cancel()
         if self._retry is not None:
@@ -173,7 +174,8 @@ class WaitingRoom:
     @contextmanager
     def join(self, line: Line[Call], call: Call, wait: Wait, linger: float = 0) -> Iterator[Place[Call]]:
         """Take a place in line. It gets a further turn after `linger` seconds, or half its timeout if that is less."""
-        kept = self._pop_kept(line, wait.waiter) or _KeptPlace(next(self._tickets), time.monotonic())
+        line.waits.called(now := time.monotonic())
+        kept = self._pop_kept(line, wait.waiter) or _KeptPlace(next(self._tickets), now)
         place = Place(self, line, call, wait, kept.ticket, kept.since)
         place.linger(min(linger, linger if wait.timeout is None else wait.timeout / 2))
         insort(line.places, place, key=lambda place: place.ticket)
@@ -185,6 +187,7 @@ class WaitingRoom:
             place.release()
             del line.places[place.ahead]
             line.expired.discard(place)
+            line.timed_out = call if place.timed_out else None
             if (place.will_return or (place.timed_out and wait.keep_place)) and wait.waiter is not None:
                 self._keep(line, wait.waiter, kept)
             if self._turn is place:

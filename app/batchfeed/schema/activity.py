@@ -6,12 +6,16 @@ from typing import Literal
 from pydantic import Field
 
 from batchfeed.schema.base import Document
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import Counters, WaiterInfo
 
 Cause = Literal[
-    "producers", "floor", "statistics", "slow_rank", "memory", "trainers", "ending", "failed", "finished", "none"
-]
+    "producers", "producer_error", "floor", "statistics", "memory", "delivery", "slow_rank", "step", "trainers",
+    "no_trainer", "uncommitted", "ending", "failed", "finished", "none",
+]  # fmt: skip
+Tone = Literal["good", "plain", "warn", "bad"]
+TROUBLED: tuple[Tone, ...] = "warn", "bad"
 
 
 class Measured(Document):
@@ -19,12 +23,13 @@ class Measured(Document):
 
     waiting_trainers: int
     waiting_producers: int
-    starved_share: float = Field(description="The part of the last 10 s in which some trainer found no batch ready.")
-    blocked_share: float = Field(description="The part of the last 10 s in which some producer found no room.")
+    starved_share: float = Field(description="The part of the recent time in which some trainer found no batch ready.")
+    blocked_share: float = Field(description="The part of the recent time in which some producer found no room.")
     starved_seconds: float = Field(description="Summed over trainers, with waits that are still going on.")
     blocked_seconds: float
     padding_efficiency: float | None = Field(description="The real part of the elements of recent padded batches.")
     rank_lag_seconds: float = Field(description="The greatest `lag_seconds` of any running consumer's ranks.")
+    peer_share: float = Field(description="The greatest `peer_share` that a running rank reports.")
     resent: int = Field(description="Records in steps that a rank was sent again.")
 
 
@@ -33,9 +38,12 @@ class SubscriptionSummary(Document):
 
     id: str = Field(description="Empty for the default one.")
     cause: Cause
+    headline: str
+    tone: Tone
     verdict: str
     size: int
     held: int
+    kept: int
     epoch: int = Field(description="The one that is being dealt, from 0.")
     epochs: int | None = Field(description="null for ever.")
     consumer_count: int
@@ -53,10 +61,13 @@ class QueueSummary(Document):
     container: str
     incarnation: str
     cause: Cause
-    verdict: str = Field(description="The cause in one sentence, for people.")
+    headline: str = Field(description="The cause in a few words, for people.")
+    tone: Tone = Field(description="A queue is troubled if it is `warn` or `bad`.")
+    verdict: str = Field(description="The cause in full, for people.")
     kind: str
     size: int
     held: int
+    kept: int = Field(description="Acknowledged records that are kept for going back. Here they count as acknowledged.")
     bytes: int
     capacity: int | None = Field(description="null for no bound.")
     min_after_dequeue: int = Field(description="The floor that every draw leaves: the stated one, or 0.")
@@ -93,6 +104,8 @@ class RankStatus(Document):
     asked: int | None = Field(description="The step that it last asked for.")
     lag: int = Field(description="Steps behind the leading rank: by `acked`, or by `asked` where those are level.")
     lag_seconds: float = Field(description="How long ago the leading rank was where this one is.")
+    is_slow: bool = Field(description="It is the one that the verdict names.")
+    loop: LoopReport | None = Field(default=None, description="Its own report, if it has sent one lately.")
 
 
 class ConsumerStatus(Document):
@@ -107,10 +120,11 @@ class ConsumerStatus(Document):
 
 
 class Lengths(Document):
-    """A histogram of a sample of the latest records that came through this server."""
+    """`min` and `max` are exact, over `records`. The rest is of a sample of the latest ones."""
 
     component: str
     unit: Literal["elements", "bytes"] = Field(description="Along the first variable axis; bytes for fixed strings.")
+    records: int = Field(description="Those that have come since the queue's owner loaded it.")
     start: int
     width: int
     counts: list[int] = Field(description="Bin i begins at `start + i * width`. The last also takes any longer.")
@@ -137,16 +151,17 @@ class QueueStatus(QueueSummary):
     producer_count: int
     consumers: list[ConsumerStatus]
     consumer_count: int
-    lengths: list[Lengths]
+    lengths: list[Lengths] = Field(default=[])
     history: History
 
 
 class ServerStatus(Document):
-    """The queues that the caller may see."""
+    """The queues that the caller may see. Troubled ones come first."""
 
     version: str
     containers: list[str]
     queue_count: int = Field(description="Those that match, including any beyond `limit`.")
+    troubled_count: int = Field(default=0, description="Of those that have the text of `match`.")
     queues: list[QueueSummary]
 
 
@@ -155,6 +170,7 @@ class ValuePreview(Document):
     shape: list[int]
     text: str = Field(description="The beginning of the value.")
     image: str | None = Field(description="A `data:` URL, if the value is a picture or has the shape of one.")
+    image_left_out: bool = Field(default=False, description="It is a picture, but the answer has no room for it.")
 
 
 class RecordPreview(Document):
@@ -166,3 +182,4 @@ class Preview(Document):
     """Ready records as stored, cut short."""
 
     records: list[RecordPreview]
+    components_left_out: int = 0

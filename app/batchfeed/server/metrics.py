@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.protocol import AUTOMATIC_PREFIX
-from batchfeed.schema.activity import Cause, QueueSummary, SubscriptionSummary
+from batchfeed.schema.activity import TROUBLED, Cause, QueueSummary, SubscriptionSummary
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_QUEUES = MAX_NAMED_SUBSCRIPTIONS = 500
@@ -35,6 +35,7 @@ _PER_QUEUE = [
     _Metric("queue_bytes", "The data of ready and held records.", lambda q, _: q.bytes),
     _Metric("queue_capacity_records", "The most ready records, if bounded.", lambda q, _: q.capacity),
     _Metric("queue_max_bytes", "The most bytes, if bounded.", lambda q, _: q.max_bytes),
+    _Metric("queue_troubled", "1 while the status page warns of it.", lambda q, _: q.tone in TROUBLED),
     _Metric("queue_closed", "1 once the queue is closed.", lambda q, _: q.closed),
     _Metric("queue_enqueued_records_total", "Records added.", lambda q, _: q.counters.enqueued),
     _Metric("waiting_producers", "Calls that wait for room.", lambda q, _: q.this_server.waiting_producers),
@@ -48,13 +49,17 @@ _PER_SUBSCRIPTION = [
     _Metric("queue_held_records", "Records handed out and not yet acknowledged.", lambda q, _: q.held),
     _Metric("queue_floor_records", "min_after_dequeue.", lambda q, _: q.min_after_dequeue),
     _Metric("queue_default_floor_records", "A shuffle's floor, if it states none.", lambda q, _: q.default_floor),
-    _Metric("queue_acknowledged_records_total", "Records gone for good.", lambda q, _: q.counters.acknowledged),
+    _Metric("queue_kept_records", "Acknowledged records that are kept for going back.", lambda q, _: q.kept),
+    # Going back takes kept records out of the acknowledged ones, and a counter must never fall.
+    _Metric("queue_acknowledged_records_total", "Gone for good.", lambda q, _: q.counters.acknowledged - q.kept),
     _Metric("queue_returned_records_total", "Records put back after being held.", lambda q, _: q.counters.returned),
     _Metric("queue_skipped_records_total", "Records left out as too long.", lambda q, _: q.counters.skipped),
     _Metric("delivered_records_total", "Records sent to trainers.", lambda _, meters: meters.outgoing.total),
     _Metric("resent_records_total", "Records in steps that a rank was sent again.", lambda _, meters: meters.resent),
     _Metric("waiting_trainers", "Calls that wait for records.", lambda q, _: q.this_server.waiting_trainers),
     _Metric("starved_seconds_total", "Trainers' waits, summed.", lambda q, _: q.this_server.starved_seconds),
+    _Metric("starved_ratio", "The part of the time that a trainer waits.", lambda q, _: q.this_server.starved_share),
+    _Metric("peer_wait_ratio", "The part that a rank waits for others.", lambda q, _: q.this_server.peer_share),
     _Metric("rank_lag_seconds", "How far the slowest rank is behind.", lambda q, _: q.this_server.rank_lag_seconds),
     _Metric("sampled_real_elements_total", "Real elements in sampled batches.", lambda _, m: m.real_elements.total),
     _Metric("sampled_batch_elements_total", "The same, with padding.", lambda _, m: m.batch_elements.total),

@@ -16,6 +16,7 @@ from batchfeed.server.auth.origins import OriginGuard
 from batchfeed.server.auth.tokens import Tokens
 from batchfeed.server.bodies.budget import BodyBudget
 from batchfeed.server.bodies.workers import Workers
+from batchfeed.server.troubled import TroubledQueues
 
 VERSION = version("batchfeed")
 
@@ -33,6 +34,7 @@ class Resources:
     sources: Sources
     mixes: Mixes
     waiters: Counter[object] = field(default_factory=Counter)
+    troubled: TroubledQueues = field(default_factory=TroubledQueues)
 
 
 def resources_of(request: Request) -> Resources:

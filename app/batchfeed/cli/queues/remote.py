@@ -1,7 +1,6 @@
 """What the queue commands share: their options, and their calls to the server."""
 
 from typing import TYPE_CHECKING, Annotated, TypeVar
-from urllib.parse import quote
 
 import typer
 
@@ -68,8 +67,9 @@ class Remote:
 
     def overview(self, match: str, limit: int) -> "ServerStatus":
         from batchfeed.schema.activity import ServerStatus
+        from batchfeed.schema.base import printable
 
-        return self._read(ServerStatus, "/v1/status", match=quote(match, safe="", errors="replace"), limit=limit)
+        return self._read(ServerStatus, "/v1/status", match=printable(match), limit=limit)
 
     def details(self, name: str, subscription: str | None) -> "QueueStatus":
         from batchfeed.schema.activity import QueueStatus

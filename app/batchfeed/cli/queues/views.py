@@ -6,11 +6,18 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from batchfeed.cli.terminal import safe, size, table
-from batchfeed.schema.activity import Lengths, Preview, QueueStatus, QueueSummary, ServerStatus, SubscriptionSummary
+from batchfeed.schema.activity import (
+    Lengths,
+    Preview,
+    QueueStatus,
+    QueueSummary,
+    RankStatus,
+    ServerStatus,
+    SubscriptionSummary,
+)
 from batchfeed.schema.base import DEFAULT_CONTAINER
 
-_STYLES = {"failed": "bold red", "none": "", "finished": "dim", "ending": "", "trainers": "green"}
-_TROUBLE = "bold yellow"
+_STYLES = {"good": "green", "plain": "", "warn": "bold yellow", "bad": "bold red"}
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
@@ -28,6 +35,8 @@ def overview(status: ServerStatus, *, why: bool) -> RenderableType:
     parts: list[RenderableType] = [table(("QUEUE", *numbers, "STATE", "CAUSE"), rows, right=numbers)]
     if hidden := status.queue_count - len(status.queues):
         parts.append(Text(f"and {hidden:,} more; narrow them down with --match", "dim"))
+    if status.troubled_count:
+        parts.append(Text(f"{status.troubled_count:,} of {status.queue_count:,} troubled", _STYLES["warn"]))
     if why and (notable := [queue for queue in status.queues if queue.cause not in ("none", "finished")]):
         parts += ["", *(Text.assemble((_title(queue), _style(queue)), ": ", safe(queue.verdict)) for queue in notable)]
     return Group(*parts)
@@ -51,7 +60,9 @@ def records(preview: Preview) -> RenderableType:
         for record in preview.records
         for index, value in enumerate(record.values)
     ]
-    return table(("ID", "COMPONENT", "SHAPE", "VALUE"), rows, right=["ID"])
+    shown = table(("ID", "COMPONENT", "SHAPE", "VALUE"), rows, right=["ID"])
+    more = Text(f"and {preview.components_left_out:,} more components; --json gives whole records", "dim")
+    return Group(shown, more) if preview.components_left_out else shown
 
 
 def _title(queue: QueueSummary) -> str:
@@ -71,7 +82,7 @@ def _cause(queue: QueueSummary | SubscriptionSummary) -> Text:
 
 
 def _style(queue: QueueSummary | SubscriptionSummary) -> str:
-    return _STYLES.get(queue.cause, _TROUBLE)
+    return _STYLES[queue.tone]
 
 
 def _numbers(queue: QueueSummary) -> tuple[str, ...]:
@@ -87,6 +98,8 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
     here, counters = queue.this_server, queue.counters
     durable = {True: ["durable"], False: ["not durable"], None: []}[queue.spec.durable]
     yield "kind", ", ".join([queue.kind, *durable, *["keep"] * queue.spec.keep, "closed" if queue.closed else "open"])
+    if queue.error is not None:
+        yield "error", queue.error
     if queue.subscriptions:
         yield "subscription", _name(queue.subscription)
     for index, each in enumerate(queue.spec.components):
@@ -102,12 +115,13 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
     yield "records", f"{queue.size:,} ready{capacity}{floor}; {queue.held:,} held"
     yield "bytes", size(queue.bytes) + (f" of {size(queue.max_bytes)}" if queue.max_bytes else "")
     yield "per second", f"{_rate(queue.enqueue_rate)} in, {_rate(queue.delivery_rate)} out"
+    kept = f" ({queue.kept:,} kept for going back)" if queue.kept else ""
     redelivered = f"{counters.returned:,} returned, {here.resent:,} resent"
-    yield "so far", f"{counters.enqueued:,} enqueued, {counters.acknowledged:,} acknowledged, {redelivered}"
+    yield "so far", f"{counters.enqueued:,} enqueued, {counters.acknowledged:,} acknowledged{kept}, {redelivered}"
     if counters.truncated or counters.skipped:
         yield "not in full", f"{counters.truncated:,} truncated, {counters.skipped:,} skipped"
-    yield "starved", f"{here.starved_share:.0%} of the last 10 s; {here.waiting_trainers:,} waiting now"
-    yield "blocked", f"{here.blocked_share:.0%} of the last 10 s; {here.waiting_producers:,} waiting now"
+    yield "starved", f"{here.starved_share:.0%} of the time; {here.waiting_trainers:,} waiting now"
+    yield "blocked", f"{here.blocked_share:.0%} of the time; {here.waiting_producers:,} waiting now"
     if here.padding_efficiency is not None:
         yield "padding", f"{here.padding_efficiency:.0%} of the elements are real"
     for index, lengths in enumerate(queue.lengths):
@@ -116,8 +130,8 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
 
 def _lengths(lengths: Lengths) -> str:
     bars = "".join(_BARS[-(-count * 8 // max(lengths.counts))] for count in lengths.counts)
-    span = f"{lengths.min:,} {bars} {lengths.p99:,}"
-    return f"{lengths.component}: {span}; median {lengths.median:,}, max {lengths.max:,}"
+    span, about = f"{lengths.start:,} {bars} {lengths.p99:,}", "about " * (sum(lengths.counts) < lengths.records)
+    return f"{lengths.component}: {span}; min {lengths.min:,}, median {about}{lengths.median:,}, max {lengths.max:,}"
 
 
 def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
@@ -149,13 +163,33 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
             f"{rank.rank} of {each.world_size}",
             f"{rank.acked:,}",
             "-" if rank.asked is None else f"{rank.asked:,}",
-            f"{rank.lag:,} step{'s' * (rank.lag > 1)}, {rank.lag_seconds:.0f} s" if rank.lag else "",
+            _lag(rank),
         )
         for each in queue.consumers
         for index, rank in enumerate(each.ranks)
     ]
     headings = ("CONSUMER", "HELD", "RANK", "ACKED", "ASKED", "LAG")
     yield from _section(headings, ranks, queue.consumer_count - len(queue.consumers), headings[1:5])
+    loops = [
+        (
+            each.id,
+            str(rank.rank),
+            f"{loop.data_share:.0%}",
+            f"{loop.peer_share:.0%}",
+            f"{loop.cpu_share:.0%}",
+            loop.place,
+        )
+        for each in queue.consumers
+        for rank in each.ranks
+        if (loop := rank.loop)
+    ]
+    headings = ("LOOP", "RANK", "DATA WAIT", "RANK WAIT", "CPU", "MOST OFTEN AT")
+    yield from _section(headings, loops, 0, headings[1:5])
+
+
+def _lag(rank: RankStatus) -> str:
+    behind = f"{rank.lag:,} step{'s' * (rank.lag > 1)}, {rank.lag_seconds:.0f} s" if rank.lag else ""
+    return ", ".join(filter(None, [behind, "slow" * rank.is_slow]))
 
 
 def _section(

@@ -43,7 +43,8 @@ class LoopMeter:
 
     def begin(self, now: float) -> None:
         with self._lock:
-            self._spans = deque([_Span(self._totals(now))])
+            # The first batch comes before any step is made, so it is not counted.
+            self._spans = deque([_Span(self._totals(now)._replace(step=self._cursor.step + 1))])
             self._moved_at = self._sampled_at = now
             self.thread = threading.get_ident()
 

@@ -7,7 +7,7 @@ from batchfeed.schema.activity import QueueSummary, SubscriptionSummary
 from batchfeed.schema.status import SubscriptionInfo
 
 # Any other cause is a wait of trainers, and goes before these.
-_URGENCY = {"finished": 0, "none": 1, "ending": 2}
+_URGENCY = {"finished": 0, "none": 1, "step": 1, "ending": 2}
 
 
 def row_of(info: SubscriptionInfo, summary: QueueSummary) -> SubscriptionSummary:
@@ -24,7 +24,7 @@ def headline(rows: Sequence[SubscriptionSummary], slowest: str, keep: bool) -> t
     row = next((row for row in rows if _holds_up(row, slowest)), None) or max(
         rows, key=lambda row: (_URGENCY.get(row.cause, len(_URGENCY)), _is_read(row), row.size + row.held)
     )
-    if row.cause == "failed":
+    if row.cause in ("failed", "producer_error"):
         return row.id, row.verdict
     if row.cause == "finished" and len(rows) > 1:
         return row.id, f"Closed, and all {len(rows)} subscriptions have finished."

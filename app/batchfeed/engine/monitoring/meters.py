@@ -3,8 +3,8 @@
 Each hook runs once for a request, never for a record. Work on arrays is done only for a sample of the requests.
 """
 
+import math
 import time
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,19 +12,16 @@ from typing import TypeVar
 from batchfeed.batching.batch_format import BatchFormats
 from batchfeed.core.entries import Entries, EntryFormat
 from batchfeed.engine.monitoring.efficiency import count_elements
+from batchfeed.engine.monitoring.loops import RankMeter
 from batchfeed.engine.monitoring.rank_lag import RankLag
-from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, RollingSum, WaitClock
+from batchfeed.engine.monitoring.rhythm import Rhythm
+from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, WINDOW_SECONDS, RollingSum, WaitClock
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.protocol import ConsumerRank, Fetch
 from batchfeed.schema.batch import BatchSpec
 from batchfeed.schema.loop import LoopReport
 
-# What "recent" means for rates and shares.
-WINDOW_SECONDS = 10
 SAMPLES_PER_SECOND = 20
-MEASURED_COMPONENTS = 4
-LENGTHS_KEPT = 4096
-_LENGTHS_PER_REQUEST = 256
 _CALLERS_KEPT = 2048
 
 Key = TypeVar("Key")
@@ -38,7 +35,7 @@ def _remember(latest: OrderedDict[Key, Value], key: Key, value: Value) -> None:
         latest.popitem(last=False)
 
 
-class _Sampler:
+class Sampler:
     """Picks the first few requests of each second."""
 
     def __init__(self) -> None:
@@ -64,43 +61,41 @@ class Meters:
         self.incoming, self.outgoing = RollingSum(), RollingSum()
         self.real_elements, self.batch_elements = RollingSum(), RollingSum()
         self.resent = 0
-        self.delivered_at = 0.0
+        self.supply, self.demand = Rhythm(), Rhythm()  # Of enqueues, and of deliveries.
+        self.dequeued_at = -math.inf
         # For each producer, its records and when the last came.
         self.producers: OrderedDict[str, tuple[int, float]] = OrderedDict()
         self.rank_lags: OrderedDict[tuple[str, int], RankLag] = OrderedDict()
-        # For each rank, its latest report and when that came.
-        self.reports: OrderedDict[ConsumerRank, tuple[LoopReport, float]] = OrderedDict()
+        self.ranks: OrderedDict[ConsumerRank, RankMeter] = OrderedDict()
+        self.failed_at: OrderedDict[str, float] = OrderedDict()  # When each producer reported its error.
         self._entry_format, components = entry_format, entry_format.components
-        varying = [each for each in components if each.variable_axes or each.is_string]
-        self.lengths = [(component, array("q")) for component in varying[:MEASURED_COMPONENTS]]
         self._batch_formats = BatchFormats()
         self._pads = any(component.shape and component.variable_axes for component in components)
-        self._began = clock()
-        self._sent_before: OrderedDict[ConsumerRank, int] = OrderedDict()
-        self._enqueues, self._deliveries = _Sampler(), _Sampler()
+        self.began = clock()
+        self._deliveries = Sampler()
 
     # Hooks
 
-    def enqueued(self, entries: Entries, producer: str | None) -> None:
-        now, count = self.clock(), len(entries)
+    def enqueued(self, count: int, producer: str | None) -> None:
+        now = self.clock()
         self.incoming.add(now, count)
+        self.supply.note(now)
         if producer is not None:
             _remember(self.producers, producer, (self.producers.get(producer, (0, now))[0] + count, now))
-        if self.lengths and self._enqueues.takes(now):
-            picked = self._entry_format.lengths(entries[:: -(-count // _LENGTHS_PER_REQUEST)])
-            for component, kept in self.lengths:
-                kept.frombytes(picked[component.name][:, 0].tobytes())
-                del kept[:-LENGTHS_KEPT]
+
+    def failed(self, producer: str) -> None:
+        _remember(self.failed_at, producer, self.clock())
 
     def dequeued(self, entries: Entries, spec: BatchSpec | None) -> None:
-        self._delivered(entries, [len(entries)], spec, self.clock())
+        self.dequeued_at = self.clock()
+        self._delivered(entries, [len(entries)], spec, self.dequeued_at)
 
     def fetched(self, consumer_rank: ConsumerRank, fetch: Fetch, steps: DealtSteps) -> None:
         now, spec = self.clock(), steps.spec
         self._delivered(steps.entries, steps.counts, spec, now, steps)
-        sent_before = self._sent_before.get(consumer_rank, 0)
-        self.resent += sum(steps.counts[: max(0, sent_before - fetch.step)])
-        _remember(self._sent_before, consumer_rank, max(sent_before, fetch.step + len(steps.counts)))
+        if rank := self.ranks.get(consumer_rank):
+            self.resent += sum(steps.counts[: max(0, rank.sent_before - fetch.step)])
+            rank.sent_before, rank.heard_at = max(rank.sent_before, fetch.step + len(steps.counts)), now
         if spec.world_size > 1:
             key = consumer_rank.consumer, consumer_rank.generation
             _remember(self.rank_lags, key, lag := self.rank_lags.get(key) or RankLag())
@@ -112,8 +107,11 @@ class Meters:
             lag.acked.reach(before, self.clock())
 
     def heard(self, consumer_rank: ConsumerRank, report: LoopReport | None) -> None:
+        now = self.clock()
+        _remember(self.ranks, consumer_rank, rank := self.ranks.get(consumer_rank) or RankMeter(now))
+        rank.heard_at = now
         if report is not None:
-            _remember(self.reports, consumer_rank, (report, self.clock()))
+            rank.report, rank.reported_at = report, now
 
     def _delivered(
         self,
@@ -124,7 +122,7 @@ class Meters:
         dealt: DealtSteps | None = None,
     ) -> None:
         self.outgoing.add(now, len(entries))
-        self.delivered_at = now
+        self.demand.note(now)
         if self._pads and spec is not None and self._deliveries.takes(now):
             components, lengths = self._entry_format.components, self._entry_format.lengths(entries)
             real, whole = count_elements(components, lengths, counts, self._batch_formats.of(spec, components), dealt)
@@ -133,12 +131,12 @@ class Meters:
 
     # Readings
 
-    def per_second(self, sums: RollingSum, now: float) -> float:
-        span = min(WINDOW_SECONDS - 1 + now % 1, now - self._began)
-        return sum(sums.seconds(now, WINDOW_SECONDS)) / max(span, 1.0)
+    def per_second(self, sums: RollingSum, now: float, window: int = WINDOW_SECONDS) -> float:
+        span = min(window - 1 + now % 1, now - self.began)
+        return sum(sums.seconds(now, window)) / max(span, 1.0)
 
-    def share(self, waits: WaitClock, now: float) -> float:
-        return min(1.0, self.per_second(waits.occupied(now), now))
+    def share(self, waits: WaitClock, now: float, window: int = WINDOW_SECONDS) -> float:
+        return min(1.0, self.per_second(waits.occupied(now), now, window))
 
     def padding_efficiency(self, now: float) -> float | None:
         """The real share of the batches of the last two minutes or, if there were none, of all batches."""

@@ -41,9 +41,9 @@ class RankLag:
 
 
 def ranks_of(
-    consumer: ConsumerInfo, asked: Mapping[int, int], lag: RankLag | None, now: float, count: int
+    consumer: ConsumerInfo, asked: Mapping[int, int], lag: RankLag | None, now: float, count: int, slow: int | None
 ) -> list[RankStatus]:
-    """The `count` ranks that are furthest behind, in the order of their numbers.
+    """The `count` ranks that are furthest behind, the `slow` one among them, in the order of their numbers.
 
     Acknowledgements are exact. Where they are level, as between two checkpoints, fetches are all there is to go by.
     """
@@ -55,10 +55,11 @@ def ranks_of(
             rank=rank,
             acked=consumer.acked[rank],
             asked=asked.get(rank),
+            is_slow=rank == slow,
             lag=leader - steps[rank],
             lag_seconds=_seconds_behind(lag, steps[rank], by_acks, now) if lag and steps[rank] < leader else 0.0,
         )
-        for rank in sorted(heapq.nsmallest(count, range(len(steps)), key=steps.__getitem__))
+        for rank in sorted(heapq.nsmallest(count, range(len(steps)), key=lambda rank: (rank != slow, steps[rank])))
     ]
 
 

@@ -1,6 +1,7 @@
 """Sums that remember the last two minutes. Callers pass in the time, so no timer runs between calls."""
 
 HISTORY_SECONDS = 120
+WINDOW_SECONDS = 10  # What "recent" means for rates and shares.
 
 
 class RollingSum:
@@ -21,21 +22,31 @@ class RollingSum:
 
 
 class WaitClock:
-    """Times the waits in one line, including those that are still going on."""
+    """Times the waits in one line, including those that are still going on.
+
+    A caller who polls with a short timeout waits between its calls too, so the time up to the next call counts.
+    """
 
     def __init__(self) -> None:
         self._waiting = 0
         self._since = 0.0
         self._caller_seconds = 0.0
         self._occupied = RollingSum()
+        self._timed_out_at: float | None = None
+
+    def called(self, now: float) -> None:
+        if self._timed_out_at is not None and now - self._timed_out_at <= WINDOW_SECONDS:
+            self._count(self._timed_out_at, now, 1)
+        self._timed_out_at = None
 
     def start(self, now: float) -> None:
         self._catch_up(now)
         self._waiting += 1
 
-    def stop(self, now: float) -> None:
+    def stop(self, now: float, timed_out: bool = False) -> None:
         self._catch_up(now)
         self._waiting -= 1
+        self._timed_out_at = now if timed_out and not self._waiting else None
 
     def caller_seconds(self, now: float) -> float:
         """Two callers who wait for a second count for two."""
@@ -49,7 +60,10 @@ class WaitClock:
 
     def _catch_up(self, now: float) -> None:
         if self._waiting:
-            self._caller_seconds += self._waiting * (now - self._since)
-            for second in range(int(max(self._since, now - HISTORY_SECONDS)), int(now) + 1):
-                self._occupied.add(second, min(now, second + 1) - max(self._since, second))
+            self._count(self._since, now, self._waiting)
         self._since = max(self._since, now)
+
+    def _count(self, since: float, now: float, callers: int) -> None:
+        self._caller_seconds += callers * (now - since)
+        for second in range(int(max(since, now - HISTORY_SECONDS)), int(now) + 1):
+            self._occupied.add(second, min(now, second + 1) - max(since, second))

@@ -1,17 +1,14 @@
 """A queue's status documents, made from the store's counts and the owner's meters."""
 
 import heapq
-import math
-from array import array
 from collections.abc import Callable
 
-import numpy as np
-
-from batchfeed.core import rules
 from batchfeed.core.entries import Entries
 from batchfeed.engine.calls import ReadCalls
-from batchfeed.engine.monitoring.diagnosis import QueueMetrics, diagnose
-from batchfeed.engine.monitoring.meters import WINDOW_SECONDS, Meters
+from batchfeed.engine.monitoring.diagnosis import QueueMetrics, diagnose, slow_rank
+from batchfeed.engine.monitoring.evidence import gather
+from batchfeed.engine.monitoring.loops import SlowRank
+from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.engine.monitoring.rank_lag import ranks_of
 from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS
 from batchfeed.engine.stall_watch import StallWatch
@@ -19,14 +16,12 @@ from batchfeed.engine.state.status import Status
 from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
 from batchfeed.schema import activity
-from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.queue import UNBOUNDED
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo, QueueInfo, SubscriptionInfo
 
 WAITERS_SHOWN = 5  # Of each line.
 CALLERS_SHOWN = 20
 RANKS_SHOWN = 32
-_BINS = 40
 _SAMPLE_BYTES = 32 * 2**20
 
 
@@ -69,24 +64,28 @@ class StatusReporter:
             )
 
     def summary(self) -> activity.QueueSummary:
-        return self._summary(self._explained_status())
+        return self._summary(self._gather())
 
     async def details(self) -> activity.QueueStatus:
         """Its size is bounded: of many waiters, producers or consumers, only those that matter most are listed."""
         async with self._calls.call():
             named = self._store.queue.named_producers()
-            status = self._explained_status()
-        meters, now = self._meters, self._meters.clock()
+            queue = self._gather()
+        meters, now, status, slow = self._meters, self._meters.clock(), queue.status, slow_rank(queue)
         producers, producer_count = self._producers(named, status, now)
         consumers = heapq.nsmallest(
             CALLERS_SHOWN,
             status.consumers,
-            key=lambda each: (each.id.startswith(AUTOMATIC_PREFIX), -each.spec.world_size),
+            key=lambda each: (
+                not slow or each.id != slow.consumer,
+                each.id.startswith(AUTOMATIC_PREFIX),
+                -each.spec.world_size,
+            ),
         )
         enqueued = list(map(int, meters.incoming.seconds(now - 1, HISTORY_SECONDS)))
         delivered = list(map(int, meters.outgoing.seconds(now - 1, HISTORY_SECONDS)))
         return activity.QueueStatus(
-            **dict(self._summary(status)),
+            **dict(self._summary(queue)),
             spec=self._identity.spec,
             error=status.error,
             waiters=[
@@ -96,9 +95,8 @@ class StatusReporter:
             ],
             producers=producers,
             producer_count=producer_count,
-            consumers=[self._consumer(consumer, status, now) for consumer in consumers],
+            consumers=[self._consumer(consumer, queue, slow) for consumer in consumers],
             consumer_count=len(status.consumers),
-            lengths=[_histogram(component, kept) for component, kept in meters.lengths if kept],
             history=activity.History(enqueued=enqueued, delivered=delivered),
         )
 
@@ -109,73 +107,46 @@ class StatusReporter:
             fitting = _SAMPLE_BYTES * len(index) // (index.nbytes + 1)
             return self._store.peek(min(count, max(1, fitting)))
 
-    def _explained_status(self) -> Status:
+    def _gather(self) -> QueueMetrics:
         """The diagnosis also covers waits that have just ended, so the status must explain those too."""
         meters = self._meters
-        return self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
+        status = self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
+        return gather(self._calls, status, meters)
 
-    def _summary(self, status: Status) -> activity.QueueSummary:
-        meters, now, spec, counters = self._meters, self._meters.clock(), self._store.core.spec, status.counters
-        slowest = self._slowest_rank(status, now)
-        measured = activity.Measured(
-            waiting_trainers=len(self._calls.draws.places),
-            waiting_producers=len(self._calls.enqueues.places),
-            starved_share=round(meters.share(meters.starved, now), 3),
-            blocked_share=round(meters.share(meters.blocked, now), 3),
-            starved_seconds=meters.starved.caller_seconds(now),
-            blocked_seconds=meters.blocked.caller_seconds(now),
-            padding_efficiency=meters.padding_efficiency(now),
-            rank_lag_seconds=slowest[1].lag_seconds if slowest else 0.0,
-            resent=meters.resent,
-        )
-        rates = meters.per_second(meters.incoming, now), meters.per_second(meters.outgoing, now)
-        head = self._calls.draws.places[0].call if self._calls.draws.places else None
-        default_floor = self._store.default_floor(None, self._calls.enqueues_waiting)
-        waiting = self._calls.waiting_consumers
-        more_epochs = rules.has_next_epoch(self._store.core)
-        metrics = QueueMetrics(spec, status, measured, *rates, head, waiting, slowest, default_floor, more_epochs)
-        cause, verdict = diagnose(metrics)
+    def _summary(self, queue: QueueMetrics) -> activity.QueueSummary:
+        meters, now, spec, status = self._meters, self._meters.clock(), queue.spec, queue.status
         return activity.QueueSummary(
             name=self._identity.name,
             container=self._identity.container,
             incarnation=self._identity.incarnation,
-            cause=cause,
-            verdict=verdict,
+            **diagnose(queue)._asdict(),
             kind=spec.kind,
             size=status.ready,
             held=status.uncommitted,
+            kept=status.kept,
             bytes=status.nbytes,
             capacity=None if spec.capacity == UNBOUNDED else spec.capacity,
             min_after_dequeue=spec.stated_floor,
-            default_floor=default_floor if spec.min_after_dequeue is None else None,
+            default_floor=queue.default_floor if spec.min_after_dequeue is None else None,
             max_bytes=spec.max_bytes,
             closed=status.closed,
-            counters=counters,
-            enqueue_rate=round(rates[0], 2),
-            delivery_rate=round(rates[1], 2),
-            this_server=measured,
+            counters=status.counters.model_copy(update={"acknowledged": status.counters.acknowledged + status.kept}),
+            enqueue_rate=round(meters.per_second(meters.incoming, now), 2),
+            delivery_rate=round(meters.per_second(meters.outgoing, now), 2),
+            this_server=queue.measured,
             subscription=self._store.name,
         )
 
-    def _slowest_rank(self, status: Status, now: float) -> tuple[str, activity.RankStatus] | None:
-        # A job that stopped while others went on is no longer what anyone waits for.
-        since = self._meters.delivered_at - WINDOW_SECONDS
-        running = [
-            (consumer.id, self._ranks(consumer, status, now, 1)[0])
-            for consumer in status.consumers
-            if (lag := self._meters.rank_lags.get((consumer.id, consumer.generation))) and lag.moved_at >= since
-        ]
-        return max(running, key=lambda each: each[1].lag_seconds, default=None)
-
-    def _ranks(self, consumer: ConsumerInfo, status: Status, now: float, count: int) -> list[activity.RankStatus]:
-        lag = self._meters.rank_lags.get((consumer.id, consumer.generation))
-        return ranks_of(consumer, status.asked.get(consumer.id, {}), lag, now, count)
-
-    def _consumer(self, consumer: ConsumerInfo, status: Status, now: float) -> activity.ConsumerStatus:
+    def _consumer(self, consumer: ConsumerInfo, queue: QueueMetrics, slow: SlowRank | None) -> activity.ConsumerStatus:
+        loops = next((job.loops for job in queue.jobs if job.consumer is consumer), {})
+        lag, asked = self._meters.rank_lags.get((consumer.id, consumer.generation)), queue.status.asked
+        named = slow.rank if slow and slow.consumer == consumer.id else None
+        ranks = ranks_of(consumer, asked.get(consumer.id, {}), lag, self._meters.clock(), RANKS_SHOWN, named)
         return activity.ConsumerStatus(
-            **consumer.model_dump(include={"id", "step", "next_step", "held", "held_bytes", "ended"}),
+            **consumer.model_dump(include={"id", "step", "next_step", "held_bytes", "ended"}),
+            held=consumer.held - consumer.kept,
             world_size=consumer.spec.world_size,
-            ranks=self._ranks(consumer, status, now, RANKS_SHOWN),
+            ranks=[rank.model_copy(update={"loop": loops.get(rank.rank)}) for rank in ranks],
         )
 
     def _producers(
@@ -204,21 +175,3 @@ class StatusReporter:
                 )
             )
         return rows, len(ids)
-
-
-def _histogram(component: ResolvedComponent, kept: "array[int]") -> activity.Lengths:
-    """The bins end at the 99th percentile, so that one giant does not squeeze the rest into the first."""
-    lengths = np.sort(np.maximum(np.array(kept), 0))
-    least, median, p99, most = (int(lengths[math.ceil(part * (len(lengths) - 1))]) for part in (0, 0.5, 0.99, 1))
-    width = (p99 - least) // _BINS + 1
-    return activity.Lengths(
-        component=component.name,
-        unit="elements" if component.variable_axes else "bytes",
-        start=least,
-        width=width,
-        counts=np.bincount((np.minimum(lengths, p99) - least) // width).tolist(),
-        min=least,
-        median=median,
-        p99=p99,
-        max=most,
-    )

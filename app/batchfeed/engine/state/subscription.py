@@ -80,7 +80,7 @@ class SubscriptionStore:
     def status(self, enqueues_waiting: bool) -> Status:
         queue, core, reports = self.queue, self.core, self.queue.core.producers.reports
         return Status(
-            ready=len(core.epochs),
+            ready=len(core.epochs) if self.exists else len(self._index),  # They wait for a first subscription.
             held=core.held,
             nbytes=self._index.nbytes,
             closed=core.source.closed,
@@ -157,7 +157,7 @@ class SubscriptionStore:
         self._apply(commands.Settle(hold, delivered, truncated))
 
     def peek(self, count: int) -> Entries:
-        return self._index.get(self.core.epochs.order.peek(count))
+        return self._index.get(self.core.epochs.order.peek(count) if self.exists else self._index.in_order(0)[:count])
 
     def earliest(self, count: int) -> Entries:
         """Up to `count` ready records, those with the lowest ids, in that order."""

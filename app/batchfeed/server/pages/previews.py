@@ -18,6 +18,7 @@ _ELEMENTS = 16
 _TEXT_BYTES = 400
 _THUMBNAIL_SIDE = 96
 _LEAST_SIDE = 8
+_DARK = 32  # Bytes that are all below this are a mask or labels, which would look black.
 # For all pictures of one answer. Encoded ones are sent as they are: the server decodes nothing that users send.
 _PICTURE_BYTES = 4 * 2**20
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -34,25 +35,26 @@ def preview(records: Records) -> Preview:
             values.append(_value(column, room))
             room -= len(values[-1].image or "")
         shown.append(RecordPreview(id=record_id, values=values))
-    return Preview(records=shown)
+    return Preview(records=shown, components_left_out=max(0, len(records.columns) - _COMPONENTS))
 
 
 def _value(column: Column, room: int) -> ValuePreview:
     component, data = column.component, memoryview(column.values.pieces()[0])
-    shape, image = component.shape_with(column.lengths[0].tolist()), None
+    shape, image, is_picture = component.shape_with(column.lengths[0].tolist()), None, False
     if column.sizes is None:
         elements = np.frombuffer(data, np.uint8).view(component.dtype)
         text = _listed([_number(element) for element in elements[:_ELEMENTS]], shape)
-        if room > 0 and elements.size and (picture := _picture(elements.reshape(shape))) is not None:
-            image = _data_url("png", _png(_pixels(picture)))
+        if elements.size and (picture := _picture(elements.reshape(shape))) is not None:
+            image, is_picture = _data_url("png", _png(_pixels(picture))) if room > 0 else None, True
     elif shape:
         text = _listed(_strings(np.frombuffer(column.sizes.pieces()[0], np.int64), data), shape)
     elif kind := component.dtype_name == "string" and _image_kind(data):
         text = f"{kind.upper()} image, {len(data):,} bytes"
-        image = _data_url(kind, data) if len(data) <= room else None
+        image, is_picture = _data_url(kind, data) if len(data) <= room else None, True
     else:
         text = _text(data, _TEXT_BYTES)
-    return ValuePreview(component=component.name, shape=list(shape), text=text, image=image)
+    left_out = is_picture and image is None
+    return ValuePreview(component=component.name, shape=list(shape), text=text, image=image, image_left_out=left_out)
 
 
 def _number(element: np.generic) -> str:
@@ -99,12 +101,13 @@ def _picture(array: Array) -> Array | None:
 
 
 def _pixels(picture: Array) -> Array:
-    if picture.dtype == np.uint8:
+    if picture.dtype == np.uint8 and picture.max() >= _DARK:
         return picture
     with np.errstate(all="ignore"):
         values = picture.astype(np.float64)
         finite = values[np.isfinite(values)]
         low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+        low = low if low < high else min(low, 0)  # So a mask of all ones is white.
         return np.nan_to_num((values - low) / (high - low) * 255).clip(0, 255).round().astype(np.uint8)
 
 

@@ -21,8 +21,9 @@ from batchfeed.server.documents import Health
 from batchfeed.server.pages.previews import preview
 from batchfeed.server.resources import VERSION
 from batchfeed.server.route import Route
+from batchfeed.server.troubled import Place
 
-Places = list[tuple[str, str]]  # The container and name of each queue.
+Places = list[Place]
 
 router = APIRouter(tags=["status"], route_class=Route)
 
@@ -51,13 +52,17 @@ async def server_status(
     shared: Shared,
     match: Annotated[str, Query(max_length=257, description="Text that `container/name` has, in any case.")] = "",
     limit: Annotated[int, Query(ge=0, le=100_000, description="The most queues to describe.")] = 100,
+    troubled: Annotated[bool, Query(description="Only those whose `tone` is `warn` or `bad`.")] = False,
 ) -> ServerStatus:
     """Say how each queue is doing, and what holds it up"""
     matching = [place for place in places if match.lower() in "/".join(place).lower()]
+    first = await shared.troubled.among(shared.service, matching)
+    matching = sorted(first if troubled else matching, key=lambda place: (place not in first, place))
     return ServerStatus(
         version=VERSION,
         containers=sorted({container for container, _ in places}),
         queue_count=len(matching),
+        troubled_count=len(first),
         queues=[summary async for _, summary in _summaries(shared.service, matching[:limit])],
     )
 
