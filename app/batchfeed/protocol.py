@@ -100,11 +100,15 @@ class ProducerOffset(NamedTuple):
 
 
 class ConsumerRank(NamedTuple):
-    """One rank of one generation of a consumer."""
+    """One process of one generation of a consumer.
+
+    The owner first replaces `rank` by the process's number, and from there on treats each replica as a rank.
+    """
 
     consumer: str
     generation: int
     rank: int = 0
+    replica: int = 0
 
 
 class Fetch(NamedTuple):
@@ -228,7 +232,9 @@ class QueueBackend(Protocol):
     async def report_error(self, producer: str, error: str) -> None:
         """Show a producer's error in the trainers' waits, and leave the queue open."""
 
-    async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
+    async def open_consumer(
+        self, consumer: str, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> ConsumerInfo: ...
 
     async def consumer(self, consumer: str) -> ConsumerInfo: ...
 
@@ -240,6 +246,8 @@ class QueueBackend(Protocol):
     async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None = None) -> None:
         """Acknowledge the steps before `before`, and in any case renew the lease."""
 
-    async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo: ...
+    async def resume(
+        self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> ConsumerInfo: ...
 
     async def delete_consumer(self, consumer: str) -> None: ...

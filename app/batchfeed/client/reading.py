@@ -68,6 +68,8 @@ class BaseReadable(Generic[Stream]):
         consumer: str | None = None,
         rank: int = 0,
         world_size: int = 1,
+        replica: int = 0,
+        replicas: int = 1,
         ack: Literal["auto", "manual"] = "auto",
         keep_checkpoints: int | None = None,
         transform_on: TransformOn | None = None,
@@ -82,25 +84,27 @@ class BaseReadable(Generic[Stream]):
         `prefetch` is the most batches to fetch ahead, by default what the loop uses in 0.1 s. `timeout` bounds the
         wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
         process dies. With one, they are kept for the job's next start; ranks and `ack="manual"` need a name.
+        With `replicas`, that many processes take each rank's batches, and each says which `replica` it is.
         `keep_checkpoints` is how many commits back a state may be loaded: by default 1, or all on a queue with `keep`.
 
         Where the queue has augmentation, say `training=True` or `False`. Steps run here unless `transform_on="server"`.
         """
-        consumer = self._consumer_for(consumer, world_size)
+        consumer = self._consumer_for(consumer, is_alone=world_size == replicas == 1)
         options = StreamOptions(
             consumer=consumer,
             rank=rank,
+            replica=replica,
             ack=ack,
             prefetch=prefetch,
             transform_on=transform_on,
             keep_checkpoints=keep_checkpoints,
         )
         spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
-        spec |= {"buckets": buckets, "max_records": max_records}
+        spec |= {"buckets": buckets, "max_records": max_records, "replicas": replicas}
         spec |= {"window": window, "last": last, "world_size": world_size, "lease": lease}
         return self._stream_type(Session(self._context, options, spec, timeout))
 
-    def _consumer_for(self, consumer: str | None, world_size: int) -> str | None:
+    def _consumer_for(self, consumer: str | None, is_alone: bool) -> str | None:
         return consumer
 
 

@@ -83,9 +83,9 @@ class _Subscription(BaseReadable[Stream]):
     def queue_name(self) -> str:
         return self._context.name
 
-    def _consumer_for(self, consumer: str | None, world_size: int) -> str | None:
+    def _consumer_for(self, consumer: str | None, is_alone: bool) -> str | None:
         """Each rank may have made an unnamed subscription of its own, and then takes its share of the same steps."""
-        if not self._terms.is_unnamed or world_size == 1:
+        if not self._terms.is_unnamed or is_alone:
             return consumer
         if not self._terms.is_repeatable:
             raise InvalidArgument(

@@ -35,7 +35,7 @@ class Consumer:
     name: str
     spec: ConsumerSpec
     generation: int
-    acked: list[int]
+    acked: list[int]  # Here and below, each replica counts as a rank of its own.
     steps: StepList  # Those that are dealt, and not yet acknowledged by every rank.
     kept: StepList  # Acknowledged ones, which it can go back to.
     # Regrouping deals the steps from `fork_step` on again, so a state saved in an earlier generation no longer fits.
@@ -58,7 +58,7 @@ class Consumer:
 
     @classmethod
     def new(cls, name: str, spec: ConsumerSpec, generation: int, index: RecordIndex) -> Self:
-        acked, steps, kept = [0] * spec.world_size, StepList(index), StepList(index)
+        acked, steps, kept = [0] * spec.processes, StepList(index), StepList(index)
         return cls(name, spec, generation, acked, steps, kept, generation, commits=[0], kept_generation=generation)
 
     @property
@@ -212,12 +212,12 @@ class Consumer:
         if self.fork_step != self.first_step:
             self.fork_step, self.fork_generation = self.first_step, self.generation
         self.spec, self.generation, self.ended = spec, generation, False
-        self.acked, self.seen = [self.first_step] * spec.world_size, None
-        self.untold = self.untold and [max(self.untold)] * spec.world_size
+        self.acked, self.seen = [self.first_step] * spec.processes, None
+        self.untold = self.untold and [max(self.untold)] * spec.processes
 
     def fail_over(self, lost: int) -> None:
-        self.seen = self.seen or [self.next_step] * self.spec.world_size
-        self.untold = [untold + lost for untold in self.untold or [0] * self.spec.world_size]
+        self.seen = self.seen or [self.next_step] * self.spec.processes
+        self.untold = [untold + lost for untold in self.untold or [0] * self.spec.processes]
 
     def see(self, rank: int, before: int) -> None:
         if self.seen:

@@ -15,7 +15,7 @@ from batchfeed.errors import (
     ResourceExhausted,
 )
 from batchfeed.protocol import ConsumerRank, Fetch, Identity
-from batchfeed.schema.batch import ConsumerSpec, SavedState, check_rank
+from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.queue import MAX_SUBSCRIPTIONS, record_limit
 from batchfeed.schema.subscription import SubscriptionSpec
 
@@ -178,7 +178,7 @@ def the_end(subscription: EndState, **details: int) -> OutOfRange | ProducerFail
 
 
 def check_current(consumer: Consumer | None, caller: ConsumerRank) -> Consumer:
-    """The consumer, if it still exists in the caller's generation and has the caller's rank."""
+    """The consumer, if it still exists in the caller's generation."""
     if consumer is None:
         raise ConsumerExpired(f"consumer {caller.consumer!r} is gone: its lease ran out, or it was deleted")
     if consumer.generation != caller.generation:
@@ -186,7 +186,6 @@ def check_current(consumer: Consumer | None, caller: ConsumerRank) -> Consumer:
             f"consumer {caller.consumer!r} is in generation {consumer.generation}, not {caller.generation}: "
             "it was resumed with another spec, or deleted and made again"
         )
-    check_rank(consumer.spec, caller.rank)
     return consumer
 
 

@@ -27,6 +27,7 @@ class Fetches:
     async def fetch(self, rank: ConsumerRank, fetch: Fetch, to_collate: bool, wait: Wait) -> DealtSteps:
         store = self._store
         async with self._calls.call(settle=False):
+            rank = store.numbered(rank)
             spec = store.begin_fetch(rank, fetch)
             self._meters.heard(rank, fetch.report)
             self._stalls.ranks.asked(rank, fetch.step, process_of(wait.waiter))
@@ -84,6 +85,7 @@ class Fetches:
 
     async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None) -> None:
         async with self._calls.call(settle=False):
+            rank = self._store.numbered(rank)
             self._store.ack(rank, before)
             if before is not None:
                 self._stalls.ranks.moved(rank)

@@ -187,15 +187,21 @@ class QueueService:
 
     # Consumers
 
-    async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
-        return (await self.put_consumer(consumer, spec, rank))[0]
+    async def open_consumer(
+        self, consumer: str, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> ConsumerInfo:
+        return (await self.put_consumer(consumer, spec, rank, replica))[0]
 
-    async def put_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> tuple[ConsumerInfo, bool]:
+    async def put_consumer(
+        self, consumer: str, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> tuple[ConsumerInfo, bool]:
         """The consumer, and whether this call created it."""
-        return await (await self._named_reading()).put_consumer(consumer, spec, rank)
+        return await (await self._named_reading()).put_consumer(consumer, spec, _process(spec, rank, replica))
 
-    async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
-        return await (await self._named_reading()).resume(consumer, state, spec, rank)
+    async def resume(
+        self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> ConsumerInfo:
+        return await (await self._named_reading()).resume(consumer, state, spec, _process(spec, rank, replica))
 
     async def consumer(self, consumer: str) -> ConsumerInfo:
         return await (await self._named_reading()).consumer(consumer)
@@ -303,6 +309,11 @@ class QueueService:
         except DataLoss:
             await self.loader.delete()  # A queue that cannot be loaded can still be deleted.
         self.loader.mark_deleted()
+
+
+def _process(spec: ConsumerSpec, rank: int | None, replica: int) -> int | None:
+    """The caller's number, if it says which process it is."""
+    return None if rank is None and not replica else spec.process_number(rank or 0, replica)
 
 
 @contextmanager

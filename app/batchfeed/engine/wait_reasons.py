@@ -122,7 +122,7 @@ def _draw_reason(
     for consumer in filter(None, [own] if own is largest else [own, largest]):
         uneven = consumer is own and max(consumer.acked) > consumer.step
         if uneven or (consumer is largest and consumer.step < consumer.next_step):
-            rank = consumer.acked.index(consumer.step)
+            rank = consumer.spec.rank_of(consumer.acked.index(consumer.step))
             parts.append(f"rank {rank} of consumer {consumer.id!r} has not acknowledged step {consumer.step}")
     parts += [f"producer {producer} reported {error!r}" for producer, error in status.reports.items()]
     parts += filter(None, [status.mix_waits])
@@ -136,11 +136,11 @@ def _step_in_tokens(spec: ConsumerSpec) -> str | None:
 
 
 def _rank_behind(status: Status, consumer: ConsumerInfo) -> list[str]:
-    asked = [status.asked.get(consumer.id, {}).get(rank, -1) for rank in range(consumer.spec.world_size)]
+    asked = [status.asked.get(consumer.id, {}).get(rank, -1) for rank in range(consumer.spec.processes)]
     if min(asked) == max(asked):
         return []
     how = "has not fetched" if min(asked) < 0 else f"last asked for step {min(asked)}"
-    return [f"rank {asked.index(min(asked))} is behind: it {how}"]
+    return [f"rank {consumer.spec.rank_of(asked.index(min(asked)))} is behind: it {how}"]
 
 
 def _ahead(count: int) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from batchfeed.schema.base import Document
+from batchfeed.schema.base import Document, is_absent
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.status import Counters, WaiterInfo
@@ -100,6 +100,7 @@ class ProducerStatus(Document):
 
 class RankStatus(Document):
     rank: int
+    replica: int | None = Field(default=None, exclude_if=is_absent, description="If the consumer has replicas.")
     acked: int = Field(description="The first step that it has not acknowledged.")
     asked: int | None = Field(description="The step that it last asked for.")
     lag: int = Field(description="Steps behind the leading rank: by `acked`, or by `asked` where those are level.")

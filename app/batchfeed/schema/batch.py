@@ -104,6 +104,11 @@ class ConsumerSpec(BatchSpec):
         default=DEFAULT_WINDOW, description="The most records that are planned together."
     )
     world_size: Annotated[Positive, Field(le=MAX_WORLD_SIZE)] = 1
+    replicas: Annotated[Positive, Field(le=MAX_WORLD_SIZE)] = Field(
+        default=1,
+        exclude_if=lambda count: count == 1,
+        description="How many processes take each rank's batches. A step is held until all have acknowledged it.",
+    )
     lease: Annotated[float, Field(strict=True, gt=0, le=MAX_LEASE), BeforeValidator(plain_number)] | None = Field(
         default=None, description="Seconds without a call after which held records return to the queue. null: never."
     )
@@ -131,11 +136,29 @@ class ConsumerSpec(BatchSpec):
             raise InvalidArgument("max_records needs pack_to, and must be at least batch_size")
         if self.buckets and self.last == "partial":
             raise InvalidArgument("a bucket has a fixed number of rows, so last is 'pad' or 'leave'")
-        if self.lease is not None and self.world_size > 1:
-            raise InvalidArgument("a consumer with several ranks must be named, and cannot have a lease")
+        if self.processes > MAX_WORLD_SIZE:
+            raise InvalidArgument(f"world_size x replicas is over the limit of {MAX_WORLD_SIZE}")
+        if self.lease is not None and self.processes > 1:
+            raise InvalidArgument("a consumer with several ranks or replicas must be named, and cannot have a lease")
         if self.lease is not None and self.keep_checkpoints != 1:
             raise InvalidArgument("a consumer that keeps checkpoints must be named, and cannot have a lease")
         return self
+
+    @property
+    def processes(self) -> int:
+        return self.world_size * self.replicas
+
+    def process_number(self, rank: int, replica: int) -> int:
+        """The replicas of a rank have consecutive numbers. Without replicas, a process's number is its rank."""
+        if not 0 <= rank < self.world_size:
+            raise InvalidArgument(f"rank {rank} is not in a world of size {self.world_size}")
+        if not 0 <= replica < self.replicas:
+            raise InvalidArgument(f"replica {replica} is not below replicas={self.replicas}")
+        return rank * self.replicas + replica
+
+    def rank_of(self, process: int) -> str:
+        """What follows the word "rank" in a message about the process."""
+        return str(process) if self.replicas == 1 else "{} (replica {})".format(*divmod(process, self.replicas))
 
     @property
     def is_length_aware(self) -> bool:
@@ -167,8 +190,3 @@ class SavedState(Spec):
     consumer: Name
     generation: Count
     step: Count
-
-
-def check_rank(spec: ConsumerSpec, rank: int | None) -> None:
-    if rank is not None and not 0 <= rank < spec.world_size:
-        raise InvalidArgument(f"rank {rank} is not in a world of size {spec.world_size}")

@@ -37,7 +37,9 @@ class ConsumerInfo(Document):
     generation: int = Field(description="To be sent with every fetch and ack.")
     step: int = Field(description="The first step that not every rank has acknowledged.")
     next_step: int = Field(description="The first step not yet dealt.")
-    acked: list[int] = Field(description="For each rank, the first step that it has not acknowledged.")
+    acked: list[int] = Field(
+        description="For each rank, or each replica of each in turn, the first step that it has not acknowledged."
+    )
     ended: bool = Field(description="The end has been dealt: `next_step` will never come.")
     held: int = Field(description="Records in its unacknowledged steps, and those gathered.")
     gathered: int = Field(description="Records drawn for the next window and not yet in a step.")

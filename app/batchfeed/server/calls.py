@@ -43,6 +43,7 @@ _MANY_RECORDS = 2**16
 
 _log = logging.getLogger("batchfeed")
 
+Replica = Annotated[Number, Field(description="Which of the rank's processes this is, if the consumer has `replicas`.")]
 Generation = Annotated[Number, Field(description="As the consumer's creation, attachment or resumption answered it.")]
 Report = Annotated[
     Json[LoopReport] | None,
@@ -71,6 +72,7 @@ class FetchQuery(ReadingQuery):
     generation: Generation
     step: Number
     rank: Number = 0
+    replica: Replica = 0
     max_steps: Annotated[RecordCount, Field(ge=1)] = Field(1, description="Also give later steps that are ready now.")
     ack_before: Number | None = Field(None, description="First acknowledge all steps before this.")
     layout: Literal["raw", "transformed"] | None = Field(
@@ -83,6 +85,7 @@ class FetchQuery(ReadingQuery):
 class AckQuery(SubscriptionAddress):
     generation: Generation
     rank: Number = 0
+    replica: Replica = 0
     before: Number | None = Field(None, description="Acknowledge all steps before this, if it is given.")
     report: Report = None
 
@@ -141,7 +144,7 @@ async def fetch(
     max_steps = 1 if binary and not layout else query.max_steps
     wanted = Fetch(query.step, max_steps, query.ack_before, query.prefetch, query.report)
     with counted_wait(resources, ("fetch", id(queue.loader)), query, abandoned) as wait:
-        consumer_rank = ConsumerRank(consumer, query.generation, query.rank)
+        consumer_rank = ConsumerRank(consumer, query.generation, query.rank, query.replica)
         steps, spec = await queue.fetch_with_spec(consumer_rank, wanted, wait, to_collate=layout != "raw")
     count = len(steps.counts)
     if binary and layout == "raw":
@@ -177,4 +180,4 @@ def _unpadded(layout: Layout, training: bool | None) -> BatchSpec:
 
 
 async def ack(queue: QueueService, consumer: str, query: AckQuery) -> None:
-    await queue.ack(ConsumerRank(consumer, query.generation, query.rank), query.before, query.report)
+    await queue.ack(ConsumerRank(consumer, query.generation, query.rank, query.replica), query.before, query.report)

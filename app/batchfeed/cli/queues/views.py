@@ -160,7 +160,7 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
         (
             "" if index else each.id,
             "" if index else f"{each.held:,}",
-            f"{rank.rank} of {each.world_size}",
+            f"{rank.rank} of {each.world_size}{_replica(rank)}",
             f"{rank.acked:,}",
             "-" if rank.asked is None else f"{rank.asked:,}",
             _lag(rank),
@@ -173,7 +173,7 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
     loops = [
         (
             each.id,
-            str(rank.rank),
+            f"{rank.rank}{_replica(rank)}",
             f"{loop.data_share:.0%}",
             f"{loop.peer_share:.0%}",
             f"{loop.cpu_share:.0%}",
@@ -185,6 +185,10 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
     ]
     headings = ("LOOP", "RANK", "DATA WAIT", "RANK WAIT", "CPU", "MOST OFTEN AT")
     yield from _section(headings, loops, 0, headings[1:5])
+
+
+def _replica(rank: RankStatus) -> str:
+    return "" if rank.replica is None else f", replica {rank.replica}"
 
 
 def _lag(rank: RankStatus) -> str:

@@ -23,7 +23,7 @@ async def beat(backend: QueueBackend, cursor: Cursor, meter: LoopMeter, spec: Co
     renew_every, sent_at = (spec.lease or math.inf) / 4, time.monotonic()
     while True:
         # A lone rank has no other to be compared with, and so is not sampled.
-        thread = meter.thread if spec.world_size > 1 else None
+        thread = meter.thread if spec.processes > 1 else None
         pause = _jitter.uniform(*_SAMPLE_SECONDS) if thread else REPORT_SECONDS
         await Threads().sleep(max(0.0, min(pause, sent_at + renew_every - time.monotonic())))
         now = time.monotonic()

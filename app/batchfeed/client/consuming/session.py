@@ -26,7 +26,7 @@ from batchfeed.errors import BatchfeedError, ConsumerExpired, InvalidArgument, N
 from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank, fresh_id
 from batchfeed.records.batch import Batch
 from batchfeed.schema.base import Count, Name, Positive, Spec
-from batchfeed.schema.batch import MAX_CHECKPOINTS, MAX_LEASE, ConsumerSpec, SavedState, TransformOn, check_rank
+from batchfeed.schema.batch import MAX_CHECKPOINTS, MAX_LEASE, ConsumerSpec, SavedState, TransformOn
 from batchfeed.schema.status import ConsumerInfo
 
 _log = logging.getLogger("batchfeed")
@@ -41,6 +41,7 @@ NO_GENERATION = 0
 class StreamOptions(Spec):
     consumer: Name | None
     rank: Count
+    replica: Count = 0
     ack: Literal["auto", "manual"]
     prefetch: Count | None
     transform_on: TransformOn | None = None
@@ -65,14 +66,14 @@ class Session:
         self._spec = self._spec_from(spec)
         self.format = BatchFormat(self._spec, context.components)
         self._builder = BatchBuilder(context, self.format, options.transform_on, "client")
-        check_rank(self._spec, options.rank)
+        process = self._spec.process_number(options.rank, options.replica)
         # Until the consumer is joined, its own is not known. This one tells subscriptions apart as well.
         self._start_incarnation = context.backend.identity.incarnation
         if subscription := context.backend.subscription:
             self._start_incarnation += f"-{zlib.crc32(subscription.encode()):08x}"
         self._incarnation = self._start_incarnation
         self.guard = ReadAheadGuard(
-            place=options.consumer and f"{self._start_incarnation}/{options.consumer}/{options.rank}",
+            place=options.consumer and f"{self._start_incarnation}/{options.consumer}/{process}",
             is_manual=options.ack == "manual",
             has_equal_rows=self._spec.layout == "padded" and not self._spec.pack_to,
         )
@@ -131,12 +132,13 @@ class Session:
             consumer,
             self._spec,
             self._options.rank,
+            self._options.replica,
             deadline=Deadline(self._timeout),
         )
 
     def _start_cursor(self, info: ConsumerInfo, step: int) -> Cursor:
         options = self._options
-        consumer_rank = ConsumerRank(info.id, info.generation, options.rank)
+        consumer_rank = ConsumerRank(info.id, info.generation, options.rank, options.replica)
         self._cursor = Cursor(consumer_rank, step, auto_ack=options.ack == "auto", prefetch=options.prefetch)
         self._has_left = self._has_ended = False
         self._loop_start, self._incarnation = step, info.incarnation
@@ -253,7 +255,8 @@ class Session:
         if self._is_start(state):
             found = await self._look_up() or await self._join(consumer)
             state = state.model_copy(update={"incarnation": found.incarnation, "generation": found.generation})
-        info = await self.context.retry(self.context.backend.resume, consumer, state, self._spec, self._options.rank)
+        rank, replica = self._options.rank, self._options.replica
+        info = await self.context.retry(self.context.backend.resume, consumer, state, self._spec, rank, replica)
         self._resumed_from, self._pid = state, os.getpid()
         self._start_cursor(info, state.step)
         if self.is_entered:

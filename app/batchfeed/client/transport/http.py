@@ -56,6 +56,10 @@ def _given(query: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in query.items() if value is not None and value is not False}
 
 
+def _rank_query(rank: ConsumerRank) -> dict[str, Any]:
+    return {"generation": rank.generation, "rank": rank.rank, "replica": rank.replica or None}
+
+
 def _training(batch_format: BatchFormat) -> dict[str, Any]:
     """Spelled out, since a flag that is False is left out of a query."""
     return {} if batch_format.spec.training is None else {"training": str(batch_format.spec.training).lower()}
@@ -237,8 +241,12 @@ class HttpQueue:
     async def report_error(self, producer: str, error: str) -> None:
         no_content(await self._call("POST", f"/producers/{producer}/report", {"error": error}))
 
-    async def open_consumer(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
-        answer = await self._call("PUT", f"/consumers/{consumer}", spec.model_dump(), rank=rank)
+    async def open_consumer(
+        self, consumer: str, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> ConsumerInfo:
+        answer = await self._call(
+            "PUT", f"/consumers/{consumer}", spec.model_dump(), rank=rank, replica=replica or None
+        )
         return document(ConsumerInfo, answer)
 
     async def consumer(self, consumer: str) -> ConsumerInfo:
@@ -256,22 +264,25 @@ class HttpQueue:
         self, rank: ConsumerRank, fetch: Fetch, wait: Wait, batch_format: BatchFormat | None, follows: bool = False
     ) -> Call[Steps]:
         """With a batch format, the server transforms. If it `follows`, it starts where the fetch before it ends."""
-        query = {"generation": rank.generation, "rank": rank.rank, **fetch._asdict(), **_wait_query(wait)}
+        query = {**_rank_query(rank), **fetch._asdict(), **_wait_query(wait)}
         query |= {"layout": "transformed" if batch_format else "raw", "step": None if follows else fetch.step}
         query["report"] = fetch.report and fetch.report.model_dump_json()
         message = {"call": "fetch", "consumer": rank.consumer}
         return self._stream_call(message, query, lambda _, file: Steps.read(self.components, file, batch_format))
 
     async def ack(self, rank: ConsumerRank, before: int | None, report: LoopReport | None = None) -> None:
-        query: dict[str, Any] = {"generation": rank.generation, "rank": rank.rank, "before": before}
+        query: dict[str, Any] = {**_rank_query(rank), "before": before}
         query["report"] = report and report.model_dump_json()
         call = self._stream_call({"call": "ack", "consumer": rank.consumer}, query, lambda *_: None)
         await self._make(call, no_content)
 
-    async def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> ConsumerInfo:
+    async def resume(
+        self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None, replica: int = 0
+    ) -> ConsumerInfo:
         # A dump leaves some defaults out, and here an absent field would mean that it does not change.
         body = {"state": state.model_dump(), **dict(spec)}
-        return document(ConsumerInfo, await self._call("POST", f"/consumers/{consumer}/resume", body, rank=rank))
+        answer = await self._call("POST", f"/consumers/{consumer}/resume", body, rank=rank, replica=replica or None)
+        return document(ConsumerInfo, answer)
 
     async def delete_consumer(self, consumer: str) -> None:
         no_content(await self._call("DELETE", f"/consumers/{consumer}"))

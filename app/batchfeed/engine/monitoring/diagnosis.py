@@ -103,7 +103,8 @@ def slow_rank(queue: QueueMetrics) -> SlowRank | None:
     what = f"is {counted(rank.lag, 'step')} and {lag} behind"
     if rank.asked is None:
         what = f"has not fetched, and the others began {lag} ago"
-    return SlowRank(consumer, rank.rank, f"Rank {rank.rank} of {consumer!r} {what}.")
+    [spec] = (each.spec for each in queue.status.consumers if each.id == consumer)
+    return SlowRank(consumer, rank.rank, f"Rank {spec.rank_of(rank.rank)} of {consumer!r} {what}.")
 
 
 def _longest_wait(queue: QueueMetrics) -> Diagnosis | None:
@@ -221,14 +222,14 @@ def _uncommitted(queue: QueueMetrics) -> Diagnosis | None:
 def _training(queue: QueueMetrics) -> Diagnosis | None:
     """The data keeps up. That is not to say that all is well, since a slow rank may hide among the others."""
     job = max(
-        queue.jobs, key=lambda job: (job.stuck_seconds, job.consumer.spec.world_size, len(job.loops)), default=None
+        queue.jobs, key=lambda job: (job.stuck_seconds, job.consumer.spec.processes, len(job.loops)), default=None
     )
-    if job is None or not (job.stuck_seconds or job.consumer.spec.world_size > 1):
+    if job is None or not (job.stuck_seconds or job.consumer.spec.processes > 1):
         how = f": {job.describe()}" if job and job.loops else ""
         flowing = _because("none", f"Trainers get their batches when they ask{how}.", "Flowing", "good")
         return flowing if how or (queue.is_delivering and not queue.status.closed) else None
     how = job.describe() if job.loops else f"{job.consumer.id!r} gets its batches when it asks"
-    ranks = " Whether one rank holds up the others cannot be told." if job.consumer.spec.world_size > 1 else ""
+    ranks = " Whether one rank holds up the others cannot be told." if job.consumer.spec.processes > 1 else ""
     verdict = f"The time goes to the training step: {how}.{ranks}"
     return _because("step", verdict, tone="warn" if job.stuck_seconds >= _LONG_STEP_SECONDS else None)
 

@@ -64,7 +64,7 @@ def gather(calls: ReadCalls, status: Status, meters: Meters) -> QueueMetrics:
 
 def _running_jobs(status: Status, meters: Meters, now: float) -> list[Job]:
     ranks = defaultdict[tuple[str, int], dict[int, RankMeter]](dict)
-    for (consumer, generation, rank), meter in meters.ranks.items():
+    for (consumer, generation, rank, _), meter in meters.ranks.items():
         ranks[consumer, generation][rank] = meter
     jobs = (Job(each, ranks[each.id, each.generation], now) for each in status.consumers)
     window = meters.demand.window(now)

@@ -52,7 +52,9 @@ class Job:
     def slow_rank(self) -> SlowRank | None:
         if found := self._silent_rank() or self._awaited_rank() or self._rank_elsewhere():
             rank, what = found
-            return SlowRank(self.consumer.id, rank, f"Rank {rank} of {self.consumer.id!r} {what}.")
+            return SlowRank(
+                self.consumer.id, rank, f"Rank {self.consumer.spec.rank_of(rank)} of {self.consumer.id!r} {what}."
+            )
         return None
 
     def _silent_rank(self) -> tuple[int, str] | None:

@@ -96,7 +96,7 @@ class Meters:
         if rank := self.ranks.get(consumer_rank):
             self.resent += sum(steps.counts[: max(0, rank.sent_before - fetch.step)])
             rank.sent_before, rank.heard_at = max(rank.sent_before, fetch.step + len(steps.counts)), now
-        if spec.world_size > 1:
+        if spec.processes > 1:
             key = consumer_rank.consumer, consumer_rank.generation
             _remember(self.rank_lags, key, lag := self.rank_lags.get(key) or RankLag())
             lag.asked.reach(fetch.step, now)

@@ -79,7 +79,7 @@ class StatusReporter:
             key=lambda each: (
                 not slow or each.id != slow.consumer,
                 each.id.startswith(AUTOMATIC_PREFIX),
-                -each.spec.world_size,
+                -each.spec.processes,
             ),
         )
         enqueued = list(map(int, meters.incoming.seconds(now - 1, HISTORY_SECONDS)))
@@ -142,11 +142,17 @@ class StatusReporter:
         lag, asked = self._meters.rank_lags.get((consumer.id, consumer.generation)), queue.status.asked
         named = slow.rank if slow and slow.consumer == consumer.id else None
         ranks = ranks_of(consumer, asked.get(consumer.id, {}), lag, self._meters.clock(), RANKS_SHOWN, named)
+        ranks = [rank.model_copy(update={"loop": loops.get(rank.rank)}) for rank in ranks]
+        if (replicas := consumer.spec.replicas) > 1:  # So far, each `rank` is the number of a process.
+            ranks = [
+                rank.model_copy(update={"rank": rank.rank // replicas, "replica": rank.rank % replicas})
+                for rank in ranks
+            ]
         return activity.ConsumerStatus(
             **consumer.model_dump(include={"id", "step", "next_step", "held_bytes", "ended"}),
             held=consumer.held - consumer.kept,
             world_size=consumer.spec.world_size,
-            ranks=[rank.model_copy(update={"loop": loops.get(rank.rank)}) for rank in ranks],
+            ranks=ranks,
         )
 
     def _producers(

@@ -16,7 +16,7 @@ from batchfeed.engine.state.store import Store
 from batchfeed.errors import DataLoss, InvalidArgument, NotFound
 from batchfeed.protocol import MIX_PRODUCER, ConsumerRank, Fetch
 from batchfeed.records.rows import Ints
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState, check_rank
+from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, Counters, SubscriptionInfo
 
 # By then the trainers of a silent server have gone to another, or given up. A short lease asks for less patience.
@@ -170,7 +170,7 @@ class SubscriptionStore:
 
     def open(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> bool:
         """Create a consumer (True) or attach to it. A rank that attaches starts at the first unacknowledged step."""
-        self._check_spec(spec, rank)
+        self._check_spec(spec)
         existing = self.core.consumers.get(consumer)
         if existing is None:
             self._apply(commands.Open(consumer, spec.model_dump()))
@@ -181,10 +181,14 @@ class SubscriptionStore:
         self._renew(self.core.consumers[consumer])
         return existing is None
 
-    def _check_spec(self, spec: ConsumerSpec, rank: int | None) -> None:
-        check_rank(spec, rank)
+    def _check_spec(self, spec: ConsumerSpec) -> None:
         if spec.keep_checkpoints is None and not self.core.spec.keep:
             raise InvalidArgument("keep_checkpoints needs a number, unless the queue was created with keep=True")
+
+    def numbered(self, caller: ConsumerRank) -> ConsumerRank:
+        """The caller with its process's number for a rank, as the calls below take it."""
+        number = self._current(caller).spec.process_number(caller.rank, caller.replica)
+        return caller if number == caller.rank and not caller.replica else ConsumerRank(*caller[:2], number)
 
     def ack(self, rank: ConsumerRank, before: int | None) -> None:
         consumer = self._current(rank)
@@ -234,10 +238,11 @@ class SubscriptionStore:
                 raise rules.the_end(self.core, skipped=consumer.skipped)
             return None
         place, most_records, spans = fetch.step - consumer.first_step, records_to_send(self._index), None
-        share = consumer.steps.share(place, fetch.max_steps, rank.rank, most_records)
+        own = rank.rank // consumer.spec.replicas
+        share = consumer.steps.share(place, fetch.max_steps, own, most_records)
         if consumer.pieces.held:
             _, later = consumer.steps.from_step(place)
-            share, spans = consumer.pieces.share(share, fetch.step, rank.rank, later, self._index, most_records)
+            share, spans = consumer.pieces.share(share, fetch.step, own, later, self._index, most_records)
         counts, slots, epochs = share
         buckets = buckets_of(self.core.source, consumer, fetch.step, len(counts)) if consumer.spec.buckets else ()
         if consumer.seen and consumer.seen[rank.rank] < fetch.step + len(counts):
@@ -250,7 +255,7 @@ class SubscriptionStore:
         )
 
     def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None:
-        self._check_spec(spec, rank)
+        self._check_spec(spec)
         rules.check_same_queue(state, self._incarnation)
         existing = self._find(consumer)
         existing.check_resumable(state, self.core.spec.keep)

@@ -27,7 +27,13 @@ router = APIRouter(prefix=QUEUE + "/consumers/{id}", tags=["consumers"], route_c
 
 @router.put("", responses=or_created(ConsumerInfo))
 async def put_consumer(
-    queue: ConsumersQueue, id: Id, spec: ConsumerSpec, shared: Shared, response: Response, rank: StartingRank = None
+    queue: ConsumersQueue,
+    id: Id,
+    spec: ConsumerSpec,
+    shared: Shared,
+    response: Response,
+    rank: StartingRank = None,
+    replica: calls.Replica = 0,
 ) -> ConsumerInfo:
     """Create a consumer, or attach to one with an equal spec
 
@@ -38,7 +44,7 @@ async def put_consumer(
         await queue.consumer(id)
     except NotFound:
         shared.limits.check_room("consumers", await queue.consumer_count())
-    info, created = await queue.put_consumer(id, spec, rank)
+    info, created = await queue.put_consumer(id, spec, rank, replica)
     if created and info.drained:
         _log.warning("consumer %r started on queue %r, which is already closed and drained", id, queue.identity.name)
     response.status_code = 201 if created else 200
@@ -75,6 +81,7 @@ async def resume(
     changes: Annotated[dict[str, Any], described_as(ResumeRequest), Body()],
     shared: Shared,
     rank: StartingRank = None,
+    replica: calls.Replica = 0,
 ) -> ConsumerInfo:
     """Go on from a saved state
 
@@ -89,7 +96,7 @@ async def resume(
         changes["batch_size"] = changes.pop("n")
     spec = ConsumerSpec.parse((await queue.consumer(id)).spec.model_dump() | changes)
     shared.limits.check_size("batch_records", spec.batch_size or 0, "batch_size")
-    return await queue.resume(id, state, spec, rank)
+    return await queue.resume(id, state, spec, rank, replica)
 
 
 @router.get("")
