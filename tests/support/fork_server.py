@@ -17,6 +17,8 @@ from contextlib import suppress
 from importlib import import_module
 
 PRELOADED = ["batchfeed.cli", "batchfeed.server.run", "batchfeed.cluster.peers", "batchfeed.storage.valkey.storage"]
+# No import reads these variables, so each fork may have its own.
+READ_AFTER_IMPORTS = {"BATCHFEED_ALLOW_HOST", "BATCHFEED_TOKEN", "HOME", "PYTEST_CURRENT_TEST", "XDG_STATE_HOME"}
 
 
 class ForkedProcess:
@@ -47,24 +49,25 @@ class ForkedProcess:
 
 
 class ForkServer:
-    """Its forks all have one environment, because imports may read it, and one seed of `hash`."""
+    """Its forks all have one seed of `hash`."""
 
     def __init__(self, environment):
         self._environment = environment
         self._requests, self._theirs = socket.socketpair()
         self._process = None
 
-    def has_environment(self, environment):
-        return {name for name, _ in environment.items() ^ self._environment.items()} <= {"PYTEST_CURRENT_TEST"}
+    def can_give(self, environment):
+        return {name for name, _ in environment.items() ^ self._environment.items()} <= READ_AFTER_IMPORTS
 
-    def start(self, arguments):
+    def start(self, arguments, environment):
         if self._process is None:
             # -P keeps this folder off the path, where its `http.py` would hide the standard one.
             command = [sys.executable, "-P", __file__, str(self._theirs.fileno())]
             with self._theirs:
                 self._process = subprocess.Popen(command, env=self._environment, pass_fds=[self._theirs.fileno()])
         (reports, their_reports), (stderr, their_stderr) = os.pipe(), os.pipe()
-        request = json.dumps([os.getcwd(), [*map(str, arguments)]]).encode()
+        variables = {name: environment[name] for name in READ_AFTER_IMPORTS & environment.keys()}
+        request = json.dumps([os.getcwd(), [*map(str, arguments)], variables]).encode()
         socket.send_fds(self._requests, [request], [their_reports, their_stderr])
         os.close(their_reports)
         os.close(their_stderr)
@@ -85,7 +88,7 @@ def reap(*_):
 
 
 def fork_for_each(requests):
-    """Returns only in a new process, with its folder and arguments."""
+    """Returns only in a new process, with its folder, arguments and own variables."""
     signal.signal(signal.SIGCHLD, reap)
     while True:
         request, descriptors, _, _ = socket.recv_fds(requests, 2**16, 2)
@@ -117,6 +120,9 @@ if __name__ == "__main__":
     for module in PRELOADED:
         import_module(module)
     gc.freeze()  # A collection in a fork would copy every page that it walks.
-    folder, sys.argv[1:] = fork_for_each(socket.socket(fileno=int(sys.argv[1])))
+    folder, sys.argv[1:], variables = fork_for_each(socket.socket(fileno=int(sys.argv[1])))
     os.chdir(folder)
+    for name in READ_AFTER_IMPORTS:
+        os.environ.pop(name, None)
+    os.environ.update(variables)
     runpy.run_module("batchfeed", run_name="__main__", alter_sys=True)

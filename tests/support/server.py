@@ -22,7 +22,7 @@ class ServerProcess:
         """`fork=False` asks for the true command line, as a test of resident memory must: a fork shares its pages."""
         self._arguments = [*(["--data-dir", str(data_dir)] if data_dir else []), *flags]
         self._environment, self._prefix = clean_environment(**env or {}), prefix
-        usable = [each for each in self.fork_servers if fork and not prefix and each.has_environment(self._environment)]
+        usable = [each for each in self.fork_servers if fork and not prefix and each.can_give(self._environment)]
         self._turns = itertools.islice(itertools.cycle(usable), next(self._numbers), None)
         self.port = 0
         self.start()
@@ -30,7 +30,7 @@ class ServerProcess:
     def start(self):
         arguments = ["serve", "--port", str(self.port), *self._arguments]
         if fork_server := next(self._turns, None):
-            self.process = fork_server.start(arguments)
+            self.process = fork_server.start(arguments, self._environment)
         else:
             command = [*self._prefix, sys.executable, "-m", "batchfeed", *arguments]
             self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=self._environment)

@@ -13,8 +13,10 @@ TOKENS = [bf.Component("tokens", "int32", [-1]), bf.Component("label", "int64")]
 
 
 def until(condition):
+    began = time.monotonic()
     while not (value := condition()):
-        time.sleep(0.002)
+        # A condition is often a request, and asking 500 times a second through a whole lease would take half a core.
+        time.sleep(min(0.002 + (time.monotonic() - began) / 50, 0.03))
     return value
 
 
