@@ -1,3 +1,6 @@
+"""Today's PyTorch example. While it is the released one, byte for byte, tests/promises makes this very run."""
+
+import filecmp
 import socket
 import subprocess
 import sys
@@ -13,6 +16,10 @@ torch = pytest.importorskip("torch", reason="needs PyTorch: run `make torch`")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SENTENCES, EPOCHS = 32, 2500  # More than the queue and a window hold, so the producers are still at work at the kill.
+FILES = ["sentences.csv", "text_data.py", "text_producer.py", "torch_trainer.py"]
+RELEASED = Path(__file__).parents[1] / "promises/manual/examples"
+
+__test__ = not all(filecmp.cmp(EXAMPLES / name, RELEASED / name, shallow=False) for name in FILES)
 
 
 @contextmanager
