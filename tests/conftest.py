@@ -23,6 +23,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+# These have the long files. They start first, so that no worker is left alone with one at the end. `frameworks` must
+# precede `project`: a worker has one fork server of `multiprocessing`, and only the former preloads the frameworks.
+FIRST_FOLDERS = ["frameworks", "project", "promises", "engine", "storage", "cli", "ingest", "server", "client"]
+
 LOCAL_KINDS = {
     "fifo": bf.FIFOQueue,
     "padding_fifo": bf.PaddingFIFOQueue,
@@ -46,6 +50,17 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers():
+    """Tests wait for leases and disks a third of the time, so it takes one more worker to keep the cores busy."""
+    return (yield) + ("PYTEST_XDIST_AUTO_NUM_WORKERS" not in os.environ)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"tests/{folder}": place for place, folder in enumerate(FIRST_FOLDERS)}
+    items.sort(key=lambda item: places.get("/".join(item.nodeid.split("/")[:2]), len(places)))
 
 
 def pytest_collection_finish():
