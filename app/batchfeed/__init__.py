@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # Type checkers take `name as name` to be public.
     from batchfeed.client.consuming.streams import BatchStream as BatchStream
     from batchfeed.client.mixes import AsyncMix as AsyncMix
     from batchfeed.client.mixes import Mix as Mix
+    from batchfeed.client.producing.tickets import AsyncTicket as AsyncTicket
+    from batchfeed.client.producing.tickets import Ticket as Ticket
     from batchfeed.client.producing.writers import AsyncWriter as AsyncWriter
     from batchfeed.client.producing.writers import Writer as Writer
     from batchfeed.client.queues import AsyncQueue as AsyncQueue
@@ -57,6 +59,8 @@ if TYPE_CHECKING:  # Type checkers take `name as name` to be public.
     from batchfeed.schema.mix import MixInfo as MixInfo
     from batchfeed.schema.queue import QueueSpec as QueueSpec
     from batchfeed.schema.reader import ReaderInfo as ReaderInfo
+    from batchfeed.schema.rollouts import Pacing as Pacing
+    from batchfeed.schema.rollouts import TicketInfo as TicketInfo
     from batchfeed.schema.source import SourceInfo as SourceInfo
     from batchfeed.schema.status import QueueInfo as QueueInfo
     from batchfeed.transforms.builders import DataAugmentation as DataAugmentation
@@ -73,6 +77,7 @@ _EXPORTS = {
     "client.clients": ["AsyncClient", "Client"],
     "client.consuming.streams": ["AsyncBatchStream", "BatchStream"],
     "client.mixes": ["AsyncMix", "Mix"],
+    "client.producing.tickets": ["AsyncTicket", "Ticket"],
     "client.producing.writers": ["AsyncWriter", "Writer"],
     "client.queues": ["AsyncQueue", "Queue"],
     "client.readers": ["AsyncReader", "Reader"],
@@ -100,6 +105,7 @@ _EXPORTS = {
     "schema.mix": ["MixInfo"],
     "schema.queue": ["QueueSpec"],
     "schema.reader": ["ReaderInfo"],
+    "schema.rollouts": ["Pacing", "TicketInfo"],
     "schema.source": ["SourceInfo"],
     "schema.status": ["QueueInfo"],
     "transforms.builders": [

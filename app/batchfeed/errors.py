@@ -18,6 +18,7 @@ __all__ = [
     "ResourceExhausted",
     "SpecMismatch",
     "Stalled",
+    "TicketExpired",
     "TooLarge",
     "Unauthenticated",
     "Unavailable",
@@ -99,6 +100,12 @@ class ConsumerExpired(BatchfeedError):
     """The consumer's lease ran out, or it was deleted or has moved on without this caller."""
 
     code, status = "consumer_expired", 409
+
+
+class TicketExpired(BatchfeedError):
+    """The ticket's lease or deadline ran out, or it was discarded. Its place has gone to another worker."""
+
+    code, status = "ticket_expired", 409
 
 
 class Stalled(BatchfeedError):

@@ -13,6 +13,7 @@ from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.component import Component
 from batchfeed.schema.queue import DEFAULT_FIT_RECORDS, QueueSpec
+from batchfeed.schema.rollouts import Pacing
 from batchfeed.storage.memory import MemoryStorage
 
 _shared = Service(MemoryStorage())
@@ -37,6 +38,7 @@ class _LocalQueue(AsyncQueue):
         producers: int | None = None,
         subscriptions: Sequence[str] | None = None,
         keep: bool = False,
+        pacing: Pacing | Mapping[str, Any] | None = None,
         fit_records: int = DEFAULT_FIT_RECORDS,
         features: Mapping[str, Any] | None = None,
         sequence_features: Mapping[str, Any] | None = None,
@@ -56,7 +58,7 @@ class _LocalQueue(AsyncQueue):
             {"kind": self._kind, "components" if described else "component_types": component_types}
             | {"shapes": shapes, "names": names, "capacity": capacity, "min_after_dequeue": min_after_dequeue}
             | {"seed": seed, "seed2": seed2, "max_bytes": max_bytes, "producers": producers}
-            | {"subscriptions": subscriptions, "keep": keep, "shuffle_records": shuffle_records}
+            | {"subscriptions": subscriptions, "keep": keep, "shuffle_records": shuffle_records, "pacing": pacing}
             | {"fit_records": fit_records, "features": features, "sequence_features": sequence_features}
         )
         service = _shared if shared_name else Service(MemoryStorage())

@@ -10,15 +10,18 @@ from itertools import accumulate, count
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+import orjson
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.records.batch import Batch, Record
+from batchfeed.records.groups import Group, UpdateStep
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import Components
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.schema.subscription import SubscriptionSpec
 from batchfeed.transforms.run import Statistics
@@ -34,6 +37,7 @@ LOAD_PREFIX = "load."
 MIX_PRODUCER = re.compile(r"mix\..+\.[0-9a-f]{16}$")
 
 _COUNTS = ":counts"
+_UPDATES = ":updates"
 _key_numbers = count()
 _KEY_STEM = re.compile(r"[0-9a-f]{16}(?=\.\d+$)")
 
@@ -99,6 +103,11 @@ class ProducerOffset(NamedTuple):
     writer: str | None = None  # The key with which the sender claimed the producer, if it did.
 
 
+class GroupLabel(NamedTuple):
+    key: str
+    version: int | None = None  # By default its ticket's, or 0.
+
+
 class ConsumerRank(NamedTuple):
     """One process of one generation of a consumer.
 
@@ -134,6 +143,7 @@ class Steps:
     pressure: float
     skipped: int
     epochs: Sequence[int] = ()  # Of each step. None are given if all are 0.
+    updates: Sequence[UpdateStep] = ()  # Of each step, if the consumer takes groups.
     buckets: Sequence[int] = ()  # Of each step, if the consumer has buckets.
 
     def __iter__(self) -> Iterator[tuple[int, Records]]:
@@ -153,6 +163,11 @@ class Steps:
     def format_of(self, step: int, batch_format: BatchFormat) -> BatchFormat:
         return batch_format.in_bucket(self.buckets[step - self.first]) if batch_format.buckets else batch_format
 
+    def label(self, batch: Batch, step: int) -> None:
+        """Add what there is to say of the step's update and groups."""
+        if self.updates:
+            self.updates[step - self.first].label(batch)
+
     @property
     def nbytes(self) -> int:
         return self.records.nbytes
@@ -164,19 +179,23 @@ class Steps:
             metadata["epochs"] = ",".join(map(str, self.epochs))
         if self.buckets:
             metadata["buckets"] = ",".join(map(str, self.buckets))
+        if self.updates:
+            tensors[_UPDATES] = np.frombuffer(orjson.dumps(self.updates, default=tuple), np.uint8)
         return safetensors.write(tensors, {key: str(value) for key, value in metadata.items()})
 
     @classmethod
     def read(cls, components: Components, file: Bytes, batch_format: BatchFormat | None = None) -> Self:
         tensors, metadata = safetensors.read(file)
         counts = tensors.pop(_COUNTS).tolist()
+        listed = orjson.loads(tensors.pop(_UPDATES).data) if _UPDATES in tensors else ()
+        updates = [UpdateStep._make([*fields, list(map(Group._make, groups))]) for *fields, groups in listed]
         if batch_format is not None and metadata["layout"] == "transformed":
             components = list(batch_format.components.values())
         records = binary_records.from_tensors(components, tensors)
         epochs = list(map(int, metadata["epochs"].split(","))) if "epochs" in metadata else ()
         buckets = list(map(int, metadata["buckets"].split(","))) if "buckets" in metadata else ()
         pressure, skipped = float(metadata["pressure"]), int(metadata["skipped"])
-        return cls(int(metadata["step"]), counts, records, pressure, skipped, epochs, buckets)
+        return cls(int(metadata["step"]), counts, records, pressure, skipped, epochs, updates, buckets)
 
 
 class QueueBackend(Protocol):
@@ -203,6 +222,19 @@ class QueueBackend(Protocol):
     async def info(self) -> QueueInfo: ...
 
     async def enqueue(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Enqueued: ...
+
+    async def enqueue_group(self, records: Records, label: GroupLabel, wait: Wait) -> Enqueued: ...
+
+    async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo: ...
+
+    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
+        """With `via`, a second stage is to settle the ticket, and its lease ends unless it is to `keep_lease`."""
+
+    async def discard_ticket(self, key: str) -> None: ...
+
+    async def tickets(self) -> TicketList: ...
+
+    async def publish(self, version: int) -> None: ...
 
     async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
         """Without a batch format, the record is returned as stored."""

@@ -23,6 +23,7 @@ from batchfeed.schema.component import Component
 from batchfeed.schema.mix import MixInfo
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.reader import ReaderInfo
+from batchfeed.schema.rollouts import Pacing
 from batchfeed.schema.source import SourceInfo
 from batchfeed.schema.status import QueueInfo
 
@@ -46,6 +47,7 @@ class QueueFields(TypedDict, total=False):
     fit_records: int
     subscriptions: Sequence[str] | None
     keep: bool
+    pacing: Pacing | Mapping[str, Any] | None
 
 
 class _Client:

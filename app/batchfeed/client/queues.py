@@ -11,6 +11,15 @@ from pydantic import Field
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing.sender import ProducerPool, Sender
 from batchfeed.client.producing.tables import is_table, runs_of
+from batchfeed.client.producing.tickets import (
+    AnyRecords,
+    AsyncTicket,
+    Heartbeats,
+    Reservation,
+    Ticket,
+    reserve,
+    send_group,
+)
 from batchfeed.client.producing.writer_session import WriterSession
 from batchfeed.client.producing.writers import AsyncWriter, Writer
 from batchfeed.client.reading import AsyncReadable, Readable
@@ -18,9 +27,11 @@ from batchfeed.client.retry import Deadline
 from batchfeed.client.runtime import run_blocking
 from batchfeed.client.subscriptions import AsyncSubscription, Subscription, SubscriptionFields, subscribe
 from batchfeed.errors import BatchfeedError, NotFound
+from batchfeed.protocol import AUTOMATIC_PREFIX, waiter_key
 from batchfeed.records.convert import from_any
 from batchfeed.schema.base import Count, Spec, check_name, printable
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.rollouts import TICKET_LEASE_SECONDS, TicketInfo, TicketRequest, VersionRequest
 from batchfeed.schema.subscription import MAX_SENT_EPOCH
 from batchfeed.transforms.checks import check_records
 
@@ -68,6 +79,7 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
     def __init__(self, context: QueueContext) -> None:
         super().__init__(context)
         self._producers = ProducerPool()
+        self._heartbeats = Heartbeats(context)
 
     async def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
         await self.enqueue_many([record], timeout=timeout)
@@ -104,6 +116,37 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
                 self._producers.give_back(producer)
                 return sender.done
             sender.add(replace(run, epoch=epoch))
+
+    async def enqueue_group(
+        self, records: AnyRecords, key: str | None = None, version: int | None = None, *, timeout: float | None = None
+    ) -> bool:
+        key = AUTOMATIC_PREFIX + waiter_key() if key is None else key
+        return await send_group(self._context, records, key, version, Deadline(timeout))
+
+    def reserve(
+        self,
+        *,
+        timeout: float | None = None,
+        lease: float = TICKET_LEASE_SECONDS,
+        deadline: float | None = None,
+        worker: str | None = None,
+    ) -> Reservation:
+        return Reservation(lambda: self._reserve(timeout, lease, deadline, worker))
+
+    async def _reserve(
+        self, timeout: float | None, lease: float, deadline: float | None, worker: str | None
+    ) -> AsyncTicket:
+        request = TicketRequest(key=waiter_key(), lease=lease, deadline=deadline, worker=worker)
+        return await reserve(self._context, self._heartbeats, request, Deadline(timeout))
+
+    async def discard(self, key: str) -> None:
+        await self._retry(lambda: self._context.backend.discard_ticket(check_name(key, "key")))
+
+    async def tickets(self) -> list[TicketInfo]:
+        return (await self._retry(self._context.backend.tickets)).tickets
+
+    async def publish(self, version: int) -> None:
+        await self._retry(lambda: self._context.backend.publish(VersionRequest(version=version).version))
 
     async def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
         message = None if error is None else printable(error)
@@ -148,6 +191,43 @@ class Queue(_Queue[Writer], Readable):
         A producer that sends its data several times says which `epoch` this is.
         """
         return run_blocking(self._calls.enqueue_many(records, epoch=epoch, timeout=timeout))
+
+    def enqueue_group(
+        self, records: AnyRecords, key: str | None = None, version: int | None = None, *, timeout: float | None = None
+    ) -> bool:
+        """Add records that are stored, shuffled and dealt together. False if it skips them, having had the `key`.
+
+        `version` is that of the policy that made them: 0 by default. On a paced queue the key is that of an open
+        ticket, whose version is the default.
+        """
+        return run_blocking(self._calls.enqueue_group(records, key, version, timeout=timeout))
+
+    def reserve(
+        self,
+        *,
+        timeout: float | None = None,
+        lease: float = TICKET_LEASE_SECONDS,
+        deadline: float | None = None,
+        worker: str | None = None,
+    ) -> Ticket:
+        """Wait until a group that is begun now will be fresh enough for this paced queue, and give a ticket for it.
+
+        The ticket is refunded `lease` seconds after this process dies or, even if it lives, after `deadline` seconds.
+        `worker` names this caller in waits and in `tickets()`.
+        """
+        return Ticket(run_blocking(self._calls._reserve(timeout, lease, deadline, worker)))
+
+    def discard(self, key: str) -> None:
+        """Refund an open ticket's place, such as one that was passed on to a second stage."""
+        run_blocking(self._calls.discard(key))
+
+    def tickets(self) -> list[TicketInfo]:
+        """The open ones, oldest first."""
+        return run_blocking(self._calls.tickets())
+
+    def publish(self, version: int) -> None:
+        """Say that workers can get the weights that came of the updates before this one. Every rank may do so."""
+        run_blocking(self._calls.publish(version))
 
     def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
         """Refuse new records. With an `error`, trainers end with `ProducerFailed` after the stored ones."""

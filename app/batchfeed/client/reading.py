@@ -55,6 +55,7 @@ class BaseReadable(Generic[Stream]):
         self,
         batch_size: int | None = None,
         *,
+        groups: int | None = None,
         group_by: str | None = None,
         max_tokens: int | dict[str, int] | None = None,
         pack_to: int | dict[str, int] | None = None,
@@ -81,6 +82,9 @@ class BaseReadable(Generic[Stream]):
         with several records; each plans up to `window` records together. For a compiler, `buckets` pads to a few
         lengths with fixed rows, and `max_records` fixes the number of records in a packed batch.
 
+        A queue of groups is read in updates of `groups` whole groups, shared among the ranks by length. Each rank gets
+        its share as one batch or, with a `batch_size` or `max_tokens`, in equally many.
+
         `prefetch` is the most batches to fetch ahead, by default what the loop uses in 0.1 s. `timeout` bounds the
         wait for each batch. Without a `consumer` name, records return to the queue `lease` seconds (30) after this
         process dies. With one, they are kept for the job's next start; ranks and `ack="manual"` need a name.
@@ -101,7 +105,7 @@ class BaseReadable(Generic[Stream]):
         )
         spec = {"batch_size": batch_size, "group_by": group_by, "max_tokens": max_tokens, "pack_to": pack_to, **shape}
         spec |= {"buckets": buckets, "max_records": max_records, "replicas": replicas}
-        spec |= {"window": window, "last": last, "world_size": world_size, "lease": lease}
+        spec |= {"groups": groups, "window": window, "last": last, "world_size": world_size, "lease": lease}
         return self._stream_type(Session(self._context, options, spec, timeout))
 
     def _consumer_for(self, consumer: str | None, is_alone: bool) -> str | None:

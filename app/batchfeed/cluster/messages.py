@@ -16,10 +16,12 @@ from batchfeed import errors
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.engine.waiting import CallerLeft
 from batchfeed.errors import BatchfeedError
-from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Wait
+from batchfeed.records.groups import Group, UpdateStep
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
 from batchfeed.schema.loop import LoopReport
+from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.schema.subscription import SubscriptionSpec
 from batchfeed.storage.log.base import NotOwner, Undone
@@ -28,11 +30,23 @@ Function = Callable[..., Awaitable[Any]]
 
 _DOCUMENTS = (
     BatchSpec, ConsumerSpec, SavedState, ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueStatus, QueueSummary,
-    SubscriptionSpec, LoopReport,
+    SubscriptionSpec, TicketInfo, TicketList, TicketRequest, LoopReport,
 )  # fmt: skip
 _ERRORS = (*(getattr(errors, name) for name in errors.__all__), CallerLeft, NotOwner, Undone)
 _TYPES: dict[str, Any] = {
-    kind.__name__: kind for kind in (*_DOCUMENTS, *_ERRORS, ConsumerRank, DealtSteps, Fetch, ProducerOffset, Wait)
+    kind.__name__: kind
+    for kind in (
+        *_DOCUMENTS,
+        *_ERRORS,
+        ConsumerRank,
+        DealtSteps,
+        Fetch,
+        Group,
+        GroupLabel,
+        UpdateStep,
+        ProducerOffset,
+        Wait,
+    )
 }
 _LENGTH_BYTES = 4
 _MAX_HEADER_BYTES = 2**17  # An array's header names every field of an entry.

@@ -6,7 +6,7 @@ gives the same queue. Class and field names are part of the stored format.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +15,15 @@ class Append:
 
     count: int
     producer: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class AppendGroup(Append):
+    """Add the records as one group, and close its ticket if the queue is paced."""
+
+    key: str
+    version: int
+    checksum: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +207,60 @@ class GoBack:
     step: int
 
 
+@dataclass(frozen=True, slots=True)
+class DealUpdate:
+    """Deal whole groups as one update. Their records are named by their places in the order, step after step.
+
+    `shares` has each step's number of records for each rank, and `lengths` each component's total.
+    """
+
+    consumer: str
+    places: list[int]
+    shares: list[list[int]]
+    lengths: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class DropStale:
+    """Give up whole groups. Their records are named by their places in the order."""
+
+    places: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """Open a ticket for the published version."""
+
+    key: str
+    lease: float
+    deadline: float | None
+    worker: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class PassOn:
+    """A ticket's group goes through another queue. It is there already, unless the ticket is to `keep_lease`."""
+
+    key: str
+    via: str
+    keep_lease: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Refund:
+    """Close a ticket without a group."""
+
+    key: str
+    how: Literal["discarded", "expired", "overdue"]
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    """Set the published version. A resume may set an earlier one."""
+
+    version: int
+
+
 Command = (
     Append
     | Draw
@@ -224,4 +287,11 @@ Command = (
     | Unsubscribe
     | NextEpoch
     | GoBack
+    | AppendGroup
+    | DealUpdate
+    | DropStale
+    | Reserve
+    | PassOn
+    | Refund
+    | Publish
 )

@@ -10,6 +10,7 @@ from batchfeed.core.index import RecordIndex
 from batchfeed.core.pieces import Pieces
 from batchfeed.core.slots import NO_SLOTS
 from batchfeed.core.steps import Run, StepList
+from batchfeed.core.updates import Updates
 from batchfeed.errors import ConsumerExpired, InvalidArgument, SpecMismatch
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import ConsumerSpec, SavedState
@@ -55,6 +56,7 @@ class Consumer:
     # from then on each rank may only acknowledge the steps before its `seen`, which are those that it has read since.
     seen: list[int] | None = None
     untold: list[int] | None = None  # For each rank, the lost records that it has yet to hear of.
+    updates: Updates = field(default_factory=Updates)  # If its spec has `groups`.
 
     @classmethod
     def new(cls, name: str, spec: ConsumerSpec, generation: int, index: RecordIndex) -> Self:

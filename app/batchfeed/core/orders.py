@@ -36,6 +36,14 @@ class Order(ABC):
         """Put back records that were taken, so that they come out as they did."""
         self.put_back(slots)
 
+    def take_at(self, places: Ints) -> Ints:
+        """Take the records at these places of `slots`. The others keep their order."""
+        front = self.slots.view[: int(places.max()) + 1]
+        taken, rest = front[places], np.delete(front, places)
+        front[len(taken) :] = rest
+        self.slots.drop(first=len(taken))
+        return taken
+
     def remove(self, lost: Ints) -> int:
         """Gives how many of them it had."""
         is_lost = np.isin(self.slots.view, lost)
@@ -186,6 +194,11 @@ class PriorityOrder(Order):
         taken = np.empty(count, np.int64)
         pop_heap(self.slots.view, *self._keys, taken)
         self.slots.drop(last=count)
+        return taken
+
+    def take_at(self, places: Ints) -> Ints:
+        taken = super().take_at(places)
+        push_heap(self.slots.view, *self._keys, len(self))
         return taken
 
     def peek(self, count: int) -> Ints:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from batchfeed.core import commands
 from batchfeed.core.entries import Entries, EntryFormat
+from batchfeed.core.gate import Gate
 from batchfeed.core.index import RecordIndex
 from batchfeed.core.producers import Producers
 from batchfeed.core.slots import NO_SLOTS
@@ -28,7 +29,7 @@ class QueueCore:
         self.spec = spec
         self.entry_format = entry_format
         self.index = RecordIndex(entry_format.dtype)
-        self.source = Source(spec, self.index, entry_format)
+        self.source = Source(spec, self.index, entry_format, gate=Gate(spec.pacing) if spec.pacing else None)
         self.subscriptions: dict[str, Subscription] = {}
         self.producers = Producers()
         self.enqueued = 0
@@ -67,6 +68,10 @@ class QueueCore:
                 self.enqueued += count
                 if producer is not None:
                     self.producers.advance(producer, count)
+                elif isinstance(command, commands.AppendGroup):
+                    self._add_group(command)
+            case commands.Reserve() | commands.PassOn() | commands.Refund() | commands.Publish():
+                self._apply_to_gate(command)
             case commands.Close(error):
                 self.source.closed, self.source.error = True, self.error or error
             case commands.Claim(producer, writer):
@@ -102,6 +107,26 @@ class QueueCore:
                     return self._done_with(slots)
         return None
 
+    def _add_group(self, group: commands.AppendGroup) -> None:
+        checksum = None
+        if (gate := self.source.gate) is not None:
+            checksum = None if gate.tickets[group.key].via else group.checksum
+            gate.store(group.key, group.version)
+        self.source.groups.add(self.enqueued - group.count, group.count, group.key, group.version, checksum)
+
+    def _apply_to_gate(self, command: commands.Command) -> None:
+        gate = self.source.gate
+        assert gate is not None
+        match command:
+            case commands.Reserve(key, lease, deadline, worker):
+                gate.give(key, lease, deadline, worker)
+            case commands.PassOn(key, via, keep_lease):
+                gate.pass_on(key, via, keep_lease)
+            case commands.Refund(key, how):
+                self.source.groups.remember(key, (how, None if gate.refund(key, how == "discarded").via else 0))
+            case commands.Publish(version):
+                gate.publish(version)
+
     def _subscribe(self, name: str, spec: SubscriptionSpec) -> None:
         new = self.subscriptions[name] = Subscription(self.source, spec)
         new.number, new.generations, self.subscribed = self.subscribed, self.generations, self.subscribed + 1
@@ -123,6 +148,8 @@ class QueueCore:
         if not len(slots):
             return None
         entries = self.index.remove(slots)
+        if self.source.groups.stored:
+            self.source.groups.remove(entries["id"])
         self.shrink(len(slots))
         return entries
 
@@ -151,6 +178,8 @@ class QueueCore:
     def snapshot(self) -> tuple[dict[str, Any], list[NDArray[np.uint32]]]:
         """The state as plain data, and copies of all lists of slots. Encode the data before the next command."""
         own = {name: getattr(self, name) for name in (*_FIELDS, "closed", "error")}
+        if self.source.holds_groups:
+            own |= {"groups": self.source.groups.snapshot(), "gate": self.source.gate and self.source.gate.snapshot()}
         subscriptions = {name: each.snapshot() for name, each in self.subscriptions.items()}
         lists = [slots().astype(np.uint32) for each in self.subscriptions.values() for slots in each.lists()]
         return own | {"producers": self.producers.snapshot(), "subscriptions": subscriptions}, lists
@@ -159,6 +188,10 @@ class QueueCore:
         """The inverse of `snapshot`. `slots` are the first of its lists' slots, and `refill` takes the rest."""
         vars(self).update({name: state[name] for name in _FIELDS if name in state})
         self.source.closed, self.source.error = state["closed"], state["error"]
+        if "groups" in state:
+            self.source.groups.restore(state["groups"])
+        if self.source.gate is not None:
+            self.source.gate.restore(state["gate"])
         self.producers, self.subscriptions = Producers(), {}
         self.producers.restore(state["producers"])
         for name, saved in state["subscriptions"].items():

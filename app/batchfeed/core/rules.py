@@ -54,6 +54,10 @@ def room(core: QueueCore) -> int:
 
 
 def check_takes_records(core: QueueCore, producer: str | None, came_before_close: bool) -> None:
+    if core.source.gate is not None:
+        raise InvalidArgument("the queue is paced, so it takes only groups, each with a ticket; reserve one first")
+    if core.source.groups.stored:
+        raise InvalidArgument("the queue holds groups, so it takes no records that are in none; use enqueue_group")
     if producer in core.producers.finished:
         raise QueueClosed(f"producer {producer!r} has finished, so its new records are refused")
     if core.closed and not came_before_close:
@@ -64,7 +68,8 @@ def check_takes_records(core: QueueCore, producer: str | None, came_before_close
 
 def is_sealed(subscription: Subscription, enqueues_waiting: bool) -> bool:
     """Whether no new record can come. From then on `min_after_dequeue` no longer applies."""
-    return subscription.source.closed and not enqueues_waiting
+    source = subscription.source
+    return source.closed and not enqueues_waiting and not (source.gate and source.gate.tickets)
 
 
 def check_can_fill(subscription: Subscription, count: int, enqueues_waiting: bool) -> None:

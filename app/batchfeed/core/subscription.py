@@ -13,10 +13,13 @@ from batchfeed.core import commands
 from batchfeed.core.consumers import Consumer, Drawn
 from batchfeed.core.entries import EntryFormat
 from batchfeed.core.epochs import Epochs
+from batchfeed.core.gate import Gate
+from batchfeed.core.groups import Groups
 from batchfeed.core.index import RecordIndex
 from batchfeed.core.pieces import Begun
 from batchfeed.core.slots import NO_SLOTS
 from batchfeed.core.steps import Run
+from batchfeed.core.updates import Update, Updates
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
 from batchfeed.schema.queue import QueueSpec
@@ -49,6 +52,14 @@ class Source:
     error: str | None = None
     # The records that new epochs and subscriptions have listed since it was loaded. A few bytes of log stand for them.
     relisted: int = 0
+    groups: Groups = field(default_factory=Groups)
+    gate: Gate | None = None  # If it is paced. It then has one subscription, with one consumer at most.
+
+    @property
+    def holds_groups(self) -> bool:
+        """A queue has only groups, or only records that are in none."""
+        return self.groups.stored > 0 or self.gate is not None
+
     _formats: BatchFormats = field(default_factory=BatchFormats)
 
     def format_of(self, spec: BatchSpec) -> BatchFormat:
@@ -117,6 +128,8 @@ class Subscription:
                 self.generations += 1
                 self.consumers[name] = Consumer.new(name, ConsumerSpec(**fields), self.generations, self._index)
                 self.consumers[name].untold = [self.untold] * len(self.consumers[name].acked) if self.untold else None
+                if self.source.gate is not None:
+                    self.consumers[name].updates.next_number = self.source.gate.update
             case commands.Deal(name, steps, size):
                 consumer = self.consumers[name]
                 shares = even_shares(size, consumer.spec.world_size)
@@ -127,6 +140,13 @@ class Subscription:
                 pool.add(self.epochs.order.take(count))
             case commands.Plan():
                 return self._deal_from_pool(self.consumers[command.consumer], command)
+            case commands.DealUpdate():
+                self._deal_update(self.consumers[command.consumer], command)
+            case commands.DropStale(places):
+                assert self.source.gate is not None
+                self.source.gate.drop(self._versions(stale := self.epochs.order.take_at(np.array(places))))
+                self.skipped += len(stale)
+                return self._acknowledge(stale)
             case commands.Unpool(name):
                 self._unpool(self.consumers[name])
             case commands.End(name):
@@ -199,6 +219,21 @@ class Subscription:
         consumer.pieces.acknowledge(consumer.first_step, consumer.oldest_step)
         return self._acknowledge(slots)
 
+    def _deal_update(self, consumer: Consumer, update: commands.DealUpdate) -> None:
+        slots, start = self.epochs.order.take_at(np.array(update.places)), 0
+        consumer.updates.add(consumer.next_step, len(update.shares), update.lengths, consumer.oldest_step)
+        for shares in update.shares:
+            self._hold(consumer, slots[start : (start := start + sum(shares))], shares, self.epochs.current)
+        if self.source.gate is not None:
+            self.source.gate.deal(self._versions(slots))
+
+    def _versions(self, slots: Ints) -> list[int]:
+        return [group.version for group in self.source.groups.of(self._index.ids[slots])]
+
+    def _recount_gate(self, update: int | None = None) -> None:
+        if (gate := self.source.gate) is not None:
+            gate.go_back(gate.update if update is None else update, self._versions(self.epochs.order.slots.view))
+
     def _next_epoch(self) -> None:
         """Its order starts from the ids, so that it does not depend on how the earlier epochs went."""
         if self.epochs.current == self.epochs.latest:
@@ -225,6 +260,8 @@ class Subscription:
         consumer.pieces.take_back(consumer.first_step, self.begun)
         self._return(*consumer.steps.drop(consumer.steps.count), repeat)
         self._unpool(consumer)
+        consumer.updates.undo_from(consumer.first_step)
+        self._recount_gate(consumer.updates.next_number)
 
     def _return(self, runs: Sequence[Run], slots: Ints, repeat: bool) -> None:
         self.epochs.put_back_steps(runs, slots, repeat)
@@ -255,6 +292,7 @@ class Subscription:
             kept = drawn.slots[~np.isin(drawn.slots, lost)]
             count, drawn.slots = count + len(drawn.slots) - len(kept), kept
         self.records -= int((self._index.ids[lost] >= self.first_id).sum())
+        self._recount_gate()
         self._count_acknowledged(count)
 
     def lists(self) -> Iterator[Callable[[], Ints]]:
@@ -280,6 +318,7 @@ class Subscription:
                 {name: getattr(consumer, name) for name in _CONSUMER_FIELDS}
                 | {"spec": consumer.spec.model_dump(), "pool": consumer.gathered, "pool_epoch": consumer.pool.epoch}
                 | {"steps": list(map(tuple, consumer.steps.runs)), "kept": list(map(tuple, consumer.kept.runs))}
+                | {"updates": list(map(tuple, consumer.updates.dealt)), "next_update": consumer.updates.next_number}
                 | {"pieces": consumer.pieces.snapshot()}
                 for consumer in self.consumers.values()
             ],
@@ -302,6 +341,9 @@ class Subscription:
             consumer = Consumer.new(saved["name"], ConsumerSpec(**saved["spec"]), saved["generation"], self._index)
             vars(consumer).update({name: saved[name] for name in _CONSUMER_FIELDS if name in saved})
             self.consumers[consumer.name], consumer.pool.epoch = consumer, saved.get("pool_epoch", 0)
+            consumer.updates = Updates(
+                saved.get("next_update", 0), [Update(*each) for each in saved.get("updates", ())]
+            )
             consumer.pieces.restore(saved.get("pieces", ((), ())))
             for steps, runs in ((consumer.steps, saved["steps"]), (consumer.kept, saved.get("kept", ()))):
                 steps.add(Run(size, tuple(shares), *rest) for size, shares, *rest in runs)

@@ -22,6 +22,7 @@ class PendingEnqueue:
     producer: str | None
     accepted: int = 0
     skipped: int = 0
+    is_group: bool = False
 
     @property
     def done(self) -> int:
@@ -51,6 +52,11 @@ class Calls:
     @property
     def enqueues_waiting(self) -> bool:
         return bool(self.enqueues)
+
+    @property
+    def next_enqueue(self) -> int:
+        """The records of the first enqueue in line, or 0."""
+        return self.enqueues.places[0].call.count if self.enqueues.places else 0
 
     def came_before_close(self, waiter: str | None) -> bool:
         return not self.store.core.closed or self.enqueues.has(waiter)

@@ -22,7 +22,7 @@ Put = Callable[[int, int], Awaitable[Locations]]
 
 _PIECE_BYTES, _PIECE_RECORDS = 16 * 2**20, 2**13
 # Others share a remote store, and it frees memory in its own time, so no change here says that it has room again.
-_FULL_STORE_SECONDS = 0.2
+FULL_STORE_SECONDS = 0.2
 
 
 class Enqueue:
@@ -119,7 +119,7 @@ class Enqueue:
                 await self._sync()
                 calls.retry_draws()  # If a record does not fit, the waiting trainers may be stalled.
                 if self._store.is_storage_full:
-                    Alarm(_FULL_STORE_SECONDS, calls.retry_enqueues)
+                    Alarm(FULL_STORE_SECONDS, calls.retry_enqueues)
             reason = self._reason_of(place)
         if pending.accepted:
             raise PartlyAccepted(f"timed out after {pending.accepted} of {pending.count} records went in: {reason}")

@@ -68,7 +68,13 @@ class Fetches:
 
     def _deal(self, rank: ConsumerRank, fetch: Fetch, default_floor: int, hurry: bool) -> bool:
         calls = self._calls
-        now = DealConditions(calls.enqueues_waiting, len(calls.waiting_consumers) - 1, hurry, default_floor)
+        now = DealConditions(
+            calls.enqueues_waiting,
+            len(calls.waiting_consumers) - 1,
+            hurry,
+            default_floor,
+            next_enqueue=calls.queue.next_enqueue,
+        )
         if dealt := self._store.deal(rank, fetch, now):
             calls.wake_fetches(rank.consumer)
         return dealt

@@ -11,6 +11,7 @@ from batchfeed.core.entries import Entries
 from batchfeed.core.subscription import Subscription
 from batchfeed.engine.calls import Calls, PendingEnqueue, ReadCalls
 from batchfeed.engine.enqueues import Enqueue, Put, expect_enqueue
+from batchfeed.engine.group_enqueues import GroupEnqueue
 from batchfeed.engine.monitoring.headline import headline, row_of
 from batchfeed.engine.monitoring.lengths import LengthMeter
 from batchfeed.engine.reading import Reading
@@ -19,11 +20,13 @@ from batchfeed.engine.state.committer import Failure
 from batchfeed.engine.state.store import Store
 from batchfeed.engine.state.subscription import SubscriptionStore
 from batchfeed.engine.statistics import StoredStatistics
+from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.waiting import Place
-from batchfeed.errors import NotFound, QueueClosed
-from batchfeed.protocol import ProducerOffset, Wait
+from batchfeed.errors import InvalidArgument, NotFound, QueueClosed
+from batchfeed.protocol import GroupLabel, ProducerOffset, Wait
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.base import brief
+from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import Enqueued, ProducerInfo, SubscriptionInfo
 from batchfeed.schema.subscription import DEFAULT_SUBSCRIPTION, SubscriptionSpec
 
@@ -36,6 +39,7 @@ class Owner:
     ) -> None:
         self.store, self._statistics, self._watches, self._delete = store, statistics, watches, delete
         self._calls, self._lengths = Calls(store), LengthMeter(store.core.entry_format)
+        self.desk = TicketDesk(self._calls, gate) if (gate := store.core.source.gate) else None
         self.readings = {name: self._new_reading(name, each) for name, each in store.core.subscriptions.items()}
         self._stand_in: Reading | None = None  # It reports on the queue while that has no subscription.
         store.on_change, store.on_failure = self._changed, self.refuse_all
@@ -50,6 +54,14 @@ class Owner:
 
     async def enqueue(self, entries: Entries, put: Put, position: ProducerOffset | None, wait: Wait) -> Enqueued:
         return await Enqueue(self._calls, self._reason_of, self._appended, entries, put, position, wait).run()
+
+    async def enqueue_group(
+        self, entries: Entries, put: Put, label: GroupLabel, checksum: int | None, wait: Wait
+    ) -> Enqueued:
+        enqueued = await GroupEnqueue(self._calls, entries, put, label, checksum).run(self._reason_of, wait)
+        if enqueued.accepted:
+            self._appended(entries, None)
+        return enqueued
 
     def _reason_of(self, place: Place[PendingEnqueue]) -> str:
         return self.slowest.reason_of(place)
@@ -81,6 +93,30 @@ class Owner:
             self.store.report(producer, error[:_MAX_ERROR_LENGTH])
             for reading in self.readings.values() or [self.slowest]:
                 reading.meters.failed(producer)
+
+    # Tickets and versions
+
+    def _paced(self) -> TicketDesk:
+        if self.desk is None:
+            raise InvalidArgument(
+                f"queue {self.store.identity.name!r} was created without pacing, so it has no tickets or versions"
+            )
+        return self.desk
+
+    async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo:
+        return await self._paced().reserve(request, wait)
+
+    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
+        await self._paced().renew(key, via, keep_lease)
+
+    async def discard_ticket(self, key: str) -> None:
+        await self._paced().discard(key)
+
+    async def tickets(self) -> TicketList:
+        return await self._paced().tickets()
+
+    async def publish(self, version: int) -> None:
+        await self._paced().publish(version)
 
     # Payloads and statistics
 
@@ -140,7 +176,7 @@ class Owner:
     def _new_reading(self, name: str, core: Subscription) -> Reading:
         calls = ReadCalls(self._calls, SubscriptionStore(self.store, name, core))
         on_expired = partial(self._remove, name, "has ended: its lease ran out")
-        return Reading(calls, self._statistics, self._watches, self._describe_subscriptions, on_expired)
+        return Reading(calls, self._statistics, self._watches, self._describe_subscriptions, on_expired, self.desk)
 
     def _remove(self, name: str, why: str) -> None:
         error = partial(NotFound, f"subscription {name!r} of queue {self.store.identity.name!r} {why}")
@@ -180,6 +216,8 @@ class Owner:
             self.store.close(error[:_MAX_ERROR_LENGTH] if error else None)
             if cancel_pending_enqueues:
                 calls.room.dismiss_all(calls.enqueues, lambda: QueueClosed("a close cancelled this waiting enqueue"))
+                if self.desk is not None:
+                    self.desk.discard_all()
         await calls.room.settled()
 
     async def delete(self) -> None:
@@ -197,8 +235,12 @@ class Owner:
         for reading in filter(None, [*self.readings.values(), self._stand_in]):
             reading.refuse_all(error)
         self._calls.room.dismiss_all(self._calls.enqueues, error)
+        if self.desk is not None:
+            self.desk.refuse_all(error)
 
     def _changed(self) -> None:
         for reading in self.readings.values():
             reading.queue_changed()
+        if self.desk is not None:
+            self.desk.queue_changed()
         self._calls.room.changed()

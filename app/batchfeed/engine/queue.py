@@ -21,14 +21,16 @@ from batchfeed.engine.reading import Reading
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.engine.steps import transform_steps
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, SpecMismatch
-from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Steps, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Steps, Wait
 from batchfeed.records.batch import Batch, Record
+from batchfeed.records.groups import checksum_of
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.records.rows import Ints
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.base import check_name
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.loop import LoopReport
+from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo
 from batchfeed.schema.subscription import DEFAULT_SUBSCRIPTION, SubscriptionSpec
 from batchfeed.storage.payloads.base import Locations, PayloadsMissing
@@ -102,18 +104,26 @@ class QueueService:
         `epochs` gives each record its own, in place of the one that the records share.
         """
 
-        async def put(start: int, stop: int) -> Locations:
-            return await self._payloads.put(records.slice(start, stop))
-
         with _nothing_accepted():
             owner = await self._owner()
-            check_records(records)
-            if limit := self._payloads.largest_record:
-                check_each_within(records, *limit)
-            entries = self._entry_format.of(records)
+            entries = self._entries_of(records)
             if epochs is not None:
                 entries["epoch"] = epochs
-            return await owner.enqueue(entries, put, position, wait)
+            return await owner.enqueue(entries, partial(self._put, records), position, wait)
+
+    async def enqueue_group(self, records: Records, label: GroupLabel, wait: Wait) -> Enqueued:
+        owner, entries = await self._owner(), self._entries_of(records)
+        checksum = checksum_of(records) if self.identity.spec.pacing else None
+        return await owner.enqueue_group(entries, partial(self._put, records), label, checksum, wait)
+
+    def _entries_of(self, records: Records) -> Entries:
+        check_records(records)
+        if limit := self._payloads.largest_record:
+            check_each_within(records, *limit)
+        return self._entry_format.of(records)
+
+    async def _put(self, records: Records, start: int, stop: int) -> Locations:
+        return await self._payloads.put(records.slice(start, stop))
 
     async def producer(self, producer: str) -> ProducerInfo:
         return await (await self._owner()).producer(producer)
@@ -126,6 +136,23 @@ class QueueService:
 
     async def report_error(self, producer: str, error: str) -> None:
         await (await self._owner()).report_error(producer, error)
+
+    # Tickets and versions
+
+    async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo:
+        return await (await self._owner()).reserve(request, wait)
+
+    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
+        await (await self._owner()).renew_ticket(key, via, keep_lease)
+
+    async def discard_ticket(self, key: str) -> None:
+        await (await self._owner()).discard_ticket(key)
+
+    async def tickets(self) -> TicketList:
+        return await (await self._owner()).tickets()
+
+    async def publish(self, version: int) -> None:
+        await (await self._owner()).publish(version)
 
     # Plain dequeues and peeks
 
@@ -235,7 +262,14 @@ class QueueService:
                 if dealt.spec.layout != "raw":
                     await self._statistics.load()
                 steps = Steps(
-                    fetch.step, dealt.counts, records, dealt.pressure, dealt.skipped, dealt.epochs, dealt.buckets
+                    fetch.step,
+                    dealt.counts,
+                    records,
+                    dealt.pressure,
+                    dealt.skipped,
+                    dealt.epochs,
+                    dealt.updates,
+                    dealt.buckets,
                 )
                 return steps, dealt.spec
 

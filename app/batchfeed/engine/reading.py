@@ -19,6 +19,7 @@ from batchfeed.engine.stall_watch import StallWatch, StallWatches
 from batchfeed.engine.state.committer import Failure
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.engine.statistics import StoredStatistics
+from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.protocol import ConsumerRank, Fetch, Wait
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
@@ -35,6 +36,7 @@ class Reading:
         watches: StallWatches,
         subscriptions: Callable[[], list[SubscriptionInfo]],
         on_expired: Callable[[], None],
+        desk: TicketDesk | None,
     ) -> None:
         self.store, self._calls, self._statistics = calls.store, calls, statistics
         entry_format = calls.store.queue.core.entry_format
@@ -43,10 +45,10 @@ class Reading:
         self.leases = LeaseTimer(calls, on_expired)
         self._fitter = fitter = Fitter(calls.store, statistics, calls.retry_draws)
         self._stalls = stalls = StallWatch(calls, fitter, watches)
-        self._reasons = reasons = WaitReasons(calls, stalls)
+        self._reasons = reasons = WaitReasons(calls, stalls, desk)
         self._dequeues = Dequeues(calls, fitter, stalls, reasons, meters)
         self._fetches = Fetches(calls, fitter, stalls, reasons, meters)
-        status = StatusReporter(calls, stalls, reasons, meters, subscriptions)
+        status = StatusReporter(calls, stalls, reasons, meters, subscriptions, desk)
         self.leases.check()
         self.reason_of, self.queue_changed = reasons.of, stalls.queue_changed
 

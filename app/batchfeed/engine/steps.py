@@ -44,5 +44,5 @@ def transform_steps(steps: Steps, batch_format: BatchFormat, constants: Constant
         parts = list(collate_steps(steps, batch_format, constants, limits, lambda records, step: records))
     except TooLarge:
         return steps
-    counts, epochs, buckets = steps.counts[: len(parts)], steps.epochs[: len(parts)], steps.buckets[: len(parts)]
-    return replace(steps, counts=counts, epochs=epochs, buckets=buckets, records=joined(parts))
+    for_each_step = {name: getattr(steps, name)[: len(parts)] for name in ("counts", "epochs", "updates", "buckets")}
+    return replace(steps, records=joined(parts), **for_each_step)

@@ -6,6 +6,7 @@ from batchfeed.core.rules import DEFAULT_FLOOR_SECONDS
 from batchfeed.engine.calls import PendingDraw, PendingEnqueue, ReadCalls
 from batchfeed.engine.stall_watch import StallWatch
 from batchfeed.engine.state.status import Status
+from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.waiting import Place
 from batchfeed.errors import DeadlineExceeded
 from batchfeed.protocol import AUTOMATIC_PREFIX
@@ -18,8 +19,8 @@ _MANY_CONSUMERS, _SHARED_SECONDS = 100, 5.0
 
 
 class WaitReasons:
-    def __init__(self, calls: ReadCalls, stalls: StallWatch) -> None:
-        self._calls, self._stalls = calls, stalls
+    def __init__(self, calls: ReadCalls, stalls: StallWatch, desk: TicketDesk | None) -> None:
+        self._calls, self._stalls, self._desk = calls, stalls, desk
         self._index: _IndexedStatus | None = None
 
     def timeout(self, place: Place[PendingDraw]) -> DeadlineExceeded:
@@ -45,7 +46,10 @@ class WaitReasons:
             if own
             else store.dequeue_floor(call.count, enqueues_waiting)
         )
-        reason = _draw_reason(spec, self._index, call, ahead, enqueues_waiting, default_floor)
+        if self._desk is not None and not status.full:
+            reason = self._desk.update_wait().reason
+        else:
+            reason = _draw_reason(spec, self._index, call, ahead, enqueues_waiting, default_floor)
         if call.consumer_rank is None:
             return WaiterInfo(operation="dequeue", id=None, seconds=seconds, reason=reason)
         return WaiterInfo(operation="fetch", id=call.consumer_rank.consumer, seconds=seconds, reason=reason)
@@ -69,6 +73,10 @@ def _enqueue_reason(spec: QueueSpec, status: Status, enqueue: PendingEnqueue, ah
     parts = [f"wanted room for {enqueue.count - enqueue.done} records"]
     if status.ready >= record_limit(spec):
         parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
+    elif enqueue.is_group and status.ready + enqueue.count > record_limit(spec):
+        parts.append(
+            f"a group goes in whole, and {status.ready} ready leave too little of the capacity of {spec.capacity}"
+        )
     elif full := status.full:
         own = f"{status.ready} ready and {status.held} held, with {status.nbytes} bytes"
         parts += (
@@ -92,7 +100,7 @@ def _draw_reason(
     if default_floor:
         floor = f" above the default floor of {default_floor}, which keeps records {default_floor_lasts(spec)}"
     own = index.consumer_of(draw)
-    wanted = (own and _step_in_tokens(own.spec)) or draw.count
+    wanted = (own and _step_in_words(own.spec)) or draw.count
     what = f"wanted {wanted}{floor}"
     if (fitter := draw.fitter) is not None and not fitter.is_fitted:
         sample = f"wanted {fitter.wanted} to fit statistics (fit_records={spec.fit_records})"
@@ -129,7 +137,9 @@ def _draw_reason(
     return "; ".join(parts)
 
 
-def _step_in_tokens(spec: ConsumerSpec) -> str | None:
+def _step_in_words(spec: ConsumerSpec) -> str | None:
+    if spec.groups:
+        return f"{spec.groups} whole groups"
     if spec.pack_to:
         return f"enough to fill {spec.step_size} rows of {spec.pack_to}"
     return f"enough to fill {spec.world_size} x max_tokens={spec.max_tokens}" if spec.max_tokens else None

@@ -1,8 +1,9 @@
 """What a trainer receives."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from batchfeed.schema.dtypes import Array, cast_numbers, encode_string
 FILLER_ID = -1
 # Frameworks rebuild a mapping as `type(batch)(pairs)`. With this default, that call gets an error that explains itself.
 _REQUIRED: Any = None
+_NO_GROUPS: Ints = np.empty(0, np.int64)
 
 
 class SparseTensor(NamedTuple):
@@ -51,6 +53,20 @@ class Packing(NamedTuple):
     segment_ids: NDArray[np.int32]
     positions: NDArray[np.int32]
     cumulative_lengths: NDArray[np.int32]
+
+
+class RecordKeys(list[str]):
+    """The key of each record's group. A batch is also a mapping, so calling this gives the names of its components."""
+
+    def __init__(self, keys: Iterable[str], names: Callable[[], Any]) -> None:
+        super().__init__(keys)
+        self._names = names
+
+    def __call__(self) -> Any:
+        return self._names()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class _Arrays(Mapping[str, Any]):
@@ -94,8 +110,19 @@ class Batch(_Arrays):
     in the order of `ids`, and 0 for padding; `positions` counts from 0 in each record; and `cumulative_lengths` has
     the records' bounds among the real positions.
 
-    It is a JAX pytree. One that JAX has rebuilt has no strings, `step`, `epoch` or `skipped`.
+    From `batches(groups=...)`, `groups`, `versions` and `keys` describe each record's group, with -1 or "" for a
+    filler. The batch is a part of update number `update`, and its last if `ends_update`. `update_lengths` has each
+    component's total length in that update, over all ranks; for a fixed shape, that is the number of records.
+
+    It is a JAX pytree. One that JAX has rebuilt has no strings, `step`, `epoch` or `skipped`, and nothing of groups.
     """
+
+    groups: Ints = _NO_GROUPS
+    versions: Ints = _NO_GROUPS
+    update: int | None = None
+    ends_update = False
+    update_lengths: Mapping[str, int] = MappingProxyType({})
+    _keys: Sequence[str] = ()
 
     def __init__(
         self,
@@ -129,6 +156,10 @@ class Batch(_Arrays):
         self.cumulative_lengths: dict[str, NDArray[np.int32]] = {}
         for name, packing in packings.items():
             self.segment_ids[name], self.positions[name], self.cumulative_lengths[name] = packing
+
+    @property
+    def keys(self) -> RecordKeys:
+        return RecordKeys(self._keys, self._arrays.keys)
 
     @property
     def count(self) -> int:

@@ -8,11 +8,12 @@ from pydantic import Field
 from batchfeed.schema.base import Document, is_absent
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.rollouts import PacingInfo
 from batchfeed.schema.status import Counters, WaiterInfo
 
 Cause = Literal[
-    "producers", "producer_error", "floor", "statistics", "memory", "delivery", "slow_rank", "step", "trainers",
-    "no_trainer", "uncommitted", "ending", "failed", "finished", "none",
+    "producers", "producer_error", "floor", "statistics", "memory", "delivery", "slow_rank", "straggler",
+    "unpublished", "step", "trainers", "no_trainer", "uncommitted", "ending", "failed", "finished", "none",
 ]  # fmt: skip
 Tone = Literal["good", "plain", "warn", "bad"]
 TROUBLED: tuple[Tone, ...] = "warn", "bad"
@@ -88,6 +89,7 @@ class QueueSummary(Document):
     subscriptions: list[SubscriptionSummary] = Field(
         default=[], exclude_if=not_, description="All of them, unless the queue has only the one that needs no name."
     )
+    pacing: PacingInfo | None = Field(default=None, exclude_if=is_absent)
 
 
 class ProducerStatus(Document):

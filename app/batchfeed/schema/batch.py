@@ -26,6 +26,7 @@ MAX_LEASE = 365 * 86_400.0
 MAX_CHECKPOINTS = 1000
 DEFAULT_WINDOW = 8192
 MAX_WINDOW = 2**20
+MAX_UPDATE_GROUPS = 65_536
 MAX_BUCKETS = 256
 
 Buckets = Annotated[
@@ -83,6 +84,11 @@ class BatchSpec(Spec):
 class ConsumerSpec(BatchSpec):
     """A cursor that deals numbered steps, each of `world_size` disjoint batches."""
 
+    groups: Annotated[Positive, Field(le=MAX_UPDATE_GROUPS)] | None = Field(
+        default=None,
+        exclude_if=is_absent,
+        description="Deal updates of this many whole groups. With a size or a budget, an update is several steps.",
+    )
     group_by: str | None = Field(
         default=None, strict=True, description="Batch records of like length in this component."
     )
@@ -126,8 +132,10 @@ class ConsumerSpec(BatchSpec):
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        if self.batch_size == 0 or (self.batch_size is None and not self.max_tokens):
-            raise InvalidArgument("give a batch_size of at least 1, or max_tokens")
+        if self.batch_size == 0 or (self.batch_size is None and not (self.max_tokens or self.groups)):
+            raise InvalidArgument("give a batch_size of at least 1, or max_tokens, or groups")
+        if self.groups:
+            self._check_groups(self.groups)
         if self.pack_to and (self.max_tokens or self.group_by or self.buckets):
             raise InvalidArgument(
                 "pack_to gives batches of one shape, so it cannot go with max_tokens or group_by, nor with buckets"
@@ -160,9 +168,21 @@ class ConsumerSpec(BatchSpec):
         """What follows the word "rank" in a message about the process."""
         return str(process) if self.replicas == 1 else "{} (replica {})".format(*divmod(process, self.replicas))
 
+    def _check_groups(self, groups: int) -> None:
+        if groups < self.world_size:
+            raise InvalidArgument(f"groups={groups} would leave some of the {self.world_size} ranks without a group")
+        if self.too_long == "skip":
+            raise InvalidArgument("too_long='skip' would split a group; use 'truncate', or allow longer records")
+        if self.too_long == "split":
+            raise InvalidArgument("too_long='split' does not go with groups; use 'truncate', or a larger pack_to")
+        if self.buckets and not (self.batch_size or self.max_tokens):
+            raise InvalidArgument("buckets needs a batch_size or max_tokens, which gives each bucket its rows")
+        if self.pack_to and self.batch_size is None:
+            raise InvalidArgument("pack_to needs a batch_size, which is the number of rows in a batch")
+
     @property
     def is_length_aware(self) -> bool:
-        return bool(self.group_by or self.max_tokens or self.pack_to or self.buckets)
+        return bool(self.group_by or self.max_tokens or self.pack_to or self.buckets or self.groups)
 
     @property
     def step_size(self) -> int:
@@ -172,7 +192,7 @@ class ConsumerSpec(BatchSpec):
     @property
     def least_draw(self) -> int:
         """How many records must be ready at once. A window is gathered in parts, so it may exceed the capacity."""
-        return 1 if self.is_length_aware else self.step_size
+        return self.groups or (1 if self.is_length_aware else self.step_size)
 
     @property
     def ending(self) -> Last:

@@ -28,6 +28,7 @@ from batchfeed.schema.base import (
 from batchfeed.schema.component import DEFAULT_INPUT_NAME, Component, ResolvedComponent
 from batchfeed.schema.dtypes import DType, dtype_name
 from batchfeed.schema.feature import Features, FeatureSpec, check_fit, declare_components
+from batchfeed.schema.rollouts import Pacing
 from batchfeed.schema.shapes import Shape
 from batchfeed.schema.steps import MAX_ZCA_FEATURES
 
@@ -112,6 +113,9 @@ class QueueSpec(Spec):
         description="It starts with these, and each gets every record. If absent it has one, which needs no name.",
     )
     keep: Flag = Field(False, exclude_if=not_, description="Records stay until the queue is deleted.")
+    pacing: Pacing | None = Field(
+        None, exclude_if=is_absent, description="It takes only groups, each by a ticket that bounds its staleness."
+    )
     fit_records: Positive32 = Field(
         DEFAULT_FIT_RECORDS,
         exclude_if=lambda count: count == DEFAULT_FIT_RECORDS,
@@ -172,6 +176,8 @@ class QueueSpec(Spec):
             raise InvalidArgument(f"min_after_dequeue ({self.min_after_dequeue}) must be below capacity ({limit})")
         if self.shuffle_records and self.kind != "random_shuffle":
             raise InvalidArgument(f"shuffle_records is for a random_shuffle queue, not a {self.kind} one")
+        if self.pacing is not None:
+            self._check_pacing()
         first = self.components[0]
         if self.kind == "priority" and (first.dtype, first.shape) != ("int64", ()):
             raise InvalidArgument(f"a priority queue's first component, {first.name!r}, must be an int64 scalar")
@@ -182,6 +188,18 @@ class QueueSpec(Spec):
         if any(component.like is not None for component in self.components):
             _check_ties(resolve_components(self))
         return self
+
+    def _check_pacing(self) -> None:
+        holds_back = "could hold back a group that an update waits for, and max_lag already bounds the queue"
+        conflicts = {
+            f"capacity {holds_back}": self.capacity != UNBOUNDED,
+            f"min_after_dequeue {holds_back}": self.stated_floor,
+            f"shuffle_records {holds_back}": self.shuffle_records,
+            "keep is for reading records again, and each group is trained on once": self.keep,
+            "subscriptions are for several readers, and it trains one model": self.subscriptions is not None,
+        }
+        for conflict in (conflict for conflict, applies in conflicts.items() if applies):
+            raise InvalidArgument(f"on a queue with pacing, {conflict}")
 
     @property
     def stated_floor(self) -> int:
@@ -249,6 +267,6 @@ def with_defaults(spec: QueueSpec, durable: bool | None) -> QueueSpec:
     settled: dict[str, object] = {"durable": durable} if spec.durable is None else {}
     if not (spec.seed or spec.seed2):
         settled |= {"seed": 1 + secrets.randbits(31), "seed2": secrets.randbits(31)}
-    if spec.kind != "random_shuffle":
+    if spec.kind != "random_shuffle" or spec.pacing:
         settled["min_after_dequeue"] = spec.stated_floor
     return spec.model_copy(update=settled)

@@ -5,9 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from batchfeed.schema.base import Document
+from batchfeed.schema.base import Document, is_absent
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.schema.rollouts import PacingInfo
 from batchfeed.schema.subscription import SubscriptionSpec
 
 
@@ -15,7 +16,9 @@ class Enqueued(Document):
     """The outcome of an enqueue."""
 
     accepted: int = Field(description="Records that this request added.")
-    skipped: int | None = Field(None, description="With a producer: leading records that the queue already had.")
+    skipped: int | None = Field(
+        None, description="With a producer or a group: leading records that the queue already had."
+    )
     next_offset: int | None = Field(None, description="With a producer: the offset of its next record.")
 
 
@@ -59,8 +62,8 @@ class ConsumerInfo(Document):
 class WaiterInfo(Document):
     """A call that is waiting, and why."""
 
-    operation: Literal["enqueue", "dequeue", "fetch"]
-    id: str | None = Field(description="The producer or consumer, if any.")
+    operation: Literal["enqueue", "dequeue", "fetch", "reserve"]
+    id: str | None = Field(description="The producer, consumer or worker, if any.")
     seconds: float
     reason: str
 
@@ -72,7 +75,8 @@ class Counters(Document):
     acknowledged: int = Field(description="Gone for good, by a plain dequeue or an acknowledgement.")
     returned: int = Field(description="Put back after being held.")
     skipped: int = Field(
-        description="Left out as too long, or as too few for the last step of an epoch. They count as acknowledged too."
+        description="Left out as too long, too stale, or too few for the last step of an epoch. They count as "
+        "acknowledged too."
     )
     truncated: int = Field(default=0, description="Cut short by `too_long`, and acknowledged.")
 
@@ -114,6 +118,8 @@ class QueueInfo(Document):
     subscriptions: list[SubscriptionInfo] = Field(
         default=[], exclude_if=not_, description="All of them, unless the queue has only the one that needs no name."
     )
+    groups: int = Field(default=0, exclude_if=not_, description="How many it has stored, over its life.")
+    pacing: PacingInfo | None = Field(default=None, exclude_if=is_absent)
 
 
 class QueueList(Document):

@@ -45,6 +45,8 @@ class SubscriptionSpec(Spec):
         return queue.model_copy(update=changes)
 
     def check_suits(self, queue: QueueSpec) -> None:
+        if queue.pacing is not None:
+            raise InvalidArgument("a queue with pacing trains one model, so it has no subscriptions")
         if self.epochs != 1 and not queue.keep:
             raise InvalidArgument("epochs needs a queue that was created with keep=True, so that its records stay")
         if self.kind == "priority" and queue.kind != "priority":

@@ -20,6 +20,7 @@ from batchfeed.server.routes import (
     queues,
     readers,
     records,
+    rollouts,
     sources,
     status,
     subscriptions,
@@ -28,7 +29,20 @@ from batchfeed.server.routes import (
 # A request is tried against each route in turn, so the busiest come first.
 ROUTERS = [
     each.router
-    for each in (records, consumers, producers, queues, subscriptions, inputs, readers, sources, mixes, status, pages)
+    for each in (
+        records,
+        consumers,
+        producers,
+        queues,
+        subscriptions,
+        rollouts,
+        inputs,
+        readers,
+        sources,
+        mixes,
+        status,
+        pages,
+    )
 ]
 ROUTES = [cast(Route, route) for router in ROUTERS for route in router.routes]
 assert all(isinstance(route, Route) for route in ROUTES), "only a router with route_class=Route insists on a role"

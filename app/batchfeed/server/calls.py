@@ -1,4 +1,4 @@
-"""Enqueue, fetch and ack, apart from how they arrive. Their routes and the stream only translate to and from these."""
+"""Enqueue, reserve, fetch and ack, apart from how they arrive. Their routes and the stream only translate."""
 
 import logging
 import time
@@ -14,11 +14,12 @@ from batchfeed.engine import offload
 from batchfeed.engine.queue import QueueService
 from batchfeed.engine.steps import collate_steps, transform_steps
 from batchfeed.errors import BatchfeedError, InvalidArgument, PartlyAccepted
-from batchfeed.protocol import ConsumerRank, Fetch, ProducerOffset, Wait, waiter_key
+from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Wait, fresh_id, waiter_key
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.schema.base import Name, Number, RecordCount
-from batchfeed.schema.batch import BatchSpec, ConsumerSpec, Layout
+from batchfeed.schema.batch import MAX_LEASE, BatchSpec, ConsumerSpec, Layout
 from batchfeed.schema.loop import LoopReport
+from batchfeed.schema.rollouts import TICKET_LEASE_SECONDS, TicketRequest
 from batchfeed.schema.status import Enqueued
 from batchfeed.schema.subscription import MAX_SENT_EPOCH
 from batchfeed.server.bodies import decoding
@@ -58,6 +59,10 @@ class EnqueueQuery(QueueAddress, WaitQuery):
     more: bool = Field(False, description="Another part follows from this `waiter`; keep its place, as for a timeout.")
     writer: Name | None = Field(None, description="Refuse the request unless this key is the last to claim `producer`.")
     epoch: int = Field(0, ge=0, le=MAX_SENT_EPOCH, description="The pass over the data that these records belong to.")
+    group: Name | None = Field(None, description="Store them as one group with this key; if paced, a ticket's.")
+    version: Number | None = Field(
+        None, description="That of the policy that made the group; by default its ticket's, or 0."
+    )
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
@@ -65,7 +70,20 @@ class EnqueueQuery(QueueAddress, WaitQuery):
             raise InvalidArgument("give both producer and offset, or neither")
         if self.writer is not None and self.producer is None:
             raise InvalidArgument("writer needs producer and offset")
+        if self.group is None and self.version is not None:
+            raise InvalidArgument("version needs group")
+        if self.group is not None and (self.producer is not None or self.epoch or self.more):
+            raise InvalidArgument(
+                "a group is one request, which its key makes safe to resend; leave out producer, epoch and more"
+            )
         return self
+
+
+class ReserveQuery(QueueAddress, WaitQuery):
+    key: Name | None = Field(None, description="A new key for the ticket, which makes the request safe to resend.")
+    lease: float = Field(TICKET_LEASE_SECONDS, gt=0, le=MAX_LEASE, description="Seconds within which to renew it.")
+    deadline: float | None = Field(None, gt=0, le=MAX_LEASE, description="Seconds after which it ends even if renewed.")
+    worker: Name | None = Field(None, description="Who has it, for waits and lists to say.")
 
 
 class FetchQuery(ReadingQuery):
@@ -91,6 +109,7 @@ class AckQuery(SubscriptionAddress):
 
 
 ENQUEUE = QueueCall(EnqueueQuery, "produce")
+RESERVE = QueueCall(ReserveQuery, "produce")
 FETCH = QueueCall(FetchQuery, "consume")
 ACK = QueueCall(AckQuery, "consume")
 
@@ -110,7 +129,9 @@ async def enqueue(
             check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
             records.epoch = query.epoch
             body.decoded()
-            if query.producer is None or query.offset is None:
+            if query.group is not None:
+                enqueued = await queue.enqueue_group(records, GroupLabel(query.group, query.version), wait)
+            elif query.producer is None or query.offset is None:
                 enqueued = await _enqueue_once(queue, records, wait)
             else:
                 position = ProducerOffset(query.producer, query.offset, query.writer)
@@ -134,6 +155,16 @@ async def _enqueue_once(queue: QueueService, records: Records, wait: Wait) -> En
     if accepted is not None:
         stored = f"the first {accepted} of {len(records)} records went in"
     raise PartlyAccepted(f"{stored}, which a resend would repeat: {reason}", accepted=accepted, cause=cause)
+
+
+async def reserve(
+    resources: Resources, queue: QueueService, query: ReserveQuery, abandoned: Abandoned
+) -> dict[str, Any]:
+    request = TicketRequest(
+        key=query.key or fresh_id(), lease=query.lease, deadline=query.deadline, worker=query.worker
+    )
+    with counted_wait(resources, ("reserve", id(queue)), query, abandoned) as wait:
+        return (await queue.reserve(request, wait)).model_dump()
 
 
 async def fetch(
@@ -163,6 +194,7 @@ async def fetch(
 
     def build(records: Records, step: int) -> Any:
         batch = collate(records, steps.format_of(step, batch_format), step, queue.constants, limits)
+        steps.label(batch, step)
         return batch_response(batch, binary) if binary else json.batch_document(batch)
 
     return await offload.run(answer, offload.is_heavy(steps.records, batch_format, not binary, count)), count

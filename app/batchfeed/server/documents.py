@@ -95,6 +95,12 @@ class StepAnswer(BatchAnswer):
     segment_ids: dict[str, list[list[int]]] = Field({}, description="If packed: 1 + the index in `ids`; 0 is padding.")
     positions: dict[str, list[list[int]]] = Field({}, description="If packed: the position within the record.")
     cumulative_lengths: dict[str, list[int]] = Field({}, description="If packed: the bounds of the records.")
+    update: int = Field(0, description="This and the fields after it are given to a consumer that takes `groups`.")
+    ends_update: bool = False
+    update_lengths: dict[str, int] = Field({}, description="Each component's total over all ranks and steps.")
+    groups: list[int] = Field([], description="For each record, its group's number; -1 for a filler.")
+    versions: list[int] = Field([], description="For each record, its group's version.")
+    keys: list[str] = Field([], description="For each record, its group's key.")
 
 
 class FetchAnswer(Document):

@@ -30,6 +30,10 @@ class _Metric(NamedTuple):
     read: Callable[[Any, Any], float | None]  # From a summary and its meters.
 
 
+def _paced(field: str) -> Callable[[QueueSummary, object], float | None]:
+    return lambda queue, _: getattr(queue.pacing, field) if queue.pacing else None
+
+
 # Every server gives those named `queue_`. Only the queue's owner gives the others, so that they can be summed.
 _PER_QUEUE = [
     _Metric("queue_bytes", "The data of ready and held records.", lambda q, _: q.bytes),
@@ -42,6 +46,19 @@ _PER_QUEUE = [
     _Metric("blocked_seconds_total", "Producers' waits, summed.", lambda q, _: q.this_server.blocked_seconds),
     _Metric(
         "queue_subscriptions", "Those other than the default.", lambda q, _: sum(bool(s.id) for s in q.subscriptions)
+    ),
+    _Metric("queue_published_version", "That of a paced queue.", _paced("published")),
+    _Metric("queue_next_update", "The first update that is not yet dealt.", _paced("next_update")),
+    _Metric("queue_open_tickets", "Tickets with no group yet.", _paced("open_tickets")),
+    _Metric("queue_waiting_workers", "Calls that wait for a ticket.", _paced("waiting_workers")),
+    _Metric("queue_stored_groups_total", "Groups added to a paced queue.", _paced("stored")),
+    _Metric("queue_dropped_groups_total", "Groups that were too stale.", _paced("dropped")),
+    _Metric("queue_discarded_tickets_total", "Tickets that were given back.", _paced("discarded")),
+    _Metric("queue_expired_tickets_total", "Tickets whose lease or deadline ran out.", _paced("expired")),
+    _Metric(
+        "queue_oldest_ticket_seconds",
+        "How long the oldest ticket has been open.",
+        lambda q, _: q.pacing and max((ticket.seconds for ticket in q.pacing.oldest_tickets), default=0),
     ),
 ]
 _PER_SUBSCRIPTION = [
@@ -130,7 +147,12 @@ class _Scrape(Collector):
             if isinstance(summary, SubscriptionSummary):
                 own_causes.add_metric((summary.cause, *labels), 1)
                 epochs.add_metric(labels, summary.epoch)
-        yield from (causes, own_causes, epochs)
+        lags = CounterMetricFamily("batchfeed_queue_dealt_groups_total", "By their lag.", labels=(*_LABELS, "lag"))
+        for queue, _ in self._queues:
+            for lag, count in enumerate(queue.pacing.lags if queue.pacing else ()):
+                if count:
+                    lags.add_metric((queue.container, queue.name, str(lag)), count)
+        yield from (causes, own_causes, epochs, lags)
         for latencies in _latency.collect():
             latencies.samples = [sample for sample in latencies.samples if not sample.name.endswith("_created")]
             yield latencies

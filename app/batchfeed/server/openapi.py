@@ -29,6 +29,7 @@ _TAGS = {
     "producers": "A named producer may resend an enqueue, and go on after a restart.",
     "consumers": "A consumer fetches numbered steps and acknowledges them, so that no record is lost.",
     "subscriptions": "Each subscription gets every record. Read through one with `?subscription=`.",
+    "rollouts": "A paced queue gives a ticket for each group, and so bounds how stale a group can be.",
     "readers": "A reader turns a queue of work items, such as file names, into records.",
     "sources": "A source fills a queue from files on the server.",
     "mixes": "A mix merges queues by weight into a new queue.",

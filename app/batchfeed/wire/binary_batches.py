@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import orjson
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.records.batch import Batch, Packing, Record, SparseTensor
@@ -30,6 +31,10 @@ def write_batch(batch: Batch) -> list[memoryview]:
     if len(batch.skipped):
         tensors[SKIPPED] = batch.skipped
     metadata = {"layout": batch.layout} | ({} if batch.step is None else {"step": str(batch.step)})
+    if batch.update is not None:
+        tensors |= {":groups": batch.groups, ":versions": batch.versions}
+        fields = "update", "ends_update", "update_lengths", "keys"
+        metadata |= {field: orjson.dumps(getattr(batch, field)).decode() for field in fields}
     return safetensors.write(tensors, metadata | _epoch_metadata(batch))
 
 

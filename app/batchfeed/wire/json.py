@@ -134,6 +134,9 @@ def batch_document(batch: Batch) -> dict[str, Any]:
     }
     for field in Packing._fields if batch.segment_ids else ():
         document[field] = {name: array.tolist() for name, array in getattr(batch, field).items()}
+    if batch.update is not None:
+        document |= {"update": batch.update, "ends_update": batch.ends_update, "update_lengths": batch.update_lengths}
+        document |= {"groups": batch.groups.tolist(), "versions": batch.versions.tolist(), "keys": list(batch.keys)}
     return document | ({"skipped": batch.skipped.tolist()} if len(batch.skipped) else {})
 
 

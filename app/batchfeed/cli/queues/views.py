@@ -16,6 +16,7 @@ from batchfeed.schema.activity import (
     SubscriptionSummary,
 )
 from batchfeed.schema.base import DEFAULT_CONTAINER
+from batchfeed.schema.rollouts import PacingInfo
 
 _STYLES = {"good": "green", "plain": "", "warn": "bold yellow", "bad": "bold red"}
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -122,10 +123,22 @@ def _facts(queue: QueueStatus) -> Iterator[tuple[str, str]]:
         yield "not in full", f"{counters.truncated:,} truncated, {counters.skipped:,} skipped"
     yield "starved", f"{here.starved_share:.0%} of the time; {here.waiting_trainers:,} waiting now"
     yield "blocked", f"{here.blocked_share:.0%} of the time; {here.waiting_producers:,} waiting now"
+    if queue.pacing is not None:
+        yield from _pacing(queue.pacing)
     if here.padding_efficiency is not None:
         yield "padding", f"{here.padding_efficiency:.0%} of the elements are real"
     for index, lengths in enumerate(queue.lengths):
         yield "" if index else "lengths", _lengths(lengths)
+
+
+def _pacing(pacing: PacingInfo) -> Iterator[tuple[str, str]]:
+    spec = pacing.spec
+    yield "pacing", f"{spec.groups_per_version:,} groups a version, max_lag {spec.max_lag}, too_stale {spec.too_stale}"
+    yield "version", f"{pacing.published:,} published; update {pacing.next_update:,} is dealt next"
+    yield "groups", f"{pacing.ready:,} ready; {pacing.stored:,} stored and {pacing.dropped:,} dropped so far"
+    ended = f"{pacing.discarded:,} discarded and {pacing.expired:,} expired so far"
+    yield "tickets", f"{pacing.open_tickets:,} open, {pacing.passed_tickets:,} of them passed on; {ended}"
+    yield "lags", ", ".join(f"{count:,} at {lag}" for lag, count in enumerate(pacing.lags) if count) or "none dealt yet"
 
 
 def _lengths(lengths: Lengths) -> str:
@@ -143,6 +156,14 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
         ("SUBSCRIPTION", "READY", "HELD", "OUT/S", "EPOCH", "CAUSE"), subscriptions, 0, ["READY", "HELD", "OUT/S"]
     )
     waiting = queue.this_server.waiting_trainers + queue.this_server.waiting_producers
+    if pacing := queue.pacing:
+        waiting += pacing.waiting_workers
+        tickets = [
+            (each.key, str(each.version), f"{each.seconds:.0f} s", each.worker or "-", each.via or "-")
+            for each in pacing.oldest_tickets
+        ]
+        hidden = pacing.open_tickets - len(tickets)
+        yield from _section(("TICKET", "VERSION", "OPEN", "WORKER", "VIA"), tickets, hidden, ["VERSION", "OPEN"])
     waiters = [(each.operation, each.id or "-", f"{each.seconds:.1f} s", each.reason) for each in queue.waiters]
     yield from _section(("WAITING", "WHO", "FOR", "WHY"), waiters, waiting - len(queue.waiters), ["FOR"])
     producers = [

@@ -114,6 +114,7 @@ class BatchBuilder:
             steps.pressure,
             steps.skipped,
             steps.epochs,
+            steps.updates,
             steps.buckets,
             parts=parts,
         )
@@ -130,8 +131,11 @@ class BatchBuilder:
         if place == len(steps.counts) - 1:
             self._latest = None, None
         if collator is None:
-            return self._collate(steps.records_of(step, start), steps.format_of(step, self.format), step)
-        return collator.batch(start, start + steps.counts[place], step, steps.epoch_of(step))
+            batch = self._collate(steps.records_of(step, start), steps.format_of(step, self.format), step)
+        else:
+            batch = collator.batch(start, start + steps.counts[place], step, steps.epoch_of(step))
+        steps.label(batch, step)
+        return batch
 
     def _collator(self, steps: Steps) -> Collator | None:
         """One collator for a whole fetch. None if a step has transforms, a bucket or an error of its own."""

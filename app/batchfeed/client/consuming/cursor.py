@@ -1,5 +1,6 @@
 """A trainer's place in a consumer's steps: what to fetch and what to acknowledge. No I/O; it is told the time."""
 
+from bisect import bisect
 from collections import deque
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ MAX_PREFETCH_BYTES = 64 * 2**20
 _CREDIT_PARTS = 3
 _LEAST_CREDIT = 2
 _LARGE_ANSWER_BYTES = 4 * 2**20
+_UPDATES_KEPT = 4096
 
 
 class Fetched(NamedTuple):
@@ -42,6 +44,8 @@ class Cursor:
         self.pace = PREFETCH_SECONDS  # The trainer's usual time for a batch.
         self._worked = 0.0
         self._batch_bytes = 1
+        self._update_ends = [step]  # For a consumer that takes groups, the steps that follow an update's last.
+        self._takes_groups = False
 
     def ask(self, now: float) -> None:
         """The trainer wants a batch, and so is done with all that it has had."""
@@ -54,9 +58,20 @@ class Cursor:
             self._handed_at = None
 
     def hand_out(self, now: float) -> None:
-        self._ready.popleft()
+        steps = self._ready.popleft().steps
         self._handed_at = now
         self.step += 1
+        if steps.updates:
+            self._takes_groups = True
+            if steps.updates[self.step - 1 - steps.first].ends_update:
+                self._update_ends.append(self.step)
+                del self._update_ends[:-_UPDATES_KEPT]
+
+    def resumable_step(self, step: int) -> int:
+        """Where a model goes on that has had the steps before this one. It has not learnt from half an update."""
+        if not self._takes_groups or step < self._update_ends[0]:
+            return step
+        return self._update_ends[bisect(self._update_ends, step) - 1]
 
     def working_seconds(self, now: float) -> float:
         """All the time in which the trainer has had a batch, and was not asking for the next."""

@@ -227,10 +227,11 @@ class Session:
         state = self._present_state(unjoined)
         if step is None:
             self.guard.check_state()
-            return state.model_dump()
-        if step >= state.step:
+        elif step >= state.step:
             raise InvalidArgument(f"step {step} has not been handed out; the last was {state.step - 1}")
-        return SavedState.parse(state.model_dump() | {"step": step + 1}).model_dump()
+        else:
+            state = SavedState.parse(state.model_dump() | {"step": step + 1})
+        return state.model_dump() | ({"step": self._cursor.resumable_step(state.step)} if self._cursor else {})
 
     def _present_state(self, unjoined: ConsumerInfo | None = None) -> SavedState:
         if cursor := self._cursor:

@@ -14,14 +14,16 @@ from batchfeed.client.transport.answers import Model, check_success, document, n
 from batchfeed.client.transport.base import Request, Response, Transport
 from batchfeed.client.transport.stream import Call, Pipeline, Streams
 from batchfeed.errors import Unavailable
-from batchfeed.protocol import MAX_TIMEOUT, ConsumerRank, Fetch, Identity, ProducerOffset, Steps, Wait
+from batchfeed.protocol import MAX_TIMEOUT, ConsumerRank, Fetch, GroupLabel, Identity, ProducerOffset, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
+from batchfeed.schema.base import check_name
 from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec, resolve_components
+from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
 from batchfeed.schema.subscription import DEFAULT_SUBSCRIPTION, SubscriptionSpec
 from batchfeed.transforms.run import Statistics
@@ -34,6 +36,7 @@ HEARTBEAT_ANSWER_SECONDS = 5.0  # One dead connection must not use up a lease.
 
 _USER_AGENT = f"batchfeed/{version('batchfeed')}"
 _ACCEPTED = {"Accept": safetensors.MEDIA_TYPE, "Accept-Encoding": "identity"}
+_ROUTES = {"enqueue": "/enqueue", "reserve": "/tickets"}
 
 Body = Mapping[str, Any] | Sequence[memoryview] | None
 Result = TypeVar("Result")
@@ -166,7 +169,7 @@ class HttpQueue:
             if pending := await pipeline.send(call):
                 return await pending.result()
         kind, consumer = call.message["call"], call.message.get("consumer")
-        route = f"/consumers/{consumer}/{kind}" if consumer else f"/{kind}"
+        route = f"/consumers/{consumer}/{kind}" if consumer else _ROUTES[kind]
         try:
             answer = await self._call("POST", route, call.body or None, None, kind == "fetch", **call.message["query"])
         except Unavailable:
@@ -188,9 +191,34 @@ class HttpQueue:
         return await self._make(self.enqueue_call(records, position, wait), partial(document, Enqueued))
 
     def enqueue_call(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Call[Enqueued]:
-        body = safetensors.write(binary_records.to_tensors(records))
         query = _wait_query(wait) | (position._asdict() if position else {}) | {"epoch": records.epoch or None}
+        return self._enqueue_call(records, query)
+
+    def _enqueue_call(self, records: Records, query: dict[str, Any]) -> Call[Enqueued]:
+        body = safetensors.write(binary_records.to_tensors(records))
         return self._stream_call({"call": "enqueue"}, query, lambda result, _: Enqueued.model_validate(result), body)
+
+    async def enqueue_group(self, records: Records, label: GroupLabel, wait: Wait) -> Enqueued:
+        call = self._enqueue_call(records, _wait_query(wait) | {"group": label.key, "version": label.version})
+        return await self._make(call, partial(document, Enqueued))
+
+    async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo:
+        query = _wait_query(wait) | request.model_dump()
+        call = self._stream_call({"call": "reserve"}, query, lambda result, _: TicketInfo.model_validate(result))
+        return await self._make(call, partial(document, TicketInfo))
+
+    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
+        via = via and check_name(via, "via")  # That of a private in-process queue may be any text.
+        no_content(await self._call("PUT", f"/tickets/{key}", via=via, keep_lease=keep_lease))
+
+    async def discard_ticket(self, key: str) -> None:
+        no_content(await self._call("DELETE", f"/tickets/{key}"))
+
+    async def tickets(self) -> TicketList:
+        return document(TicketList, await self._call("GET", "/tickets"))
+
+    async def publish(self, version: int) -> None:
+        no_content(await self._call("PUT", "/version", {"version": version}))
 
     async def dequeue_one(self, wait: Wait, batch_format: BatchFormat | None = None) -> Record:
         batch_format = batch_format or single_batch_format(self.components, "raw", None)

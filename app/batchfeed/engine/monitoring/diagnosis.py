@@ -9,6 +9,7 @@ from batchfeed.engine.monitoring.loops import Job, SlowRank
 from batchfeed.engine.monitoring.rolling_sums import WINDOW_SECONDS
 from batchfeed.engine.monitoring.words import counted, duration, quoted
 from batchfeed.engine.state.status import Status
+from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.wait_reasons import default_floor_lasts
 from batchfeed.protocol import MIX_PRODUCER
 from batchfeed.schema.activity import Cause, Measured, RankStatus, Tone
@@ -32,6 +33,8 @@ _HEADLINES: dict[Cause, tuple[str, Tone]] = {
     "slow_rank": ("Slow rank", "warn"),
     "no_trainer": ("No trainer", "warn"),
     "uncommitted": ("Not committed", "warn"),
+    "straggler": ("Waiting for a straggler", "warn"),
+    "unpublished": ("Version not published", "warn"),
     "step": ("Training step", "plain"),
     "trainers": ("Producers ahead", "good"),
     "ending": ("Ending", "plain"),
@@ -71,6 +74,7 @@ class QueueMetrics:
     more_epochs: bool
     is_slowest: bool  # Of the queue's subscriptions, or it has none.
     has_subscription: bool
+    desk: TicketDesk | None
 
 
 def diagnose(queue: QueueMetrics) -> Diagnosis:
@@ -82,7 +86,7 @@ def diagnose(queue: QueueMetrics) -> Diagnosis:
         return _because("finished", f"Closed and drained, after {counted(status.counters.enqueued, 'record')}{kept}.")
     if slow := slow_rank(queue):
         return _because("slow_rank", slow.sentence)
-    found = _longest_wait(queue) or _uncommitted(queue) or _training(queue) or _unread(queue)
+    found = _longest_wait(queue) or _uncommitted(queue) or _waiting_workers(queue) or _training(queue) or _unread(queue)
     if queue.errors and not status.closed and found.cause != "memory":
         producer, error = list(queue.errors.items())[-1]
         return _because("producer_error", f"Producer {producer!r} failed with {quoted(error)}. {found.verdict}")
@@ -144,6 +148,9 @@ def _starved(queue: QueueMetrics) -> Diagnosis:
         held = f", and {holder.id!r} holds {counted(holder.held, 'record')}" if holder and holder.held else ""
         others = f"; {status.full.elsewhere}" if status.full.elsewhere else ""
         return _because("memory", f"Trainers wait because {status.full.setting} is reached{held}{others}.")
+    if queue.desk and queue.head:
+        cause, reason = queue.desk.update_wait()
+        return _because(cause, f"Trainers wait because {reason}.")
     if floor := _holding_floor(queue):
         return _because("floor", f"{floor}; {_supply(queue)}.")
     if not (queue.enqueue_rate and queue.is_delivering):
@@ -198,6 +205,20 @@ def _blocked(queue: QueueMetrics) -> Diagnosis:
         return _because("no_trainer", f"Producers wait because {limit}, and no trainer is taking records{others}.")
     else:
         verdict = f"The trainers set the pace: producers wait for room {queue.measured.blocked_share:.0%} of the time."
+    return _unless_step(queue, verdict)
+
+
+def _waiting_workers(queue: QueueMetrics) -> Diagnosis | None:
+    if not queue.desk or not (count := len(queue.desk.workers.places)):
+        return None
+    wait = f"version {queue.desk.gate.version_needed()} is awaited by {counted(count, 'worker')}"
+    if not (queue.is_delivering or queue.jobs):
+        return _because("no_trainer", f"No trainer is taking updates, and {wait}.")
+    return _unless_step(queue, f"The trainers set the pace: {wait}.")
+
+
+def _unless_step(queue: QueueMetrics, verdict: str) -> Diagnosis:
+    """Producers wait for the trainers. A long training step is the better explanation, if there is one."""
     if (training := _training(queue)) and training.cause == "step":
         return training._replace(verdict=f"{training.verdict} {verdict}")
     return _because("trainers", verdict)

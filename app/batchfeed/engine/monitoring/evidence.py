@@ -12,6 +12,7 @@ from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.engine.monitoring.rank_lag import ranks_of
 from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, WINDOW_SECONDS
 from batchfeed.engine.state.status import Status
+from batchfeed.engine.tickets import TicketDesk
 from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
 from batchfeed.schema.activity import Measured, RankStatus
 
@@ -21,7 +22,7 @@ REPLACED_SECONDS = 600.0
 _SETTLED_SECONDS = 3.0  # A shorter report is mostly of the loop's start.
 
 
-def gather(calls: ReadCalls, status: Status, meters: Meters) -> QueueMetrics:
+def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | None) -> QueueMetrics:
     store, now = calls.store, meters.clock()
     jobs, behind = _running_jobs(status, meters, now), _furthest_behind(status, meters, now)
     loops = [loop for job in jobs for loop in job.loops.values()]
@@ -59,6 +60,7 @@ def gather(calls: ReadCalls, status: Status, meters: Meters) -> QueueMetrics:
         more_epochs=rules.has_next_epoch(store.core),
         is_slowest=store.queue.slowest() in (store.name, None),
         has_subscription=store.exists,
+        desk=desk,
     )
 
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable
+from itertools import islice
 
 from batchfeed.core.entries import Entries
 from batchfeed.engine.calls import ReadCalls
@@ -13,11 +14,12 @@ from batchfeed.engine.monitoring.rank_lag import ranks_of
 from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS
 from batchfeed.engine.stall_watch import StallWatch
 from batchfeed.engine.state.status import Status
+from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.wait_reasons import WaitReasons
 from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
 from batchfeed.schema import activity
 from batchfeed.schema.queue import UNBOUNDED
-from batchfeed.schema.status import ConsumerInfo, ProducerInfo, QueueInfo, SubscriptionInfo
+from batchfeed.schema.status import ConsumerInfo, ProducerInfo, QueueInfo, SubscriptionInfo, WaiterInfo
 
 WAITERS_SHOWN = 5  # Of each line.
 CALLERS_SHOWN = 20
@@ -33,9 +35,10 @@ class StatusReporter:
         reasons: WaitReasons,
         meters: Meters,
         subscriptions: Callable[[], list[SubscriptionInfo]],
+        desk: TicketDesk | None,
     ) -> None:
         self._store, self._identity, self._calls = calls.store, calls.store.queue.identity, calls
-        self._subscriptions = subscriptions
+        self._subscriptions, self._desk = subscriptions, desk
         self._stalls, self._reasons, self._meters = stalls, reasons, meters
 
     async def info(self) -> QueueInfo:
@@ -56,11 +59,14 @@ class StatusReporter:
                     self._reasons.describe(status, line.places[ahead], ahead)
                     for line in (self._calls.enqueues, self._calls.draws)
                     for ahead in range(len(line.places))
-                ],
+                ]
+                + self._waiting_workers(None),
                 producers=self._store.queue.named_producers(),
                 consumers=status.consumers,
                 subscription=self._store.name,
                 subscriptions=self._subscriptions(),
+                groups=self._store.core.source.groups.stored,
+                pacing=self._desk.info() if self._desk else None,
             )
 
     def summary(self) -> activity.QueueSummary:
@@ -92,7 +98,8 @@ class StatusReporter:
                 self._reasons.describe(status, line.places[ahead], ahead)
                 for line in (self._calls.draws, self._calls.enqueues)
                 for ahead in range(min(len(line.places), WAITERS_SHOWN))
-            ],
+            ]
+            + self._waiting_workers(WAITERS_SHOWN),
             producers=producers,
             producer_count=producer_count,
             consumers=[self._consumer(consumer, queue, slow) for consumer in consumers],
@@ -107,11 +114,14 @@ class StatusReporter:
             fitting = _SAMPLE_BYTES * len(index) // (index.nbytes + 1)
             return self._store.peek(min(count, max(1, fitting)))
 
+    def _waiting_workers(self, most: int | None) -> list[WaiterInfo]:
+        return list(islice(self._desk.waiters(), most)) if self._desk else []
+
     def _gather(self) -> QueueMetrics:
         """The diagnosis also covers waits that have just ended, so the status must explain those too."""
         meters = self._meters
         status = self._stalls.status(waited_lately=meters.share(meters.starved, meters.clock()) > 0)
-        return gather(self._calls, status, meters)
+        return gather(self._calls, status, meters, self._desk)
 
     def _summary(self, queue: QueueMetrics) -> activity.QueueSummary:
         meters, now, spec, status = self._meters, self._meters.clock(), queue.spec, queue.status
@@ -134,6 +144,7 @@ class StatusReporter:
             enqueue_rate=round(meters.per_second(meters.incoming, now), 2),
             delivery_rate=round(meters.per_second(meters.outgoing, now), 2),
             this_server=queue.measured,
+            pacing=self._desk.info() if self._desk else None,
             subscription=self._store.name,
         )
 

@@ -14,6 +14,7 @@ from batchfeed.core.consumers import Consumer
 from batchfeed.core.entries import EntryFormat
 from batchfeed.core.index import RecordIndex
 from batchfeed.core.subscription import Source, Subscription
+from batchfeed.engine.state.updates import UpdateConditions, UpdateDealer
 from batchfeed.errors import OutOfRange, ProducerFailed
 from batchfeed.schema.batch import MAX_WINDOW
 
@@ -34,6 +35,8 @@ class DealConditions(NamedTuple):
     hurry: bool  # A window has had its time to fill.
     default_floor: int = 0
     out_of_bytes: bool = False
+    next_enqueue: int = 0  # The records of the first enqueue that waits for room.
+    is_awaited: bool = True  # The trainer is waiting, and not only prefetching.
 
 
 def records_to_send(index: RecordIndex) -> int:
@@ -76,7 +79,9 @@ class Dealer:
         if self._consumer.gathered and self._consumer.pool.epoch != self._core.epochs.current:
             self._apply(commands.Unpool(self._name))  # A window never mixes two epochs.
         steps = max(1, min(max_steps, records_to_send(self._core.source.index) // (spec.batch_size or 1)))
-        if needs_planning(self._batch_format, spec):
+        if spec.groups:
+            self._deal_updates(steps)
+        elif needs_planning(self._batch_format, spec):
             self._deal_planned(steps)
         elif count := self._drawable(size := spec.step_size, or_fewer=spec.ending != "leave"):
             steps = max(1, min(steps, count // size // (1 + self._now.rivals)))
@@ -96,6 +101,14 @@ class Dealer:
         except (OutOfRange, ProducerFailed):
             self._apply(commands.End(self._name))
             return 0
+
+    def _deal_updates(self, steps: int) -> None:
+        core, now = self._core, self._now
+        is_sealed = rules.is_sealed(core, now.enqueues_waiting)
+        dealer = UpdateDealer(core, self._entry_format, self._apply, self._consumer, self._batch_format)
+        conditions = UpdateConditions(is_sealed, now.is_awaited, now.default_floor, now.next_enqueue)
+        if not dealer.deal(max(1, steps // (1 + now.rivals)), conditions) and is_sealed:
+            self._drawable(core.ready + 1, or_fewer=False)
 
     def _deal_planned(self, steps: int) -> None:
         core, spec, now = self._core, self._consumer.spec, self._now

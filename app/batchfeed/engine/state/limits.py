@@ -6,6 +6,7 @@ import numpy as np
 
 from batchfeed.clock import Clock
 from batchfeed.engine.state.status import Full
+from batchfeed.errors import TooLarge
 from batchfeed.records.records import too_large
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import MAX_RECORDS
@@ -24,6 +25,7 @@ class ByteLimits:
         self._floor = spec.stated_floor
         self._mean_size = self._held = 0
         self._refused_size: int | None = None
+        self._refused_count = 1  # Above 1, the size is that of a group, which needs room for all its records.
         self.is_mix = False  # The latest enqueue is from a mix.
         self.shares: dict[Budget, Share] = {}  # Those of the server's budgets.
         for cost in costs:
@@ -40,11 +42,11 @@ class ByteLimits:
 
     def reached(self, enqueues_waiting: bool) -> Full | None:
         """The limit that leaves no room for the record last refused or, if its sender gave up, for a usual one."""
-        size = self._refused_size or 1
+        count, size = self._refused_count, self._refused_size or 1
         if not enqueues_waiting:
-            size = min(size, self._mean_size or 1)
+            count, size = 1, min(size, self._mean_size or 1)
         for share, _ in self._limited:
-            if share.cost(1, size) > self._room(budget := share.budget):
+            if share.cost(count, size) > self._room(budget := share.budget):
                 return (
                     Full(budget.setting, "server", budget) if budget in self.shares else Full(budget.setting, "queue")
                 )
@@ -80,6 +82,14 @@ class ByteLimits:
                 record = int((_costs(share, sizes) > limit).argmax())
                 raise too_large(record, int(sizes[record]), share.budget.setting)
 
+    def check_all_fit(self, sizes: Ints) -> None:
+        nbytes = int(np.add.reduce(sizes))
+        for share, limit in self._limited:
+            if share.cost(len(sizes), nbytes) > limit:
+                raise TooLarge(
+                    f"a group of {len(sizes)} records has {nbytes} bytes, and can never fit {share.budget.setting}"
+                )
+
     def room_for(self, sizes: Ints) -> int:
         """How many records of these sizes, from the first on, fit now."""
         count, nbytes = len(sizes), int(np.add.reduce(sizes))
@@ -98,13 +108,19 @@ class ByteLimits:
     def admit(self, sizes: Ints) -> int:
         """Like `room_for`, and the first record that does not fit is remembered as waiting."""
         count = self.room_for(sizes)
-        self._refused_size = None if count == len(sizes) else int(sizes[count])
+        self._refused_size, self._refused_count = None if count == len(sizes) else int(sizes[count]), 1
         if self._refused_size is not None:
             for share, _ in self._limited:
                 share.record_bytes = share.record_bytes if self._mean_size else share.cost(1, self._refused_size)
                 if share.budget in self.shares and _costs(share, sizes[: count + 1]).sum() > self._room(share.budget):
                     share.budget.refuse(share, self._on_freed)
         return count
+
+    def admit_all(self, sizes: Ints) -> bool:
+        """Whether they fit together. If not, they are remembered as waiting together."""
+        if not (fit := self.admit(sizes) == len(sizes)):
+            self._refused_size, self._refused_count = int(np.add.reduce(sizes)), len(sizes)
+        return fit
 
 
 def _costs(share: Share, sizes: Ints) -> Ints:

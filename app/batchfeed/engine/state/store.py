@@ -16,6 +16,7 @@ from batchfeed.clock import Clock, StorageClock
 from batchfeed.core import commands, rules
 from batchfeed.core.encoding import Change
 from batchfeed.core.entries import Entries, EntryFormat
+from batchfeed.core.groups import GROUP_BYTES
 from batchfeed.core.index import SLOT_BYTES
 from batchfeed.core.queue import QueueCore
 from batchfeed.engine.state.arrivals import RecentArrivals
@@ -141,9 +142,8 @@ class Store:
         count, subscriptions = len(self.index), self.core.subscriptions.values()
         held = max((each.held for each in subscriptions), default=0)
         further_slots = max(0, sum(each.unacknowledged for each in subscriptions) - count)
-        self.limits.account_for(
-            count, self.index.nbytes, held, self.core.closed, {self._memory: further_slots * SLOT_BYTES}
-        )
+        besides = further_slots * SLOT_BYTES + len(self.core.source.groups) * GROUP_BYTES
+        self.limits.account_for(count, self.index.nbytes, held, self.core.closed, {self._memory: besides})
         trim_heap(self._memory.used + self._memory.lent)
 
     # The whole queue
@@ -178,6 +178,9 @@ class Store:
         """Raise `DataLoss`, once, for those of the records that should still be where they were not found."""
         live = self.locate(missing)
         if ids := sorted(live["id"][np.isin(live["location"], missing["location"])].tolist()):
+            if self.core.source.holds_groups:  # What is left of a group is of no use.
+                groups = self.core.source.groups.of(np.array(ids))
+                ids = [each for group in groups for each in range(group.first_id, group.first_id + group.size)]
             self.apply(commands.Drop(ids), subscription=subscription)
             _log.error("%s", error := self.loss_of(ids, cause))
             raise error
@@ -202,8 +205,18 @@ class Store:
 
     def append(self, entries: Entries, producer: str | None) -> None:
         """Add records that were just admitted, and whose payloads have been put."""
-        self.apply(commands.Append(len(entries), producer), entries)
-        self._last_enqueue = (now := self._wall_clock()), producer
+        self._append(commands.Append(len(entries), producer), entries)
+
+    def admit_group(self, entries: Entries) -> bool:
+        """Whether there is room for all of it."""
+        return len(entries) <= rules.room(self.core) and self.limits.admit_all(entries["size"])
+
+    def append_group(self, entries: Entries, key: str, version: int, checksum: int | None) -> None:
+        self._append(commands.AppendGroup(len(entries), None, key, version, checksum), entries)
+
+    def _append(self, command: commands.Append, entries: Entries) -> None:
+        self.apply(command, entries)
+        self._last_enqueue = (now := self._wall_clock()), command.producer
         self._arrivals.add(len(entries), now)
 
     def producer(self, producer: str) -> ProducerInfo:

@@ -5,7 +5,7 @@ from itertools import count as counting
 from typing import NamedTuple, NoReturn
 
 from batchfeed.batching.plan import needs_planning
-from batchfeed.core import commands, rules
+from batchfeed.core import commands, group_rules, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.entries import Entries
 from batchfeed.core.leases import Leases
@@ -13,8 +13,10 @@ from batchfeed.core.subscription import Subscription
 from batchfeed.engine.state.dealing import DealConditions, Dealer, buckets_of, records_to_send
 from batchfeed.engine.state.status import Status
 from batchfeed.engine.state.store import Store
+from batchfeed.engine.state.updates import describe_steps
 from batchfeed.errors import DataLoss, InvalidArgument, NotFound
 from batchfeed.protocol import MIX_PRODUCER, ConsumerRank, Fetch
+from batchfeed.records.groups import UpdateStep
 from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
 from batchfeed.schema.status import ConsumerInfo, Counters, SubscriptionInfo
@@ -32,6 +34,7 @@ class DealtSteps(NamedTuple):
     entries: Entries
     pressure: float
     skipped: int
+    updates: Sequence[UpdateStep] = ()
     buckets: Sequence[int] = ()
     spans: Ints | None = None  # Where records are split: the [start, stop] of the piece that each entry stands for.
 
@@ -124,6 +127,7 @@ class SubscriptionStore:
 
     def draw(self, count: int, or_fewer: bool, enqueues_waiting: bool, floor: int = 0) -> tuple[int, Entries] | None:
         """The id of a hold, and its records, with the epochs that they are delivered in."""
+        group_rules.check_reads_groups(self.core, None)
         if self.core.untold:
             self._tell_of_loss(commands.See(None, 0, 0), self.core.untold)
         self._tell_of_dropped()
@@ -170,7 +174,7 @@ class SubscriptionStore:
 
     def open(self, consumer: str, spec: ConsumerSpec, rank: int | None) -> bool:
         """Create a consumer (True) or attach to it. A rank that attaches starts at the first unacknowledged step."""
-        self._check_spec(spec)
+        self._check_spec(consumer, spec)
         existing = self.core.consumers.get(consumer)
         if existing is None:
             self._apply(commands.Open(consumer, spec.model_dump()))
@@ -178,10 +182,22 @@ class SubscriptionStore:
             existing.check_attachable(spec)
             if rank is not None:
                 self._apply(commands.Ack(consumer, rank, existing.first_step))
+        if rank == 0:
+            self._restore_version(self.core.consumers[consumer])
         self._renew(self.core.consumers[consumer])
         return existing is None
 
-    def _check_spec(self, spec: ConsumerSpec) -> None:
+    def _restore_version(self, consumer: Consumer) -> None:
+        """A trainer that starts at update u has the weights of version u, whatever it had published before.
+
+        Only one rank does this, since a rank that joins late must not undo what the others have published since.
+        """
+        version, gate = consumer.updates.number_at(consumer.first_step), self.core.source.gate
+        if gate is not None and gate.published != version:
+            self._apply(commands.Publish(version))
+
+    def _check_spec(self, consumer: str, spec: ConsumerSpec) -> None:
+        group_rules.check_consumer(self.core, consumer, spec)
         if spec.keep_checkpoints is None and not self.core.spec.keep:
             raise InvalidArgument("keep_checkpoints needs a number, unless the queue was created with keep=True")
 
@@ -193,7 +209,8 @@ class SubscriptionStore:
     def ack(self, rank: ConsumerRank, before: int | None) -> None:
         consumer = self._current(rank)
         self._renew(consumer)
-        if before is not None and before > consumer.acked[rank.rank]:
+        # An update is acknowledged only as a whole, so that a resume cannot begin inside a group.
+        if before is not None and (before := consumer.updates.start_of(before)) > consumer.acked[rank.rank]:
             consumer.check_seen_before(before, rank.rank)
             consumer.check_dealt_before(before)
             self._apply(commands.Ack(rank.consumer, rank.rank, before))
@@ -214,9 +231,12 @@ class SubscriptionStore:
         """Deal the fetch's step or the end, if it can be, and later steps up to a fair share."""
         consumer = self._current(rank)
         if not consumer.ended and fetch.step == consumer.next_step:
+            group_rules.check_reads_groups(self.core, consumer.spec.groups)
             self._reclaim_pools(now.enqueues_waiting, rank.consumer)
             batch_format = self.core.source.format_of(consumer.spec)
-            now = now._replace(out_of_bytes=self.queue.full(now.enqueues_waiting) is not None)
+            now = now._replace(
+                out_of_bytes=self.queue.full(now.enqueues_waiting) is not None, is_awaited=not fetch.prefetch
+            )
             Dealer(self.core, self.queue.core.entry_format, self._apply, consumer, batch_format, now).deal(
                 fetch.max_steps
             )
@@ -250,15 +270,16 @@ class SubscriptionStore:
         entries = self._index.get(slots)
         # With `keep`, an acknowledgement frees nothing, so nothing is gained by hurrying it.
         pressure = 0.0 if self.core.spec.keep else self.queue.limits.pressure(consumer.held, consumer.steps.nbytes)
-        return DealtSteps(
-            consumer.spec, counts, epochs if any(epochs) else [], entries, pressure, consumer.skipped, buckets, spans
-        )
+        updates = describe_steps(self.core, consumer, fetch.step, counts, entries["id"]) if consumer.spec.groups else ()
+        epochs = epochs if any(epochs) else []
+        return DealtSteps(consumer.spec, counts, epochs, entries, pressure, consumer.skipped, updates, buckets, spans)
 
     def resume(self, consumer: str, state: SavedState, spec: ConsumerSpec, rank: int | None) -> None:
-        self._check_spec(spec)
+        self._check_spec(consumer, spec)
         rules.check_same_queue(state, self._incarnation)
         existing = self._find(consumer)
         existing.check_resumable(state, self.core.spec.keep)
+        group_rules.check_between_updates(existing, state.step)
         self._asked.pop(consumer, None)
         goes_back = state.step < existing.first_step
         self._apply((commands.GoBack if goes_back else commands.AckAll)(consumer, state.step))
@@ -266,6 +287,8 @@ class SubscriptionStore:
             self._apply(commands.Regroup(consumer, spec.model_dump()))
         elif rank is not None:
             self._apply(commands.Ack(consumer, rank, state.step))
+        if not rank:
+            self._restore_version(existing)
         self._renew(self.core.consumers[consumer])
 
     def leave(self, consumer: str) -> None:
@@ -312,7 +335,7 @@ class SubscriptionStore:
 
     def _describe(self, consumer: Consumer, enqueues_waiting: bool) -> ConsumerInfo:
         core, steps_left = self.core, None
-        drained = core.source.closed and not core.unacknowledged and not rules.has_next_epoch(core)
+        drained = rules.is_sealed(core, False) and not core.unacknowledged and not rules.has_next_epoch(core)
         if rules.is_sealed(core, enqueues_waiting):
             batch_format = core.source.format_of(consumer.spec)
             if consumer.ended or not needs_planning(batch_format, consumer.spec):

@@ -37,7 +37,7 @@ async def put_consumer(
 ) -> ConsumerInfo:
     """Create a consumer, or attach to one with an equal spec
 
-    The spec needs `batch_size` or `max_tokens`.
+    The spec needs `batch_size`, `max_tokens` or `groups`.
     """
     shared.limits.check_size("batch_records", spec.batch_size or 0, "batch_size")
     try:

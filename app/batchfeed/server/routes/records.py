@@ -37,7 +37,9 @@ router = APIRouter(prefix=QUEUE, tags=["records"], route_class=Route)
 @router.post(
     "/enqueue",
     response_model=Enqueued,
-    responses=raises(errors.DeadlineExceeded, PartlyAccepted, errors.QueueClosed, errors.OffsetGap),
+    responses=raises(
+        errors.DeadlineExceeded, PartlyAccepted, errors.QueueClosed, errors.OffsetGap, errors.TicketExpired
+    ),
     openapi_extra=raw_body(EnqueueRequest, dict.fromkeys(decoding.MEDIA_TYPES[1:], FILE)),
 )
 async def enqueue(
@@ -45,7 +47,7 @@ async def enqueue(
 ) -> Response:
     """Add records
 
-    They go in as room appears, in order. A bad record refuses the whole request.
+    They go in as room appears, in order. A bad record refuses the whole request. A `group` goes in whole.
     """
     queue, query = call
     media_type, body = media_type_of(request, decoding.MEDIA_TYPES), BodyReader(request)

@@ -27,6 +27,7 @@ _log = logging.getLogger("batchfeed")
 # A call is timed under the route that it stands for.
 _ROUTES = {
     "enqueue": f"{QUEUE}/enqueue",
+    "reserve": f"{QUEUE}/tickets",
     "fetch": f"{QUEUE}/consumers/{{id}}/fetch",
     "ack": f"{QUEUE}/consumers/{{id}}/ack",
 }
@@ -38,7 +39,7 @@ Answer = tuple[bytes, Sequence[memoryview]]
 
 class Message(Spec):
     id: Count
-    call: Literal["enqueue", "fetch", "ack"]
+    call: Literal["enqueue", "reserve", "fetch", "ack"]
     queue: Name
     consumer: Name | None = None
     query: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it.)
@@ -128,6 +129,8 @@ class Call:
             raise InvalidArgument("the first call of a stream has none to follow")
         if message.call == "enqueue":
             return {"result": await self._enqueue(message)}, ()
+        if message.call == "reserve":
+            return {"result": await self._reserve(message)}, ()
         if message.bytes or message.consumer is None:
             raise InvalidArgument(f"{message.call} needs a consumer, and takes no body")
         if self._before is not None:
@@ -156,6 +159,12 @@ class Call:
         self.body.check_size()
         abandoned = self.progress.until_abandoned
         return await calls.enqueue(self._resources, queue, query, self.body, safetensors.MEDIA_TYPE, abandoned)
+
+    async def _reserve(self, message: Message) -> dict[str, Any]:
+        if message.bytes or message.consumer is not None or message.follows:
+            raise InvalidArgument("reserve takes no consumer and no body, and follows no call")
+        queue, query = await self._open(calls.RESERVE, message.queue, message.query)
+        return await calls.reserve(self._resources, queue, query, self.progress.until_abandoned)
 
     async def _fetch(self, message: Message, consumer: str) -> Sequence[memoryview]:
         fields = message.query

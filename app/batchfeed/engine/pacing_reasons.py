@@ -1,0 +1,45 @@
+"""Why a worker or an update of a paced queue is waiting, in words."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from batchfeed.core.gate import Gate
+from batchfeed.schema.rollouts import TicketInfo
+
+
+class UpdateWait(NamedTuple):
+    cause: Literal["straggler", "unpublished", "producers"]
+    reason: str
+
+
+def worker_reason(gate: Gate, ahead: int) -> str:
+    return (
+        f"wanted a ticket, which needs version {gate.version_needed(ahead)}; version {gate.published} is published, "
+        f"and max_lag is {gate.pacing.max_lag}; {gate.update} updates are dealt, {gate.ready.total()} groups ready "
+        f"and {len(gate.tickets)} tickets open" + (f"; {ahead} earlier calls are waiting" if ahead else "")
+    )
+
+
+def update_wait(gate: Gate, describe: Callable[[str], TicketInfo], is_closed: bool) -> UpdateWait:
+    """What keeps the next update from being dealt."""
+    size, ready, update = gate.pacing.groups_per_version, gate.ready.total(), f"update {gate.update}"
+    if ready >= size and (stragglers := gate.stragglers()):
+        more = f" and {len(stragglers) - 1} more" if len(stragglers) > 1 else ""
+        late = f"that would be too stale for a later one: {_in_words(describe(stragglers[0]))}{more}"
+        return UpdateWait("straggler", f"{update} waits for a group {late}")
+    has = f"{update} has {min(ready, size)} of its {size} groups"
+    if ready + len(gate.tickets) < size and not gate.is_open and not is_closed:
+        needed = (
+            f"no ticket is given until version {gate.version_needed()} is published; the latest is {gate.published}"
+        )
+        return UpdateWait("unpublished", f"{has}, and {needed}")
+    if not gate.tickets:
+        return UpdateWait("producers", f"{has}, and no worker has a ticket")
+    oldest = _in_words(describe(next(iter(gate.tickets))))
+    return UpdateWait("producers", f"{has}; {len(gate.tickets)} tickets are open, and the oldest is {oldest}")
+
+
+def _in_words(ticket: TicketInfo) -> str:
+    worker = f", worker {ticket.worker!r}" if ticket.worker else ""
+    passed = f", passed on to queue {ticket.via!r}" if ticket.lease is None else ""
+    return f"ticket {ticket.key!r} (version {ticket.version}{worker}, open for {ticket.seconds:.0f} s{passed})"

@@ -1,0 +1,125 @@
+"""What only a server has: plain HTTP, roles, status and metrics, and the blocking client."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import safetensors.numpy
+
+import batchfeed as bf
+from batchfeed.client.transport.stream import Streams
+from batchfeed.errors import InvalidArgument, PermissionDenied
+from tests.support.http import SAFETENSORS
+from tests.support.rollouts import ROLLOUT, group, prompts
+from tests.support.server import clean_environment
+from tests.support.staging import until
+
+RECORDS = {"records": [[[1, 2], 0], [[3], 0]]}
+
+
+@pytest.mark.every_store
+def test_a_round_over_plain_http(create, http):
+    create(ROLLOUT, pacing=bf.Pacing(1, 0))
+    ticket = http("POST", "q/tickets?key=a&worker=w").json
+    assert ticket | {"seconds": 0} == http("POST", "q/tickets?key=a&timeout=0").json | {"seconds": 0}
+    assert http("POST", "q/tickets?timeout=0").problem == (408, "deadline_exceeded")
+    assert http("PUT", "q/tickets/a").status == 204
+    for query in ("version=0", "group=a&producer=p&offset=0", "group=a&epoch=1"):
+        assert http("POST", f"q/enqueue?{query}", RECORDS).problem == (400, "invalid_argument")
+    answers = [http("POST", "q/enqueue?group=a&version=0", RECORDS).json for _ in range(2)]
+    assert answers == [{"accepted": 2, "skipped": 0}, {"accepted": 0, "skipped": 2}]
+    assert http("POST", "q/tickets?key=a").problem == (400, "invalid_argument")
+    fetch = f"q/consumers/c/fetch?step=0&generation={http('PUT', 'q/consumers/c', {'groups': 1}).json['generation']}"
+    said = {"update": 0, "ends_update": True, "update_lengths": {"tokens": 3, "prompt": 2}, "keys": ["a", "a"]}
+    [step] = http("POST", fetch).json["steps"]
+    assert step.items() >= (said | {"groups": [0, 0], "versions": [0, 0]}).items()
+    file = http("POST", fetch, Accept=SAFETENSORS).body
+    metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
+    assert {name: json.loads(metadata[name]) for name in said} == said
+    assert safetensors.numpy.load(file)[":groups"].tolist() == [0, 0]
+    assert http("PUT", "q/version", {"version": 1}).status == 204
+    key = http("POST", "q/tickets").json["key"]
+    assert [http("DELETE", f"q/tickets/{key}").status for _ in range(2)] == [204, 204]
+    assert http("PUT", f"q/tickets/{key}").problem == (409, "ticket_expired")
+
+
+def test_the_status_the_metrics_and_show_have_the_version_tickets_lags_and_drops(create, http, server, container):
+    queue = create(ROLLOUT, pacing=bf.Pacing(1, 1))
+    slow = queue.reserve(worker="slow")
+    queue.reserve().put(group(0))
+    with queue.batches(groups=1) as stream:
+        next(stream)
+        queue.publish(1)
+        queue.reserve().put(group(1))
+        waiting = http.begin("POST", f"q/consumers/{stream.state_dict()['consumer']}/fetch?step=1&generation=1")
+        status = until(lambda: (status := http("GET", "q/status").json)["cause"] == "straggler" and status)
+        metrics = http("GET", "/metrics").body.decode()
+        command = [sys.executable, "-m", "batchfeed", "show", "q", "--container", container]
+        shown = subprocess.check_output(command, env=clean_environment(BATCHFEED_URL=server.url), text=True)
+        waiting.close()
+    assert slow.key in status["verdict"]
+    assert status["pacing"].items() >= {"published": 1, "open_tickets": 1, "lags": [1, 0], "dropped": 0}.items()
+    for name, value in [("published_version", 1), ("open_tickets", 1), ("dropped_groups_total", 0)]:
+        assert f'batchfeed_queue_{name}{{container="{container}",queue="q"}} {value}.0' in metrics
+    assert f'batchfeed_queue_dealt_groups_total{{container="{container}",lag="0",queue="q"}} 1.0' in metrics
+    assert all(text in shown for text in ("1 published", "1 open", "1 at 0", "0 dropped", slow.key))
+
+
+def test_reserving_needs_the_role_to_produce_and_publishing_that_to_consume(own_server, tmp_path):
+    tokens = {role: f"a-secret-of-some-length-{role}" for role in ("admin", "produce", "consume")}
+    entries = (
+        f'[[tokens]]\ntoken = "{each}"\nroles = ["{role}"]\ncontainers = ["*"]\n' for role, each in tokens.items()
+    )
+    (tmp_path / "tokens.toml").write_text("".join(entries))
+    server = own_server("--token-file", str(tmp_path / "tokens.toml"))
+    admin, worker, trainer = (bf.Client(server.url, token=token) for token in tokens.values())
+    with admin, worker, trainer:
+        admin.create_queue("q", components=ROLLOUT, pacing=bf.Pacing(1, 0))
+        with pytest.raises(PermissionDenied, match="needs the role produce"):
+            trainer.queue("q").reserve()
+        with pytest.raises(PermissionDenied, match="needs the role consume"):
+            worker.queue("q").publish(0)
+        worker.queue("q").reserve().discard()
+        trainer.queue("q").publish(0)
+
+
+def test_the_client_does_without_a_stream(create, monkeypatch):
+    async def no_stream(*_):
+        return None
+
+    monkeypatch.setattr(Streams, "take", no_stream)
+    queue = create(ROLLOUT, pacing=bf.Pacing(1, 0))
+    with queue.reserve(deadline=50, worker="w") as ticket:
+        ticket.put(group(5))
+    with queue.batches(groups=1) as stream:
+        assert next(stream).keys == [ticket.key] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_queue_with_an_open_ticket_pickles_and_forks(create):
+    queue = create(ROLLOUT, pacing=bf.Pacing(3, 0))
+    with queue.reserve() as ticket:
+        pickle.loads(pickle.dumps(queue)).reserve().put(group(0, 1))
+        if not (child := os.fork()):
+            try:
+                ticket.__exit__(None, None, None)
+                queue.reserve().put(group(1, 1))
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        ticket.put(group(2, 1))
+    with queue.batches(groups=3, timeout=0) as stream:
+        batch = pickle.loads(pickle.dumps(next(stream)))
+    assert (prompts(batch), batch.keys[2]) == ([0, 1, 2], ticket.key)
+
+
+def test_a_mix_neither_takes_nor_gives_groups(create, client, container):
+    create(ROLLOUT).enqueue_group(group(0))
+    client.create_queue("plain", container=container, components=ROLLOUT)
+    with pytest.raises(InvalidArgument, match="holds groups"):
+        client.create_mix("mix", {"q": 1}, container=container)
+    with pytest.raises(InvalidArgument, match="pacing"):
+        client.create_mix("mix", {"plain": 1}, container=container, pacing=bf.Pacing(1, 0))
