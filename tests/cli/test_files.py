@@ -64,8 +64,8 @@ def test_load_infers_creates_fills_and_closes(run, client, container):
 
 
 def test_what_an_option_would_settle_is_refused_before_anything_is_made(run, client, container):
-    with pytest.raises(errors.InvalidArgument, match="line 3.*--fill x="):
-        run("load", "q", "a.csv", a_csv="x,y\n1,1\n,2\n")
+    with pytest.raises(errors.InvalidArgument, match="line 3.*--dtype x=text"):
+        run("load", "q", "a.csv", a_csv="x,y\n1,1\nsome,2\n3,3\n")
     assert client.list_queues(container=container) == []
     assert "Skipped 1 record. The first: 'a.csv', line 3" in run("load", "q", "a.csv", "--on-error", "skip")
 

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss
-from tests.support.files import in_small_reads, load, loader, npy, npz, parquet, tfrecord
+from tests.support.files import arrow, in_small_reads, load, loader, npy, npz, parquet, tfrecord
 from tests.support.public_data import BANKING77_TRAIN, needs_banking77
 
 
@@ -54,10 +54,10 @@ def test_parquet_types_become_components(read):
     [([1, None, 3], "--fill x="), ([[1], [None], [3]], "holds a null"), ([[[1]], [[1], []], []], "differ")],
 )
 def test_a_parquet_row_that_does_not_fit_is_named_or_skipped(read, values, cause):
-    content = parquet({"x": values})
-    loaded = read(content)
+    content, components = parquet({"x": values}), [bf.Component("x", "int64", [-1] * np.ndim(values[0]))]
+    loaded = read(content, components=components)
     assert (len(loaded.records), loaded.error.details["row"], cause in str(loaded.error)) == (1, 2, True)
-    assert read(content, on_error="skip").column("x") == [values[0], values[2]]
+    assert read(content, components=components, on_error="skip").column("x") == [values[0], values[2]]
 
 
 def test_an_arrow_tensor_keeps_its_shape(read):
@@ -65,8 +65,8 @@ def test_an_arrow_tensor_keeps_its_shape(read):
     assert read(parquet({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)})).column("x") == tensors.tolist()
 
 
-def test_a_parquet_column_of_no_usable_type_can_be_left_out(read):
-    content = parquet({"x": [1], "m": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))})
+def test_a_column_of_no_usable_type_can_be_left_out(read):
+    content = arrow({"x": [1], "m": pa.array([(1, 2, 3)], pa.month_day_nano_interval())})
     assert "--column NAME" in str(read(content).error)
     assert read(content, columns=["x"]).records == [{"x": 1}]
 

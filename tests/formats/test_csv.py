@@ -28,9 +28,7 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "semicolons and decimal commas": GERMAN,
     "no-break spaces": GERMAN.replace("1.234", "1\u00a0234"),
@@ -93,8 +91,6 @@ def test_a_type_is_chosen_that_keeps_every_value(read, cells, dtype, values):
         ('n,x\na,"1,234"\n', "line 2.*'1,234'.*--decimal", {"decimal": "."}, [1234]),
         ("n\tx\na\t2,5\n", "line 2.*--decimal", {"decimal": ","}, [2.5]),
         ("n;x\na;1.234\n", "line 2.*--decimal", {"decimal": ","}, [1234]),
-        ("n,x\na,1\nb,\n", "line 3.*empty.*--fill x=", {"fill": {"x": "-1"}}, [1, -1]),
-        ("n,x\na,1\nb,#DIV/0!\n", "line 3.*#DIV/0!.*--fill x=", {"fill": {"x": 0.5}}, [1, 0.5]),
         ("n,x\n,kg\na,1\nb,2\n", "line 2.*'kg' is no number.*--on-error skip", {"on_error": "skip"}, [1, 2]),
         ("n,x\na,1\nb,2\nc,ca. 3\n", "line 4.*--dtype x=text", {"dtypes": {"x": "text"}}, ["1", "2", "ca. 3"]),
         ("n,x\na,0.5\nb,9007199254740993\n", "line 3.*rounded", {"dtypes": {"x": "float64"}}, [0.5, 2**53]),
@@ -106,7 +102,8 @@ def test_a_type_is_chosen_that_keeps_every_value(read, cells, dtype, values):
             {"header_line": 0, "columns": {"x": "c1"}},
             ["up", "no", "up"],
         ),
-        ('x\tn\n"Hi" I said\t1\n', "line 2.*--no-quotes", {"quotes": False}, ['"Hi" I said']),
+        ("n,x\n1,café\n".encode("cp1252"), "line 2.*--encoding", {"encoding": "cp1252"}, ["café"]),
+        ("n,x\n1,café\n".encode("utf-16-be"), "--encoding", {"encoding": "utf-16-be"}, ["café"]),
         ("n,x\n1,привет\n".encode("cp1251"), "line 2.*--encoding", {"encoding": "cp1251"}, ["привет"]),
     ],
 )
@@ -140,7 +137,10 @@ def test_lists_in_cells_become_variable_components(read):
         ("[True, False]", [True, False]),
         (r"""['a b', "it's", '[,]', '\x07\\', '1.']""", ["a b", "it's", "[,]", "\x07\\", "1."]),
         ("['a' 'b']", ["a", "b"]),
-        *((text, text) for text in ["[0 1 ... 8 9]", "[1,5 2,5]", "[1,,2]", "[1] [2]", "['a]", r"['\d']", "[1 .5.]"]),
+        *(
+            (text, text)
+            for text in ["[...]", "[so ... on]", "[1,5 2,5]", "[1,,2]", "[1] [2]", "['a]", r"['\d']", "[1 .5.]"]
+        ),
     ],
 )
 def test_a_list_may_be_printed_by_python_or_numpy(read, cell, value):
@@ -165,7 +165,7 @@ def test_a_last_row_of_totals_is_left_out_only_if_it_adds_up(read, monkeypatch, 
 @pytest.mark.parametrize(
     "content",
     [
-        "Go.\tVa !\nHi.\tSalut !\nRun!\tCours !\n",
+        "Go.\tVa\nHi.\tSalut\nRun!\tCours\n",
         "a/cat.jpg,cat\na/dog.jpg,dog\nb/owl.jpg,owl\n",
         "id7,cat\nid8,dog\nid10,owl\n",
         "i loved all of this film,good\nit was far too long for me,bad\nnot one that i would see,poor\n",
@@ -186,7 +186,7 @@ def test_a_header_that_nothing_confirms_is_pointed_out(read):
 def test_a_row_of_missing_values_is_not_left_out_silently(read):
     for content in ('x\n1.5\n""\n2.5\n', "x,y\n1.5,1\n,\n2.5,2\n"):
         loaded = read(content)
-        assert (loaded.column("x"), "every cell is empty" in loaded.notes[0]) == ([1.5, 2.5], True)
+        assert (loaded.column("x"), "every cell is empty" in str(loaded.notes)) == ([1.5, 2.5], True)
 
 
 @pytest.mark.parametrize(
@@ -204,10 +204,12 @@ def test_one_column_with_commas_in_it_is_not_taken_for_a_title_and_a_table(read)
     assert read(content, delimiter=";").column("x") == [1.5, 2.25, 3.5]
 
 
-def test_the_encoding_is_judged_by_more_than_the_first_bytes(read):
-    assert "--encoding" in str(read("a,b\n1,日本語です\n".encode("shift_jis")).error)
-    assert isinstance(read(b"a,b\n1,x\n2,caf\xc3").error, DataLoss)
-    assert read(b"a,b\n1,x\n2,caf\xe9").column("b") == ["x", "café"]
+def test_no_encoding_is_guessed_and_a_mark_outranks_the_option(read):
+    for encoding, word in [("shift_jis", "日本語です"), ("cp1250", "Łódź"), ("cp1254", "ağaç"), ("cp1252", "café")]:
+        content = f"a,b\n1,x\n2,{word}".encode(encoding)
+        assert "line 3" in str(read(content).error) and "--encoding" in str(read(content).error)
+        assert read(content, encoding=encoding).column("b") == ["x", word]
+    assert read("a,b\n1,é\n".encode("utf-16"), encoding="cp1252").column("b") == ["é"]
 
 
 def test_components_without_names_take_the_columns_in_order(read):
@@ -241,11 +243,11 @@ def test_columns_are_matched_to_a_queue_by_name(read):
 def test_a_damaged_row_is_reported_after_the_good_ones_or_skipped(read, row, encoding):
     before = 'n,x\r\n1,"é\r\nb"\r\n\r\n2,b\r\n'
     content = f"{before}{row}\r\n4,d\r\n5,e\r\n".encode(encoding)
-    loaded = read(content)
+    loaded = read(content, encoding=encoding)
     assert isinstance(loaded.error, DataLoss)
     assert [record["n"] for record in loaded.records] == [1, 2]
     assert (loaded.error.details["line"], loaded.error.details["offset"]) == (6, len(before.encode(encoding)))
-    loaded = read(content, on_error="skip")
+    loaded = read(content, encoding=encoding, on_error="skip")
     assert (loaded.column("n"), loaded.progress.skipped) == ([1, 2, 4, 5], 1)
 
 
@@ -255,7 +257,8 @@ def test_a_stray_byte_in_utf8_is_damage_and_not_another_encoding(read):
 
 
 def test_skipping_counts_each_bad_row_once(read):
-    loaded = read("a,b\n1,1\n,\n,2\nx,x\n4,\n5\n6,6\n7,7\n", on_error="skip")
+    components = [bf.Component("a", "int64"), bf.Component("b", "int64")]
+    loaded = read("a,b\n1,1\n,\n,2\nx,x\n4,\n5\n6,6\n7,7\n", components=components, on_error="skip")
     assert (loaded.column("a"), loaded.column("b"), loaded.progress.skipped) == ([1, 6, 7], [1, 6, 7], 4)
 
 

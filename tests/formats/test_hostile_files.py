@@ -18,7 +18,7 @@ from batchfeed.errors import DataLoss, TooLarge
 from batchfeed.ingest.reading import RecordStream
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
-from tests.support.files import file_set, loader, npy, npz, parquet, tfrecord
+from tests.support.files import arrow, file_set, loader, npy, npz, parquet, tar, tfrecord
 
 RUNS = int(os.environ.get("FUZZ_RUNS", 30))
 RECORDS = [{"n": n, "t": f"é{n}", "v": [0.5] * n, "m": [{"k": "a"}]} for n in range(6)]
@@ -32,6 +32,11 @@ SAMPLES = {
     "fields.npy": npy(np.array([(1, "ab", "2024-01-02")] * 3, [("n", "i2"), ("t", "U2"), ("d", "M8[D]")])),
     "t.npz": npz(x=np.eye(3), y=np.array(["a", "b", "c"])),
     "t.parquet": parquet(pa.Table.from_pylist(RECORDS), compression="none", row_group_size=3),
+    "t.arrow": arrow(pa.Table.from_pylist(RECORDS), rows=2),
+    "t.feather": arrow(pa.Table.from_pylist(RECORDS), pa.ipc.new_file, rows=2, compression="zstd"),
+    "t.tar": tar([(f"{n}.{kind}", b"%d" % n) for n in range(3) for kind in ("bin", "cls")])[: 14 * 512],
+    "keyed.json": json.dumps({f"id{record['n']}": record for record in RECORDS}).encode(),
+    "columns.json": json.dumps(pa.Table.from_pylist(RECORDS).to_pydict()).encode(),
     "t.tfrecord": tfrecord([bf.make_example({"n": n, "v": [0.5] * (n + 1)}) for n in range(6)]),
 }
 PIECES = [
@@ -93,7 +98,7 @@ def test_a_cut_gzip_file_gives_data_loss_after_a_prefix_of_its_records(tmp_path,
         assert isinstance(loaded.error, DataLoss), size
         assert loaded.error.details.keys() >= {"file", "offset"}
         assert loaded.records == whole.records[: len(loaded.records)]
-    assert len(loaded.records) >= len(whole.records) - 1 or name in ("t.npz", "t.parquet")
+    assert len(loaded.records) >= len(whole.records) - 1 or name in ("t.npz", "t.parquet", "keyed.json", "columns.json")
 
 
 def inflating(start, filler):
@@ -117,6 +122,8 @@ def npy_header(shape, fortran_order=False):
         ("t.csv", b'a,b\n1,2\n3,4\n5,6\n7,"', b'""'),
         ("t.jsonl", b'{"a": 1}\n{"a": "', b"a"),
         ("t.json", b'[{"a": "', b"a"),
+        ("t.json", b'{"data": [{"a": "', b"a"),
+        ("t.tar", tar([("a.bin", b"")])[:512], b"\0"),
         ("t.npy", npy_header((1, 2**30)), b"\0"),
         ("t.npy", npy_header((2**20, 2**10), True), b"\0"),
         ("t.parquet", b"PAR1\x15", b"\0"),

@@ -162,4 +162,4 @@ def test_what_cannot_be_opened_is_named(tmp_path):
     with pytest.raises(InvalidArgument, match="binary mode"):
         next(bf.read_tfrecords(io.StringIO()))
     with pytest.raises(InvalidArgument, match="compression"):
-        next(bf.read_tfrecords(io.BytesIO(), "zstd"))
+        next(bf.read_tfrecords(io.BytesIO(), "lz4"))

@@ -21,7 +21,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
     save_shards(root)
     (root / "cut.tfrecord").write_bytes(tfrecord([bf.make_example({"x": x}) for x in range(3)])[:-1])
-    (root / "gap.csv").write_text("x,y\n1,1\n,2\n")
+    (root / "gap.csv").write_text("x,y\n1,1\nsome,2\n3,3\n")
     (root / "out.csv").symlink_to(__file__)
     return root
 

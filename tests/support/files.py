@@ -1,6 +1,7 @@
 """Files read as `batchfeed load` reads them, into plain values."""
 
 import io
+import tarfile
 from contextlib import closing
 from typing import NamedTuple
 
@@ -69,6 +70,9 @@ def in_small_reads(monkeypatch, size):
     """Puts the edges of blocks everywhere."""
     monkeypatch.setattr("batchfeed.formats.text.BLOCK_BYTES", size)
     monkeypatch.setattr("batchfeed.formats.numpy.tables.BLOCK_BYTES", size)
+    for module in ("json.tables", "json.documents", "json.levels", "arrow.ipc", "tar.tables"):
+        monkeypatch.setattr(f"batchfeed.formats.{module}.BLOCK_BYTES", size)
+    monkeypatch.setattr("batchfeed.formats.json.scanner._READ_BYTES", size)
 
 
 def _saved(write):
@@ -86,6 +90,27 @@ def npz(**arrays):
 
 def parquet(table, **options):
     return _saved(lambda file: pq.write_table(pa.table(table), file, **options))
+
+
+def arrow(table, new=pa.ipc.new_stream, rows=None, **options):
+    def write(file):
+        with new(file, pa.table(table).schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(pa.table(table), rows)
+
+    return _saved(write)
+
+
+def tar(members, format=tarfile.PAX_FORMAT):
+    """Each member is its path or its `TarInfo`, and its content."""
+
+    def write(file):
+        with tarfile.open(fileobj=file, mode="w", format=format) as archive:
+            for path, content in members:
+                info = tarfile.TarInfo(path) if isinstance(path, str) else path
+                info.size = len(content)
+                archive.addfile(info, io.BytesIO(content))
+
+    return _saved(write)
 
 
 def tfrecord(payloads):

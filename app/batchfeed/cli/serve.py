@@ -26,7 +26,7 @@ _HELP = {
     "TOKEN_FILE": "A TOML file of tokens, each with its roles and containers. SIGHUP reads it again.",
     "TLS_CERT": "Serve https with this PEM chain. SIGHUP reads it again.",
     "TLS_KEY": "Its PEM key, if that is a file of its own.",
-    "DATA_ROOT": "The folder below which readers and sources may read files. Default: none.",
+    "DATA_ROOT": "The folder, or a URL, below which readers and sources may read. Repeat it for URLs. Default: none.",
     "KEEP_ALIVE": "How long an idle connection stays open. Keep it above your load balancer's. Default: 650.",
     "LIMIT": "Change a limit, as in body_bytes=64MiB. May be repeated. `--limit help` lists them.",
 }
@@ -49,7 +49,7 @@ def serve(
     token_file: Annotated[Path | None, _setting("TOKEN_FILE", metavar="FILE", readable=False)] = None,
     tls_cert: Annotated[Path | None, _setting("TLS_CERT", metavar="FILE")] = None,
     tls_key: Annotated[Path | None, _setting("TLS_KEY", metavar="FILE")] = None,
-    data_root: Annotated[Path | None, _setting("DATA_ROOT")] = None,
+    data_root: Annotated[list[str] | None, _setting("DATA_ROOT", metavar="FOLDER|URL")] = None,
     keep_alive: Annotated[int | None, _setting("KEEP_ALIVE", min=1, max=86_400, metavar="SECONDS")] = None,
     limit: Annotated[list[str] | None, _setting("LIMIT", metavar="NAME=VALUE")] = None,
     log_format: LogFormatOption = LogFormat.text,
@@ -69,9 +69,14 @@ def serve(
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the server has started, and handles it.
 
+    from batchfeed.ingest.urls.names import is_url
     from batchfeed.server.run import KEEP_ALIVE_SECONDS, Server, Settings
 
     start_logging(log_format, log_level)
+    # Typer splits the variable at spaces, which a folder's name may have. It has one root on each line.
+    variable = os.environ.get("BATCHFEED_DATA_ROOT", "")
+    roots = variable.splitlines() if data_root == variable.split() else data_root or []
+    folders = [Path(root) for root in roots if root and not is_url(root)]
     settings = Settings(
         host=host,
         port=port,
@@ -84,7 +89,8 @@ def serve(
         token_file=token_file,
         tls_cert=tls_cert,
         tls_key=tls_key,
-        data_root=data_root,
+        data_root=folders[-1] if folders else None,
+        data_urls=list(filter(is_url, roots)),
         store=store,
         keep_alive=keep_alive or KEEP_ALIVE_SECONDS,
         limits=Limits.from_settings(limit or ()),

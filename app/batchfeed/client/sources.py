@@ -26,13 +26,15 @@ class SourceFields(TypedDict, total=False):
     sequence_features: Mapping[str, Any] | None
     compression: str | None
     columns: Sequence[str] | Mapping[str, str] | None
+    records: str | None
     dtypes: Mapping[str, Any]
     fill: Mapping[str, Any]
+    pad: Mapping[str, Any]
     encoding: str | None
     delimiter: str | None
     decimal: Literal[".", ","] | None
     header_line: int | None
-    quotes: bool
+    quotes: bool | None
     max_record_bytes: int
     on_error: Literal["fail", "skip"]
     num_epochs: int | None

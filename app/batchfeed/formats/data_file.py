@@ -1,7 +1,7 @@
 """An open file on its way to becoming records, and the errors that point into it."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, NamedTuple, TypeVar
@@ -25,9 +25,22 @@ class Place(NamedTuple):
     unit: str | None = None
     number: int = 0
 
+    def after(self, rows: int) -> "Place":
+        """The place of a later row that has no offset of its own."""
+        return self._replace(number=self.number + rows)
+
 
 def place_in(chunk: Chunk, index: int) -> Place:
     return Place(chunk.offsets[index], "record", chunk.first + index + 1)
+
+
+class ColumnFault(NamedTuple):
+    """A cell that does not fit. The cause ends in the advice that settles it, if there is any."""
+
+    file: "DataFile"
+    place: Place
+    column: str
+    cause: str
 
 
 class BadRecords(NamedTuple):
@@ -35,6 +48,7 @@ class BadRecords(NamedTuple):
 
     error: BatchfeedError
     records: int = 1
+    faults: tuple[ColumnFault, ...] = ()  # If cells do not fit: the first such cell of each column.
 
 
 @dataclass
@@ -42,8 +56,10 @@ class DataFile:
     stored: IO[bytes]
     stream: Stream
     options: FileOptions
-    components: Sequence[str] | None  # The names of the queue's components, or None while they are being inferred.
+    # The shapes of the queue's components, by name, or None while they are being inferred.
+    components: Mapping[str, tuple[int, ...] | None] | None
     on_note: Callable[[str], None]
+    on_departure: Callable[[str], None]
     parsed_bytes: int = 0  # About how much has become records, uncompressed.
     fraction_read: float | None = None  # Set by formats that do not read `stream` from start to end.
 
@@ -59,6 +75,14 @@ class DataFile:
 
     def note(self, text: str) -> None:
         self.on_note(f"{self.name!r}: {text}")
+
+    def departs_from_release(self, how: str, in_skipping: bool = False) -> None:
+        """Say that 0.1.0 may have counted this file's records otherwise, so that its counts are no positions here.
+
+        `in_skipping` means that the two differ only in which records are bad, which shifts no count unless they skip.
+        """
+        if not in_skipping or self.options.on_error == "skip":
+            self.on_departure(f"{self.name!r} is not read as batchfeed 0.1.0 read it: {how}")
 
     def error(self, kind: type[Error], place: Place, cause: str) -> Error:
         unit = f"{place.unit} {place.number}, " if place.unit else ""
@@ -78,14 +102,14 @@ class DataFile:
         return self.error(TooLarge, place, f"{what} is larger than --max-record-bytes {self.options.max_record_bytes}")
 
     def check_inflation(self, size: int) -> None:
-        """Refuse to go on unpacking a decompression bomb to disk."""
+        """Refuse to go on unpacking a decompression bomb."""
         stored = self.stream.stored_size or self.stream.stored_position
         if size > max(self.options.max_record_bytes, _MAX_ARCHIVE_RATIO * stored):
             raise self.oversized(Place(size), f"it must be unpacked, grows over {_MAX_ARCHIVE_RATIO} times, and")
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
-        """The uncompressed bytes, for a format that must seek. A pipe or a gzip file is first copied to disk."""
+        """The uncompressed bytes, for a format that must seek. A pipe or a compressed file is first copied to disk."""
         if self.stream.compression == "NONE" and self.stream.stored_size is not None:
             self.stored.seek(0)
             yield self.stored

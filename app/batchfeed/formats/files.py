@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 
 from batchfeed.extras import need
+from batchfeed.formats.arrow.messages import CONTINUATION, FILE_MAGIC
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv.layout import looks_delimited
 from batchfeed.formats.data_file import BadRecords, DataFile, Place, place_in
@@ -14,8 +15,10 @@ from batchfeed.formats.line_tables import text_tables
 from batchfeed.formats.numpy.tables import NPY_MAGIC, npy_tables, npz_tables
 from batchfeed.formats.record_kinds import chunks_of, compression_of, key_of
 from batchfeed.formats.streams import Opener, open_stream
-from batchfeed.formats.table_records import records_of, rules_for
+from batchfeed.formats.table_records import check_pads, check_settings, records_of, rules_for
 from batchfeed.formats.tables import Table, Tables
+from batchfeed.formats.tar.members import is_tar
+from batchfeed.formats.tar.tables import tar_tables
 from batchfeed.formats.tfrecord.frames import looks_like_tfrecord
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Records
@@ -24,34 +27,37 @@ from batchfeed.schema.queue import QueueSpec, resolve_components
 from batchfeed.schema.reader import ReaderSpec
 from batchfeed.schema.source import FileOptions, Format
 
-_MAGIC: dict[bytes, Format] = {b"PAR1\x15": "parquet", NPY_MAGIC: "npy", b"PK\3\4": "npz", b"PK\5\6": "npz"}
+_MAGIC: dict[bytes, Format] = {
+    b"PAR1\x15": "parquet", FILE_MAGIC + b"\0\0": "arrow", CONTINUATION: "arrow",
+    NPY_MAGIC: "npy", b"PK\3\4": "npz", b"PK\5\6": "npz",
+}  # fmt: skip
 _SUFFIXES: dict[str, Format] = {
     "csv": "csv", "tsv": "tsv", "tab": "tsv", "json": "json", "jsonl": "jsonl", "ndjson": "jsonl", "txt": "text",
-    "parquet": "parquet", "pq": "parquet", "npy": "npy", "npz": "npz",
+    "parquet": "parquet", "pq": "parquet", "arrow": "arrow", "arrows": "arrow", "feather": "arrow",
+    "npy": "npy", "npz": "npz", "tar": "tar", "tgz": "tar",
     "tfrecord": "tfrecord", "tfrecords": "tfrecord", "tfrec": "tfrecord",
 }  # fmt: skip
-_SUFFIX = re.compile(r"\.([a-z]+)(?:-\d+-of-\d+)?(?:\.(?:gz|gzip|z|zz|zlib))?$")
-_UNSUPPORTED = {
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"ARROW1": "an Arrow file",
-    b"\x89HDF": "an HDF5 file",
-}
+# It may be followed by a shard's number, a compression's suffix and a URL's query.
+_SUFFIX = re.compile(r"\.([a-z]+)(?:-\d+-of-\d+)?(?:\.(?:gz|gzip|z|zz|zlib|zst|zstd|xz|bz2))?(?:\?.*)?$")
+_UNSUPPORTED = {b"\xd0\xcf\x11\xe0": "an Excel workbook", b"FEA1": "a Feather 1 file", b"\x89HDF": "an HDF5 file"}
 _SNIFFED_BYTES = 2**12
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 @contextmanager
 def open_file(
-    opener: Opener, name: str, options: FileOptions, queue: QueueSpec | None, on_note: Callable[[str], None]
+    opener: Opener,
+    name: str,
+    options: FileOptions,
+    queue: QueueSpec | None,
+    on_note: Callable[[str], None],
+    on_departure: Callable[[str], None] = lambda _: None,
 ) -> Iterator[DataFile]:
     reader = options.reader
     compression = (reader and compression_of(reader)) or options.compression
-    components = None if queue is None else [component.name for component in queue.components]
+    components = None if queue is None else {component.name: component.shape for component in queue.components}
     with opener(name) as stored, open_stream(stored, compression, name=name) as stream:
-        yield DataFile(stored, stream, options, components, on_note)
+        yield DataFile(stored, stream, options, components, on_note, on_departure)
 
 
 def format_of(file: DataFile) -> Format | None:
@@ -67,18 +73,21 @@ def format_of(file: DataFile) -> Format | None:
             return known
     for magic, what in _UNSUPPORTED.items():
         if start.startswith(magic):
-            raise file.refusal(f"it is {what}, which is not read; unpack it into a pipe, or save it as CSV or Parquet")
+            raise file.refusal(f"it is {what}, which is not read; save it as CSV or Parquet")
     if options.delimiter or options.header_line is not None:
         return "csv"
     if (suffix := _SUFFIX.search(file.name.lower())) and suffix[1] in _SUFFIXES:
         return _SUFFIXES[suffix[1]]
-    head = file.stream.peek(_SNIFFED_BYTES)
+    if is_tar(head := file.stream.peek(_SNIFFED_BYTES)):
+        return "tar"
     if head.startswith(_UTF16_MARKS):
         head = head.decode("utf-16", "replace").encode()
     if b"\0" in head and not options.encoding:
         if "tfrecord" in file.name.lower():
             return "tfrecord"
-        raise file.refusal("it is in no known format; pass --format, or --reader whole_file to take its bytes")
+        raise file.refusal(
+            "it is in no known format; pass --reader whole_file to take its bytes, or its --format or --encoding"
+        )
     head = head.removeprefix(b"\xef\xbb\xbf")
     if re.match(rb'\s*(\{\s*["}]|\[\s*([]["{]|-?[\d.]+\s*(,|\]\s*([\r\n]|$))))', head):
         return "json"
@@ -106,6 +115,10 @@ def chunks_in(file: DataFile) -> Iterator[Chunk]:
 
 
 def tables_in(file: DataFile, format: Format | None) -> Tables:
+    if file.options.records and format not in ("json", "jsonl", "parquet", "arrow"):
+        raise file.refusal(
+            "--records is for the nested lists of JSON, Parquet and Arrow, and this file is none of them"
+        )
     if reader := file.options.reader:
         chunks = chunks_in(file)
         return (BadRecords(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks)
@@ -119,6 +132,13 @@ def tables_in(file: DataFile, format: Format | None) -> Tables:
         from batchfeed.formats.arrow.parquet import parquet_tables
 
         return parquet_tables(file)
+    if format == "arrow":
+        need("pyarrow", "tables", "reading Arrow")
+        from batchfeed.formats.arrow.ipc import arrow_tables
+
+        return arrow_tables(file)
+    if format == "tar":
+        return tar_tables(file)
     if format in ("json", "jsonl"):
         return json_tables(file, lines=format == "jsonl")
     return npy_tables(file) if format == "npy" else npz_tables(file) if format == "npz" else text_tables(file)
@@ -142,7 +162,9 @@ def _raw_table(file: DataFile, reader: ReaderSpec, chunk: Chunk) -> Table:
 def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | BadRecords | None, None, None]:
     """Raises damage that ends the file. It yields None between runs, so the caller gets control even with no record."""
     format = format_of(file)
-    rules = rules_for(resolve_components(queue), file.options)
+    check_settings(file.options, [component.name for component in queue.components])
+    check_pads(queue.components, file.options)
+    rules = rules_for(file, resolve_components(queue))
     if holds_examples(file, format):
         yield from example_records(file, queue, chunks_in(file))
         return

@@ -1,62 +1,38 @@
 """Infers a queue's components from a sample of some files."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
-from batchfeed.formats.data_file import BadRecords, DataFile, Place
+from batchfeed.formats.column_types import Ambiguous, SampledColumn
+from batchfeed.formats.data_file import BadRecords, ColumnFault, DataFile
 from batchfeed.formats.examples.files import check_example_options
 from batchfeed.formats.examples.inference import infer_features
 from batchfeed.formats.examples.records import without_record
 from batchfeed.formats.files import chunks_in, format_of, holds_examples, tables_in
-from batchfeed.formats.table_records import check_settings, find_name, listing, match_columns, setting_for
-from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, NOTHING, CellGroup, Table
+from batchfeed.formats.table_records import (
+    check_settings,
+    convert_good,
+    find_name,
+    is_below,
+    listing,
+    match_columns,
+    rules_for,
+    setting_for,
+    unfit_cells,
+)
+from batchfeed.formats.tables import PRESENT, Table
 from batchfeed.schema.base import brief
-from batchfeed.schema.component import Component
-from batchfeed.schema.dtypes import STRING_DTYPES
-from batchfeed.schema.feature import component_name, components_of
+from batchfeed.schema.component import Component, ResolvedComponent
+from batchfeed.schema.feature import components_of
 from batchfeed.schema.queue import MAX_COMPONENTS
-from batchfeed.schema.shapes import VARIABLE
 from batchfeed.schema.source import FileOptions
 
 _MAX_EXAMPLES = 5000
 _MAX_BAD_EXAMPLES = 20
-_SKIP_ADVICE = "--on-error skip to leave such rows out"
 _BAD_RECORD_BYTES = 2**10  # A bad record counts as this much, so that sampling a file of only bad records ends early.
 
 _BothFeatures = tuple[dict[str, Any], dict[str, Any]]  # Features, and sequence features.
-
-
-class SampledCell(NamedTuple):
-    """A cell of the sample, kept so that a message can point to it."""
-
-    file: DataFile
-    place: Place
-    value: object
-
-
-@dataclass
-class _Column:
-    counts: Counter[str] = field(default_factory=Counter)
-    first_of_dtype: dict[str, SampledCell] = field(default_factory=dict)
-    first_of_shape: dict[tuple[int, ...], SampledCell] = field(default_factory=dict)
-    empty_rank: int = 0
-
-    def add(self, file: DataFile, table: Table, group: CellGroup) -> None:
-        if group.dtype == NOTHING:
-            self.empty_rank = max(self.empty_rank, len(group.shape))
-            return
-        self.counts[group.dtype] += group.cells
-        if group.dtype == BLANK:
-            return
-        if group.dtype not in self.first_of_dtype or group.shape not in self.first_of_shape:
-            cell = SampledCell(file, table.place(group.row), group.value)
-            self.first_of_dtype.setdefault(group.dtype, cell)
-            self.first_of_shape.setdefault(group.shape, cell)
 
 
 class Sample:
@@ -66,7 +42,9 @@ class Sample:
         self.nbytes = 0
         self.format: str | None = None
         self._options = options
-        self._columns: dict[str, _Column] = {}
+        self._names: dict[str, None] = {}
+        # Each table with its column for each name. They are kept, since a key may be known only from a later one.
+        self._tables: list[tuple[DataFile, Table, dict[str, str]]] = []
         self._examples: list[bytes] = []
         self._damage: BatchfeedError | None = None
         self._file: DataFile | None = None
@@ -99,14 +77,19 @@ class Sample:
                 yield _BAD_RECORD_BYTES
                 continue
             wanted = match_columns(file, table.names, table.named, table.sparse) if table.rows else {}
-            if len(wanted.keys() | self._columns.keys()) > MAX_COMPONENTS:
-                raise file.refusal(f"a queue has at most {MAX_COMPONENTS} components; pass --column NAME for each")
+            whole = [name for name, dtype in self._options.dtypes.items() if dtype == "json" and table.sparse]
+            sources = {}
             for name, source in wanted.items():
+                if parent := next((each for each in whole if is_below(name, [each])), None):
+                    name = source = parent
                 # Another file may spell the name otherwise, but within one file x and X are two columns.
-                known = find_name(name, [each for each in self._columns if each not in wanted or each == name])
-                column = self._columns.setdefault(known or name, _Column())
-                for group in table.cells(source).summarize():
-                    column.add(file, table, group)
+                known = find_name(name, [each for each in self._names if each not in wanted or each == name])
+                sources[known or name] = source
+                self._names[known or name] = None
+                if len(self._names) > MAX_COMPONENTS:
+                    raise _too_many(file)
+            if table.rows:
+                self._tables.append((file, table, sources))
             yield table.nbytes
 
     def fields(self) -> dict[str, Any]:
@@ -117,7 +100,7 @@ class Sample:
         if self._examples:
             return self._feature_fields(*self._chosen(self._infer_features(), "the sample's features"))
         assert self._file is not None or self._damage is not None
-        components = [made for name, column in self._columns.items() if (made := self._component(name, column))]
+        components = self._components()
         if not components or self._file is None:
             raise self._damage or InvalidArgument(f"{self._file.name!r} has no records to infer components from")  # type: ignore[union-attr]
         check_settings(options, [component.name for component in components])
@@ -160,58 +143,51 @@ class Sample:
         check_settings(self._options, [component.name for component in components])
         return {"components": components, "features": features or None, "sequence_features": sequence_features or None}
 
-    def _component(self, name: str, column: _Column) -> Component | None:
-        assert self._file is not None
-        dtype = setting_for(name, self._options.dtypes)
-        if not column.counts and not dtype:
-            if not any(other.startswith(f"{name}.") for other in self._columns):
-                self._file.note(f"column {brief(name)} shows no value, so it is left out; --dtype {name}=TYPE keeps it")
-            return None
-        shape = self._shape(name, column, dtype)
-        try:
-            return Component(component_name(name), dtype or self._dtype(name, column), shape)
-        except InvalidArgument as error:
-            if error.details:
-                raise
-            raise self._file.refusal(f"column {brief(name)}: {error}; pass --column NAME=COLUMN to rename it") from None
+    def _components(self) -> list[Component]:
+        components: dict[str, list[Component]] = {}
+        faults = []
+        for name in self._column_names():
+            try:
+                components[name] = self._sampled(name, with_absent=True).components(name + PRESENT not in self._names)
+            except Ambiguous as ambiguous:
+                faults.append(ambiguous.fault)
+        if faults:
+            raise unfit_cells([*faults, *self._other_faults(components)])
+        flat = [component for each in components.values() for component in each]
+        if len(flat) > MAX_COMPONENTS:
+            raise _too_many(self._tables[0][0])
+        return flat
 
-    def _shape(self, name: str, column: _Column, declared: str | None) -> tuple[int, ...]:
-        shapes = list(column.first_of_shape) or [(VARIABLE,) * column.empty_rank]
-        others = [shape for shape in shapes if len(shape) != len(shapes[0])]
-        if others and declared in STRING_DTYPES:
-            return ()
-        if others and self._options.on_error == "fail":
-            cause = f"has rank {len(others[0])}, where earlier values have rank {len(shapes[0])}"
-            raise _ambiguous(column.first_of_shape[others[0]], name, cause, _SKIP_ADVICE)
-        alike = [shape for shape in shapes if shape not in others]
-        return tuple(sizes[0] if len(set(sizes)) == 1 else VARIABLE for sizes in zip(*alike, strict=True))
+    def _column_names(self) -> list[str]:
+        """A name that is an object in some rows gives way to the names below it, unless others have a value there."""
+        parents = [name for name in self._names if any(is_below(other, [name]) for other in self._names)]
+        empty = [name for name in parents if not self._sampled(name, with_absent=False).has_values]
+        whole = [name for name in parents if name not in empty and self._sampled(name, with_absent=True).has_objects]
+        return [name for name in self._names if name not in empty and not is_below(name, whole)]
 
-    def _dtype(self, name: str, column: _Column) -> str:
-        counts = column.counts
-        numbers = {dtype: count for dtype, count in counts.items() if "int" in dtype or "float" in dtype}
-        if DIGITS in counts:
-            file, _, value = column.first_of_dtype[DIGITS]
-            if not isinstance(value, str):
-                raise _ambiguous(column.first_of_dtype[DIGITS], name, "fits no integer type", f"--dtype {name}=float64")
-            file.note(f"column {brief(name)} is text, since {brief(value)} would change as a number")
-            return "text"
-        if "string" in counts:
-            return "string"
-        if not numbers:
-            kinds = (("text", "text"), ("bool", "bool"), (NON_FINITE, "float64"), (BLANK, "text"))
-            return next(dtype for kind, dtype in kinds if kind in counts)
-        dtype = _widest(numbers, NON_FINITE in counts, setting_for(name, self._options.fill))
-        non_numbers = counts["text"] + counts["bool"]
-        if not non_numbers:
-            return dtype
-        total, odd_cell = sum(numbers.values()), column.first_of_dtype["text" if "text" in counts else "bool"]
-        if total > non_numbers and (non_numbers <= 2 or total >= 9 * non_numbers):
-            if self._options.on_error == "skip":
-                return dtype
-            raise _ambiguous(odd_cell, name, "is no number, unlike most of its column", _SKIP_ADVICE)
-        if 2 * total >= non_numbers:
-            odd_cell.file.note(f"column {brief(name)} is text, since {brief(odd_cell.value)} is no number")
-        return "text"
+    def _tables_with(self, name: str, with_absent: bool) -> Iterator[tuple[DataFile, Table, str]]:
+        for file, table, sources in self._tables:
+            if name in sources or (with_absent and table.sparse):
+                yield file, table, sources.get(name, name)
+
+    def _sampled(self, name: str, with_absent: bool) -> SampledColumn:
+        column = SampledColumn(self._tables[0][0], name)
+        for file, table, source in self._tables_with(name, with_absent):
+            column.add(file, table, source)
+        return column
+
+    def _other_faults(self, components: dict[str, list[Component]]) -> Iterator[ColumnFault]:
+        """The cells that would not fit once the unclear columns are settled."""
+        for name, its in components.items():
+            for file, table, source in self._tables_with(name, with_absent=True) if its else ():
+                rule = rules_for(file, [ResolvedComponent(component) for component in its])[0]
+                if bad := convert_good(table, source, rule).first_bad:
+                    yield ColumnFault(file, table.place(bad[0]), name, bad[1])
+                    break
+
+
+def _too_many(file: DataFile) -> InvalidArgument:
+    return file.refusal(f"a queue has at most {MAX_COMPONENTS} components; pass --column NAME for each")
 
 
 def _why_no_features(errors: Sequence[InvalidArgument]) -> str:
@@ -220,16 +196,3 @@ def _why_no_features(errors: Sequence[InvalidArgument]) -> str:
         return f"{without_record(of_features[0])}; {advice}"
     why = f" ({without_record(errors[0])})" if errors else ""
     return f"it holds no Examples with features{why}; --reader tfrecord takes raw records"
-
-
-def _widest(dtypes: Iterable[str], non_finite: bool, fill: Any) -> str:
-    kinds = set(dtypes)
-    widest = "uint64" if kinds == {"int64", "uint64"} else np.result_type(*kinds).name
-    fills_a_float = fill is not None and not str(fill).lstrip("-").isdecimal() and not str(fill).startswith("[")
-    return "float64" if "int" in widest and (non_finite or fills_a_float) else widest
-
-
-def _ambiguous(cell: SampledCell, name: str, cause: str, otherwise: str) -> BatchfeedError:
-    file, place, value = cell
-    advice = f"pass --dtype {name}=text to keep every value as it is written, or {otherwise}"
-    return file.error(InvalidArgument, place, f"column {brief(name)}: {brief(value)} {cause}; {advice}")

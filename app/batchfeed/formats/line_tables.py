@@ -1,14 +1,14 @@
 """Files with one record on each line: plain text, and the line loop that JSON Lines shares with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from batchfeed.formats.data_file import BadRecords, DataFile, Place
-from batchfeed.formats.tables import CellGroup, Table, Tables
-from batchfeed.formats.text import Piece, Text, first_invalid
-from batchfeed.formats.value_cells import ValueCells
+from batchfeed.formats.tables import Table, Tables
+from batchfeed.formats.text import NO_GUESSING, Piece, Text, first_invalid, undecodable
+from batchfeed.formats.value_cells import TextCells
 
-MakeTable = Callable[[Sequence[Any], Callable[[int], Place], int], Table]
+MakeTables = Callable[[Sequence[Any], Callable[[int], Place], int], Iterable[Table]]
 
 
 def text_tables(file: DataFile) -> Tables:
@@ -16,30 +16,34 @@ def text_tables(file: DataFile) -> Tables:
         yield from parse_lines(file, piece, bytes.decode, _text_table)
 
 
-class _Lines(ValueCells):
-    def summarize(self) -> list[CellGroup]:
-        """A line is text even if it says "nan"."""
-        return [group._replace(dtype="text") for group in super().summarize()]
+def _text_table(lines: Sequence[Any], place: Callable[[int], Place], nbytes: int) -> list[Table]:
+    return [Table(len(lines), ["text"], lambda _: TextCells(lines), place, nbytes, named=False)]
 
 
-def _text_table(lines: Sequence[Any], place: Callable[[int], Place], nbytes: int) -> Table:
-    return Table(len(lines), ["text"], lambda _: _Lines(lines), place, nbytes, named=False)
-
-
-def parse_lines(file: DataFile, piece: Piece, parse: Callable[[bytes], Any], make: MakeTable) -> Tables:
+def parse_lines(file: DataFile, piece: Piece, parse: Callable[[bytes], Any], make: MakeTables) -> Tables:
     """Blank lines are no records. `parse` raises a `ValueError` that says what is wrong with a line."""
     values: list[Any] = []
     numbers: list[int] = []
     error, row, damaged = None, 0, 0
-    for number, line in enumerate(piece.data.splitlines()):
+    for number, line in enumerate(() if piece.data.isspace() else piece.data.splitlines()):
         if line and not line.isspace():
             try:
                 values.append(parse(line))
                 numbers.append(number)
             except ValueError as wrong:
                 damaged += 1
+                is_text = first_invalid(line) is None
                 if error is None:
-                    cause = str(wrong) if first_invalid(line) is None else piece.undecodable
-                    error, row = file.damage(piece.place_of_line(number), cause), len(values)
-    table = make(values, lambda row: piece.place_of_line(numbers[row]), len(piece.data))
-    return table.around(row, None if error is None else BadRecords(error, damaged))
+                    place, row = piece.place_of_line(number), len(values)
+                    error = file.damage(place, str(wrong)) if is_text else undecodable(file, place, piece.encoding)
+                elif not is_text:
+                    file.departs_from_release(NO_GUESSING, in_skipping=True)
+
+    def tables(start: int, stop: int) -> Iterable[Table]:
+        nbytes = len(piece.data) * (stop - start) // len(values) if values else len(piece.data)
+        return make(values[start:stop], lambda row: piece.place_of_line(numbers[start + row]), nbytes)
+
+    if error is not None:
+        yield from tables(0, row)
+        yield BadRecords(error, damaged)
+    yield from tables(row, len(values))

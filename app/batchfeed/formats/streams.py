@@ -3,12 +3,11 @@
 import io
 import os
 import stat
-import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, NotFound, PermissionDenied, TooLarge
-from batchfeed.formats.tfrecord.frames import HEADER_BYTES, looks_like_tfrecord
+from batchfeed.formats.compression import ERRORS, TRIAL_BYTES, WINDOW_BITS, decompressor_for, detect
 from batchfeed.schema.base import brief, printable
 from batchfeed.schema.reader import Compression
 
@@ -16,13 +15,11 @@ Source = str | os.PathLike[str] | IO[bytes]
 Opener = Callable[[str], IO[bytes]]
 
 BLOCK_BYTES = 2**20
-WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
 _INPUT_BYTES = 2**17
-_TRIAL_BYTES = 2**12
 _LARGEST_DEFLATE_RATIO = 1032
-_GZIP_MAGIC = b"\x1f\x8b\x08"
-_BINARY_ZLIB_MARKS = (b"x\x01", b"x\x9c", b"x\xda")
+# The other kinds of compression can grow a million times. Beyond this size they are held to deflate's ratio.
+_MAX_BOMB_BYTES = 2**30
 
 
 def damage(name: str, offset: int, cause: str) -> DataLoss:
@@ -76,8 +73,8 @@ class Stream(io.RawIOBase):
         self._input = b""
         self._peeked = b""
         self._failure: str | None = None
-        self.compression: Compression = compression or self._detect()
-        self._inflater = None if self.compression == "NONE" else zlib.decompressobj(WINDOW_BITS[self.compression])
+        self.compression: Compression = compression or detect(self._fill)
+        self._decompressor = None if self.compression == "NONE" else decompressor_for(self.compression)
 
     def readable(self) -> bool:
         return True
@@ -92,8 +89,9 @@ class Stream(io.RawIOBase):
 
     def could_reach(self, offset: int) -> bool:
         """False if the file is too small to hold that many bytes, however well they compress."""
-        ratio = 1 if self._inflater is None else _LARGEST_DEFLATE_RATIO
-        return self.stored_size is None or offset <= self.stored_size * ratio
+        if self.stored_size is None or self._decompressor is None:
+            return self.stored_size is None or offset <= self.stored_size
+        return self.compression not in WINDOW_BITS or offset <= self.stored_size * _LARGEST_DEFLATE_RATIO
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or size < 0:
@@ -104,6 +102,13 @@ class Stream(io.RawIOBase):
             data = self._next(size)
         self._position += len(data)
         return data
+
+    def read_exactly(self, size: int) -> bytes:
+        """`size` bytes, or fewer at the end."""
+        data = io.BytesIO()
+        while data.tell() < size and (piece := self.read(min(size - data.tell(), BLOCK_BYTES))):
+            data.write(piece)
+        return data.getvalue()
 
     def readinto(self, buffer: Any, /) -> int:
         view = memoryview(buffer).cast("B")
@@ -123,7 +128,7 @@ class Stream(io.RawIOBase):
 
     def skip_to(self, offset: int) -> None:
         """Move forward, no further than the end."""
-        if self._inflater is None and self.stored_size is not None:
+        if self._decompressor is None and self.stored_size is not None:
             target = min(offset, self.stored_size)
             if target > self.stored_position:
                 self._file.seek(target - self.stored_position, os.SEEK_CUR)
@@ -141,79 +146,55 @@ class Stream(io.RawIOBase):
         return data
 
     def _fill(self, size: int) -> bytes:
-        while len(self._input) < size and (data := self._stored(_TRIAL_BYTES)):
+        while len(self._input) < size and (data := self._stored(TRIAL_BYTES)):
             self._input += data
         return self._input
 
-    def _detect(self) -> Compression:
-        start = self._fill(2)
-        is_zlib = len(start) > 1 and start[0] & 0x8F == 8 and int.from_bytes(start[:2]) % 31 == 0
-        # A TFRecord file starts with a length, which may be any two bytes.
-        if not (is_zlib or start[:2] == _GZIP_MAGIC[:2]) or looks_like_tfrecord(self._fill(HEADER_BYTES)):
-            return "NONE"
-        if self._input.startswith(_GZIP_MAGIC):
-            return "GZIP"
-        return "ZLIB" if is_zlib and _inflates(self._fill(_TRIAL_BYTES)[:_TRIAL_BYTES]) else "NONE"
-
     def _next(self, size: int) -> bytes:
-        if self._inflater is not None:
-            return self._inflate(size)
+        if self._decompressor is None:
+            return self._next_stored(size)
+        if self._position > max(_MAX_BOMB_BYTES, _LARGEST_DEFLATE_RATIO * self.stored_position):
+            cause = f"it grows over {_LARGEST_DEFLATE_RATIO} times; if it is no compression bomb, unpack it first"
+            message = f"{self.name!r}, offset {self._position}: {cause}"
+            raise TooLarge(message, file=printable(self.name), offset=self._position)
+        return self._decompress(size)
+
+    def _next_stored(self, size: int) -> bytes:
         data, self._input = self._input[:size], self._input[size:]
         return data or self._stored(size)
 
-    def _inflate(self, size: int) -> bytes:
-        assert self._inflater is not None
+    def _decompress(self, size: int) -> bytes:
+        assert self._decompressor is not None
         while self._failure is None:
-            if self._inflater.eof:
-                # Some archivers fill the last block with zeros.
-                while not (rest := self._input.lstrip(b"\0")):
-                    self._input = self._stored(_INPUT_BYTES)
-                    if not self._input:
+            if self._decompressor.eof:
+                # Another member may follow. Some archivers fill the last block with zeros.
+                rest = self._decompressor.unused_data
+                while not (rest := rest.lstrip(b"\0")):
+                    if not (rest := self._next_stored(_INPUT_BYTES)):
                         return b""
-                self._input, self._inflater = rest, zlib.decompressobj(WINDOW_BITS[self.compression])
-            before = self._inflater.copy()
+                self._input, self._decompressor = rest + self._input, decompressor_for(self.compression)
+            stored = b""
+            if self._decompressor.needs_input and not (stored := self._next_stored(_INPUT_BYTES)):
+                self._failure = f"the {self.compression} stream is cut short"
+                break
             try:
-                data = self._inflater.decompress(self._input, size)
-            except zlib.error as error:
+                if data := self._decompressor.decompress(stored, size):
+                    return data
+            except ERRORS as error:
                 self._failure = f"it is damaged, or is not {self.compression} ({str(error).rpartition(': ')[2]})"
-                data = _inflate_to_error(before, self._input, size)
-            self._input = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
-            if data:
-                return data
-            if not self._input and not self._inflater.eof and self._failure is None:
-                self._input = self._stored(_INPUT_BYTES)
-                if not self._input:
-                    self._failure = f"the {self.compression} stream is cut short"
         raise damage(self.name, self._position + len(self._peeked), self._failure)
 
 
-def _inflate_to_error(inflater: Any, data: bytes, size: int) -> bytes:
-    """The bytes that inflate before the damage. zlib gives nothing when it fails, so ever smaller steps are tried."""
-    output, step = b"", len(data)
-    while step and data and len(output) < size:
-        trial = inflater.copy()
-        try:
-            output += trial.decompress(data[:step], size - len(output))
-            inflater, data = trial, data[step:]
-        except zlib.error:
-            step //= 2
-    return output
+class StoredFile(io.RawIOBase):
+    """A file that has no descriptor, and so says itself what `fstat` would."""
 
-
-def _inflates(start: bytes) -> bool:
-    """Whether the bytes are ZLIB. Its two-byte mark also starts plain text, such as "x^2", so they are tried."""
-    inflater, is_usual = zlib.decompressobj(), start[:2] in _BINARY_ZLIB_MARKS
-    try:
-        inflater.decompress(start, BLOCK_BYTES)
-    except zlib.error:
-        # A damaged stream must not pass for plain bytes.
-        return is_usual and len(_inflate_to_error(zlib.decompressobj(), start, HEADER_BYTES)) == HEADER_BYTES
-    return is_usual or inflater.eof or len(start) == _TRIAL_BYTES
+    size: int | None
+    version: int | None  # It changes whenever the content does.
 
 
 def _bytes_left(file: IO[bytes]) -> int | None:
     """None unless the size is certain. A wrapper such as GzipFile has the descriptor of the compressed file."""
-    if isinstance(file, io.BytesIO):
+    if isinstance(file, io.BytesIO | StoredFile) and file.seekable():
         start, end = file.tell(), file.seek(0, os.SEEK_END)
         return end - file.seek(start)
     if not isinstance(getattr(file, "raw", file), io.FileIO):

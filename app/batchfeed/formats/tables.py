@@ -1,6 +1,9 @@
 """Every format but TFRecord is parsed into a series of `Table`s, each a run of rows whose columns are `Cells`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+import math
+import shlex
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -10,13 +13,19 @@ from batchfeed.formats.data_file import BadRecords, Place
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.component import ResolvedComponent
-from batchfeed.schema.dtypes import Array, cast_array, cast_exactly
+from batchfeed.schema.dtypes import Array, cast_array, cast_exactly, is_float
 
 # Besides dtypes, `Cells.summarize` can report these kinds of cell.
 DIGITS = "digits"  # Looks like a number, but would not survive as one: 007, or 30 digits.
 NON_FINITE = "non-finite"  # A word such as "nan", which is a float only among numbers.
 BLANK = "blank"  # An empty cell or "n/a", which is text unless the column has something else.
 NOTHING = "nothing"  # An empty list.
+NULL = "null"  # A null or an absent key. With a shape, a list that holds nulls.
+IRREGULAR = "irregular"  # No tensor: an object, ragged lists, or text and numbers in one list.
+UNREADABLE = "unreadable"  # No component takes it, so it has no say in the type.
+ELIDED = "elided"  # A list that was printed with "..." for most of its items.
+
+PRESENT = ".present"  # Ends the name of a component's companion, which is false where the file had no value.
 
 
 class CellGroup(NamedTuple):
@@ -29,6 +38,11 @@ class CellGroup(NamedTuple):
     value: object
 
 
+def flag(option: str, name: str, value: str) -> str:
+    """An option as advice gives it, so that it can be pasted into a shell."""
+    return f"{option} {shlex.quote(f'{name}={value}')}"
+
+
 @dataclass(frozen=True)
 class ColumnRule:
     """How a column becomes a component. `declared` means that the user named its dtype, which allows conversions."""
@@ -36,24 +50,48 @@ class ColumnRule:
     component: ResolvedComponent
     fill: Any = None
     declared: bool = False
+    companion: ResolvedComponent | None = None
+    on_json_text: Callable[[], None] = lambda: None  # Called when values that are no text are kept as JSON text.
 
-    def empty(self, shown: str, whole: bool = True) -> str:
+    @property
+    def takes_json(self) -> bool:
+        return self.component.is_string and self.component.shape == ()
+
+    @property
+    def neutral(self) -> Any:
+        kind = self.component.dtype.kind
+        return "" if self.component.is_string else False if kind == "b" else math.nan if self._is_float else 0
+
+    @property
+    def _is_float(self) -> bool:
+        return is_float(self.component.dtype)
+
+    def item_fill(self) -> Any:
+        """What stands in for a null inside a list, or None if nothing may."""
+        if self.fill is not None:
+            return None if isinstance(self.fill, list) else self.fill
+        return self.neutral if self.companion and self.companion.shape else None
+
+    def whole_fill(self) -> Any:
+        """What stands in for a cell that is null, or None if nothing may."""
+        if self.fill is None and (self.companion is None or self.companion.shape):
+            return None
+        fill = self.neutral if self.fill is None else self.fill
+        if isinstance(fill, list | dict) or not self.component.shape:
+            return fill
+        return np.full([max(size, 0) for size in self.component.shape], fill, object).tolist()
+
+    def empty(self, shown: str) -> str:
         """The message for an empty cell. Like those of `inexact` and `unfit`, it ends in advice."""
-        example = "[]" if whole and self.component.shape else "nan" if self.component.dtype.kind == "f" else "VALUE"
-        return (
-            f"{shown}; pass --fill {self.component.name}={example} to give such cells a value, "
-            "or --on-error skip to leave their rows out"
-        )
+        example = "" if self.component.is_string else "nan" if self._is_float else json.dumps(self.neutral)
+        return f"{shown}; pass {flag('--fill', self.component.name, example)} to give such cells a value"
 
     def inexact(self, cause: object) -> str:
-        name = self.component.name
-        if self.component.dtype_name != "float64":
-            return self.unfit(cause)
-        return f"{cause}; pass --dtype {name}=text to keep it, or --dtype {name}=float64 to allow that"
+        keep, allow = (flag("--dtype", self.component.name, dtype) for dtype in ("text", "float64"))
+        return f"{cause}; pass {keep} to keep it, or {allow} to allow that"
 
-    def unfit(self, cause: object, fits_another_dtype: bool = True) -> str:
-        retype = f"--dtype {self.component.name}=TYPE for a new queue, or " if fits_another_dtype else ""
-        return f"{cause}; pass {retype}--on-error skip to leave such rows out"
+    def unfit(self, cause: object, dtype: str) -> str:
+        return f"{cause}; pass {flag('--dtype', self.component.name, dtype)} for a new queue"
 
     @property
     def rounds_integers(self) -> bool:
@@ -75,10 +113,13 @@ class Cells(Protocol):
     """One column of a run of rows."""
 
     def summarize(self) -> list[CellGroup]:
-        """The kinds of value that the cells hold, leaving out nulls."""
+        """The kinds of value that the cells hold."""
 
     def convert(self, rule: ColumnRule) -> Column:
         """The cells as a column of the rule's component. Raises `BadCells` if some do not fit."""
+
+    def present(self, rule: ColumnRule) -> Any:
+        """The values of the rule's companion, for cells that fit: a bool for each cell, or for each of its items."""
 
     def take(self, rows: Ints) -> "Cells": ...
 
@@ -92,6 +133,7 @@ class Table:
     nbytes: int  # About how many bytes of the file the rows take.
     named: bool = True  # False if the names are made up, so that columns go to components by position.
     sparse: bool = False  # True if other rows may have columns that these lack.
+    has_nulls: Collection[str] = ()  # Columns that are known to have nulls, if only in other rows.
 
     def take(self, rows: Ints) -> "Table":
         return replace(

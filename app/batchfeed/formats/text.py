@@ -1,12 +1,13 @@
-"""Reads a text file of any encoding as UTF-8, in pieces that know their line and offset in the file."""
+"""Reads a text file as UTF-8, in pieces that know their line and offset in the file.
+
+Its encoding is that of its byte order mark, or else `--encoding`, or else UTF-8.
+"""
 
 import codecs
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
-from batchfeed.errors import DataLoss, InvalidArgument
+from batchfeed.errors import DataLoss
 from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.streams import BLOCK_BYTES
 
@@ -18,15 +19,22 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_UNMARKED = {"utf-16-le": re.compile(rb"([^\0]\0){4}"), "utf-16-be": re.compile(rb"(\0[^\0]){4}")}
-# Windows-1252 text has single accented letters. Runs of high bytes, or bytes that it lacks, mean another code page.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
-_CUT_CHARACTER = re.compile(rb"([\xc2\xc3]|[\xe0-\xf4][\x80-\xbf]+)\Z")
-_SAMPLE_BYTES = 2**16
+_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+NO_GUESSING = "it is not UTF-8, and its --encoding is no longer guessed"
 
 # This error handler turns undecodable bytes into invalid UTF-8, so that the error can later name their record.
 _KEEP_INVALID = "batchfeed.keep_invalid"
 codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))
+
+
+class Undecodable(DataLoss):
+    """Bytes that are no text in the file's encoding. Unlike other damage, an option may settle it."""
+
+
+def undecodable(file: DataFile, place: Place, encoding: str) -> Undecodable:
+    file.departs_from_release(NO_GUESSING, in_skipping=True)
+    advice = "if the file is not damaged, pass its --encoding, such as cp1252, cp1251, gbk or shift_jis"
+    return file.error(Undecodable, place, f"it is not valid {encoding}; {advice}")
 
 
 def first_invalid(data: bytes) -> int | None:
@@ -62,9 +70,20 @@ class Piece:
     def place_of_line(self, index: int) -> Place:
         return self.place(sum(map(len, self.data.splitlines(keepends=True)[:index])))
 
-    @property
-    def undecodable(self) -> str:
-        return f"it is not valid {self.encoding}; if the file is not damaged, pass its --encoding"
+
+def _encoding_of(start: bytes, given: str | None) -> tuple[str, int]:
+    """The encoding, and the size of the byte order mark."""
+    marks = ((marked, len(mark)) for mark, marked in _MARKS.items() if start.startswith(mark))
+    return next(marks, (_WITHOUT_MARK.get(given or "", given or "utf-8"), 0))
+
+
+def decoded(file: DataFile, data: bytes, place: Place) -> str:
+    """A whole text that lies inside the file."""
+    encoding, start = _encoding_of(data, file.options.encoding)
+    try:
+        return data[start:].decode(encoding)
+    except UnicodeError:
+        raise undecodable(file, place, encoding) from None
 
 
 class Text:
@@ -75,28 +94,16 @@ class Text:
         self.ended = False
         self._file = file
         self._failure: DataLoss | None = None
-        self._decoder: codecs.IncrementalDecoder | None = None
-        self._encoding: str | None = None  # It stays None for as long as the text has been ASCII.
         self._line = 1
-        self._offset = self._read_mark()
-
-    def _read_mark(self) -> int:
-        stream, encoding = self._file.stream, self._file.options.encoding
-        start = stream.peek(4)
-        for mark, marked in _MARKS.items():
-            if start.startswith(mark):
-                self._use(marked)
-                return len(stream.read(len(mark)))
-        if encoding is None and b"\0" in start:
-            encoding = next((name for name, pattern in _UNMARKED.items() if pattern.match(stream.peek(8))), None)
-        if encoding is not None:
-            self._use({"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(encoding, encoding))
-        return 0
-
-    def _use(self, encoding: str) -> None:
-        self._encoding = encoding
-        if encoding != "utf-8":
-            self._decoder = codecs.getincrementaldecoder(encoding)(_KEEP_INVALID)
+        start = file.stream.peek(4)
+        self.encoding, self._offset = _encoding_of(start, file.options.encoding)
+        # UTF-16 of Latin letters would pass for UTF-8, with a NUL beside each of them.
+        if b"\0" in start[:2] and not (file.options.encoding or self._offset):
+            raise file.refusal(
+                "it starts with a NUL; if it is text, pass its --encoding, such as utf-16-le or utf-16-be"
+            )
+        file.stream.read(self._offset)
+        self._decoder = None if self.encoding == "utf-8" else codecs.getincrementaldecoder(self.encoding)(_KEEP_INVALID)
 
     def more(self) -> bool:
         """Read on, or give False at the end. Call it when `data` holds no whole record."""
@@ -118,9 +125,6 @@ class Text:
             while total < size and not self.ended and self._failure is None:
                 block = self._file.stream.read(min(BLOCK_BYTES, self._file.options.max_record_bytes))
                 self.ended = not block
-                if self._encoding is None and not block.isascii():
-                    self.data = b"".join(blocks)
-                    self._use(self._detect(block))
                 if self._decoder is not None:
                     block = self._decoder.decode(block, self.ended).encode(errors="surrogatepass")
                 blocks.append(block)
@@ -132,26 +136,8 @@ class Text:
             self.data += b"\n"
         return self.data
 
-    def _detect(self, block: bytes) -> str:
-        """The encoding, from the first block that is not ASCII."""
-        if first_invalid(block) is None:
-            return "utf-8"
-        with suppress(DataLoss):
-            block += self._file.stream.peek(_SAMPLE_BYTES)
-        text = codecs.getincrementaldecoder("utf-8")("replace").decode(block, not _CUT_CHARACTER.search(block[-3:]))
-        wrong = text.count("\ufffd") - block.count("\ufffd".encode())
-        # Other encodings seldom give valid sequences, so with enough of them this is UTF-8 that has been damaged.
-        if len(text) - len(text.encode("ascii", "ignore")) >= 2 * wrong:
-            return "utf-8"
-        if found := _NOT_WESTERN.search(block):
-            place = Piece(self.data + block, self._line, self._offset, "utf-8").place(len(self.data) + found.start())
-            cause = "the text is neither UTF-8 nor Windows-1252; pass its --encoding, such as cp1251, gbk or shift_jis"
-            raise self._file.error(InvalidArgument, place, cause)
-        self._file.note("it is not UTF-8, and is read as Windows-1252; --encoding names another")
-        return "cp1252"
-
     def ahead(self, size: int | None = None) -> Piece:
-        return Piece(self.data[:size], self._line, self._offset, self._encoding or "utf-8")
+        return Piece(self.data[:size], self._line, self._offset, self.encoding)
 
     def take(self, size: int) -> Piece:
         piece, self.data = self.ahead(size), self.data[size:]

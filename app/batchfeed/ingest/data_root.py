@@ -1,24 +1,30 @@
-"""The one folder below which the server reads files.
+"""The one folder, and the URLs, below which the server reads files.
 
 Whether a name is refused never depends on what exists outside that folder, so refusals tell nothing about it.
 """
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import BinaryIO
 
 from batchfeed.errors import InvalidArgument, NotFound, PermissionDenied
+from batchfeed.ingest.patterns import expand_braces, saved_dataset
+from batchfeed.ingest.urls.finding import Urls
+from batchfeed.ingest.urls.names import check_root, is_url
 
 _WILDCARDS = frozenset("*?[")
 
 
 class DataRoot:
-    """Names are relative to the folder, or absolute and below it. With no folder, every name is refused."""
+    """Names are relative to the folder, or absolute and below it. With no folder, every name but a URL is refused."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, urls: Sequence[str] = ()) -> None:
+        for url in urls:
+            check_root(url)
+        self._urls, self.allows_files = Urls(urls), bool(folder or urls)
         if folder is not None and not folder.is_dir():
             raise InvalidArgument(f"--data-root {str(folder)!r} is not a folder")
         self.folder = folder and folder.resolve()
@@ -26,6 +32,8 @@ class DataRoot:
 
     def open(self, name: str) -> BinaryIO:
         """The regular file of that name. It may block, as all file access does."""
+        if is_url(name):
+            return self._urls.open(name)  # type: ignore[no-any-return]
         try:
             descriptor = self._open_without_links(self._resolve(self._relative(name), name))
         except PermissionError:
@@ -43,18 +51,24 @@ class DataRoot:
         """The files that the patterns match, as relative names: each pattern's sorted, and none of them twice."""
         names: dict[str, None] = {}
         for pattern in patterns:
-            relative = self._relative(pattern)
             # A file's own name may look like a pattern, as `scores[1].csv` does.
-            literal = os.path.isfile(self._resolve(relative, pattern))
-            found = [relative] if literal else sorted(set(self._match(Path(), relative.parts)))
-            if not found:
-                raise NotFound(f"no file below the server's --data-root matches {pattern!r}")
-            names.update(dict.fromkeys(path.as_posix() for path in found))
+            is_literal = not is_url(pattern) and os.path.isfile(self._resolve(self._relative(pattern), pattern))
+            for each in [pattern] if is_literal else expand_braces(pattern):
+                names.update(dict.fromkeys(self._urls.find(each) if is_url(each) else self._find(each)))
         return list(names)
+
+    def _find(self, pattern: str) -> list[str]:
+        relative = self._relative(pattern)
+        if os.path.isfile(path := self._resolve(relative, pattern)):
+            return [relative.as_posix()]
+        found = saved_dataset(relative.as_posix(), self.open) if os.path.isdir(path) else []
+        if found := found or [each.as_posix() for each in sorted(set(self._match(Path(), relative.parts)))]:
+            return found
+        raise NotFound(f"no file below the server's --data-root matches {pattern!r}")
 
     def _root(self) -> Path:
         if self.folder is None:
-            raise PermissionDenied("this server reads no files; start it with --data-root FOLDER")
+            raise PermissionDenied("this server reads no files of its own machine; start it with --data-root FOLDER")
         return self.folder
 
     def _relative(self, name: str) -> Path:

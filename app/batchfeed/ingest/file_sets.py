@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import IO, NamedTuple, Self
 
 from batchfeed.errors import DataLoss
-from batchfeed.formats.streams import Opener
+from batchfeed.formats.streams import Opener, StoredFile
 from batchfeed.schema.base import printable
 
 
 class FileStat(NamedTuple):
-    """A pipe has neither a size nor a time."""
+    """A pipe has neither a size nor a time. A file at a URL has a digest of its version for a time."""
 
     name: str
     size: int | None = None
@@ -23,6 +23,8 @@ class FileChanged(DataLoss):
 
 
 def _stat(name: str, file: IO[bytes]) -> FileStat:
+    if isinstance(file, StoredFile):
+        return FileStat(name, file.size, file.version)
     if not file.seekable():
         return FileStat(name)
     status = os.fstat(file.fileno())
@@ -52,7 +54,9 @@ class FileSet:
 def check_unchanged(stat: FileStat, file: IO[bytes]) -> None:
     if (now := _stat(stat.name, file)) != stat:
         how = "it has been written to" if now.size == stat.size else f"it had {stat.size} bytes, and has {now.size}"
-        raise FileChanged(
-            f"{stat.name!r} has changed since reading began ({how}), so going on could skip or repeat records",
-            file=printable(stat.name),
-        )
+        raise changed(stat.name, how)
+
+
+def changed(name: str, how: str) -> FileChanged:
+    message = f"{name!r} has changed since reading began ({how}), so going on could skip or repeat records"
+    return FileChanged(message, file=printable(name))

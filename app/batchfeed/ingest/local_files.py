@@ -1,4 +1,4 @@
-"""Files and pipes on the user's own machine. A pipe is copied to disk for as long as it may be read again."""
+"""The files, pipes and URLs of a user's own command. A pipe is copied to disk for as long as it may be read again."""
 
 import glob
 import io
@@ -11,6 +11,9 @@ from typing import IO, Any
 from batchfeed.errors import InvalidArgument, NotFound
 from batchfeed.formats.streams import cannot_open
 from batchfeed.ingest.file_sets import FileSet
+from batchfeed.ingest.patterns import expand_braces, saved_dataset
+from batchfeed.ingest.urls.finding import Urls
+from batchfeed.ingest.urls.names import is_url, shown
 
 STANDARD_INPUT = "-"
 
@@ -48,23 +51,35 @@ class _PipeReader(io.RawIOBase):
 class LocalFiles:
     def __init__(self) -> None:
         self._pipes: dict[str, _Pipe] = {}
+        self._urls, self._url_of = Urls(), dict[str, str]()  # A URL's name leaves out its secrets.
 
     def find(self, patterns: Iterable[str]) -> FileSet:
         """Patterns are for shells that do not expand them, and for more files than a command line holds."""
-        names = []
-        for pattern in patterns:
-            if pattern == STANDARD_INPUT or os.path.lexists(pattern) or glob.escape(pattern) == pattern:
-                names.append(pattern)
-            elif found := sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True))):
-                names += found
-            else:
-                raise NotFound(f"no file matches {pattern!r}")
+        expanded = (
+            each for pattern in patterns for each in ([pattern] if os.path.lexists(pattern) else expand_braces(pattern))
+        )
+        names = [name for pattern in expanded for name in self._match(pattern)]
         files = FileSet.of(self.open, names)
         if sum(name in self._pipes for name in names) > len(self._pipes):
             raise InvalidArgument("a pipe is named twice; --epochs reads it more than once")
         return files
 
+    def _match(self, pattern: str) -> list[str]:
+        if is_url(pattern):
+            urls = {shown(url): url for url in self._urls.find(pattern)}
+            self._url_of |= urls
+            return list(urls)
+        if os.path.isdir(pattern):
+            return saved_dataset(pattern, self.open) or [pattern]
+        if pattern == STANDARD_INPUT or os.path.lexists(pattern) or glob.escape(pattern) == pattern:
+            return [pattern]
+        if found := sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True))):
+            return found
+        raise NotFound(f"no file matches {pattern!r}")
+
     def open(self, name: str) -> Any:
+        if name in self._url_of:
+            return self._urls.open(self._url_of[name])
         if name not in self._pipes:
             if name == STANDARD_INPUT and (sys.stdin is None or sys.stdin.isatty()):
                 raise InvalidArgument("nothing is piped in; name a file, or pipe one in")

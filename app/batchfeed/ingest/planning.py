@@ -1,14 +1,17 @@
 """What happens before files are loaded: their queue's spec is inferred or checked, and a sample is tried."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 from batchfeed.errors import DataLoss, InvalidArgument, SpecMismatch, TooLarge
-from batchfeed.formats.data_file import BadRecords
+from batchfeed.formats.data_file import BadRecords, ColumnFault
 from batchfeed.formats.files import open_file, records_in
 from batchfeed.formats.inference import Sample
+from batchfeed.formats.table_records import padded, unfit_cells
+from batchfeed.formats.text import Undecodable
 from batchfeed.ingest.file_sets import FileSet
+from batchfeed.ingest.padding import with_label_pads
 from batchfeed.records.records import Records
 from batchfeed.schema.base import MAX_RECORDS
 from batchfeed.schema.queue import QueueSpec
@@ -22,6 +25,7 @@ ENDLESS_CAPACITY = 10_000
 MAX_SHUFFLE_RECORDS, MAX_SHUFFLE_BYTES = 2**24, 4 * 2**30
 # A sample may be far from typical, above all that of a sorted file.
 _ESTIMATE_MARGIN = 4
+_MAX_FAULTS = 100  # The sample of a file ends after this many, since it may hold nothing else.
 
 _COMPONENT_FIELDS = ("components", "component_types", "features", "sequence_features")
 
@@ -34,6 +38,25 @@ def _sampled(files: FileSet) -> Iterator[tuple[str, int]]:
         yield stat.name, SAMPLE_BYTES // len(chosen)
 
 
+def _sampled_items(
+    files: FileSet, options: FileOptions, queue: QueueSpec, on_note: Callable[[str], None] = lambda _: None
+) -> Generator[Records | BadRecords | int, None, None]:
+    """The sample's records and faults. Damage ends a file's sample, and then comes how many of its bytes were read."""
+    for name, nbytes in _sampled(files):
+        with open_file(files.opener, name, options, queue, on_note) as file, closing(records_in(file, queue)) as items:
+            damaged = 0
+            try:
+                for item in items:
+                    if item is not None:
+                        yield item
+                    damaged += isinstance(item, BadRecords)
+                    if damaged > _MAX_FAULTS or (item is None and file.parsed_bytes >= nbytes):
+                        break
+            except (DataLoss, TooLarge) as error:
+                yield BadRecords(error, records=0)
+            yield file.bytes_read
+
+
 def infer_queue(
     files: FileSet, options: FileOptions, fields: Mapping[str, Any], on_note: Callable[[str], None]
 ) -> QueueSpec:
@@ -41,13 +64,22 @@ def infer_queue(
     fields = dict(fields)
     if options.shuffle:
         fields.setdefault("kind", "random_shuffle")
-    if not any(fields.get(key) for key in _COMPONENT_FIELDS):
+    if is_inferred := not any(fields.get(key) for key in _COMPONENT_FIELDS):
         sample = Sample(options)
         for name, nbytes in _sampled(files):
             with open_file(files.opener, name, options, None, on_note) as file:
                 sample.add(file, nbytes)
         fields |= sample.fields()
     spec, defaults = QueueSpec.parse(fields), dict[str, Any]()
+    if is_inferred or options.pad:
+        fields.pop("component_types", None)
+        fields["components"] = [padded(component, options) for component in spec.components]
+        spec = QueueSpec.parse(fields)
+    if is_inferred:
+        with closing(_sampled_items(files, options, spec)) as items:
+            runs = (item for item in items if isinstance(item, Records))
+            fields["components"] = with_label_pads(spec.components, runs, options, on_note)
+        spec = QueueSpec.parse(fields)
     if options.shuffle and spec.kind == "random_shuffle":
         if not (spec.seed or spec.seed2):
             fields |= {"seed": options.seed, "seed2": 1}  # With two zeros, the queue would pick its own.
@@ -65,18 +97,11 @@ def _shuffle_records(files: FileSet, options: FileOptions, queue: QueueSpec) -> 
     if files.nbytes is None:
         return ENDLESS_CAPACITY
     records = record_bytes = file_bytes = 0
-    for name, nbytes in _sampled(files):
-        with (
-            open_file(files.opener, name, options, queue, lambda _: None) as file,
-            closing(records_in(file, queue)) as items,
-        ):
-            with suppress(DataLoss, TooLarge):
-                for item in items:
-                    if isinstance(item, Records):
-                        records, record_bytes = records + len(item), record_bytes + item.nbytes
-                    elif item is None and file.parsed_bytes >= nbytes:
-                        break
-            file_bytes += file.bytes_read
+    for item in _sampled_items(files, options, queue):
+        if isinstance(item, Records):
+            records, record_bytes = records + len(item), record_bytes + item.nbytes
+        elif isinstance(item, int):
+            file_bytes += item
     estimate = _ESTIMATE_MARGIN * records * files.nbytes // max(1, file_bytes)
     return max(1, min(estimate, MAX_SHUFFLE_RECORDS, MAX_SHUFFLE_BYTES * records // max(1, record_bytes)))
 
@@ -94,18 +119,17 @@ def check_given_fields(name: str, existing: QueueSpec, fields: Mapping[str, Any]
         )
 
 
-def dry_run(files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
+def dry_run(files: FileSet, options: FileOptions, queue: QueueSpec, on_note: Callable[[str], None]) -> None:
     """Raise the errors that an option would fix, before a queue is made or half filled. The load reports damage."""
-    for name, nbytes in _sampled(files):
-        with (
-            open_file(files.opener, name, options, queue, lambda _: None) as file,
-            closing(records_in(file, queue)) as items,
-            suppress(DataLoss, TooLarge),
-        ):
-            for item in items:
-                if isinstance(item, BadRecords) and options.on_error == "fail":
-                    if isinstance(item.error, InvalidArgument):
-                        raise item.error
-                    break
-                if options.on_error == "skip" or (item is None and file.parsed_bytes >= nbytes):
-                    break
+    faults: list[ColumnFault] = []
+    fitting = 0
+    with closing(_sampled_items(files, options, queue, on_note)) as items:
+        for item in items:
+            if isinstance(item, Records):
+                fitting += len(item)
+            elif isinstance(item, BadRecords) and options.on_error == "fail":
+                if not (faults or item.faults) and isinstance(item.error, InvalidArgument | Undecodable):
+                    raise item.error
+                faults += item.faults
+    if faults:
+        raise unfit_cells(faults, can_skip=fitting > 0)

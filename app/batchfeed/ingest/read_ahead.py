@@ -30,6 +30,7 @@ class ReadContext:
     options: FileOptions
     queue: QueueSpec
     on_note: Callable[[str], None]
+    on_departure: Callable[[str], None]
     pool: Executor
     interrupted: threading.Event
 
@@ -53,7 +54,8 @@ class PrefetchedFile:
 
     def _read(self, records: int, skipped: int) -> Generator[tuple[Item, int], None, None]:
         context = self._context
-        with open_file(context.opener, self.stat.name, context.options, context.queue, context.on_note) as file:
+        listeners = context.on_note, context.on_departure
+        with open_file(context.opener, self.stat.name, context.options, context.queue, *listeners) as file:
             try:
                 check_unchanged(self.stat, file.stored)
                 with closing(records_in(file, context.queue)) as items:

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from batchfeed.errors import BatchfeedError, DataLoss
+from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument
 from batchfeed.formats.data_file import BadRecords
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.read_ahead import PrefetchedFile, ReadContext
@@ -83,8 +83,12 @@ class RecordStream:
         self._files, self._options, self._start = files, options, start
         self._run_bytes = run_bytes
         self.first_epoch_records: int | None = None  # Known once this stream has come to the end of that epoch.
+        # How the files read so far may have had other records for 0.1.0, whose counts are then no positions.
+        self.departures: set[str] = set()
         pool = ThreadPoolExecutor(options.parallel, thread_name_prefix="batchfeed-read")
-        self._context = ReadContext(files.opener, options, queue, self.note, pool, threading.Event())
+        self._context = ReadContext(
+            files.opener, options, queue, self.note, self.departures.add, pool, threading.Event()
+        )
         self._open_files = [self._open(*position) for position in self._state.lanes]
         self._order = file_order(len(files.stats), options, self._state.epoch)
         self._runs, self._lock = self._join_runs(), threading.Lock()
@@ -151,6 +155,9 @@ class RecordStream:
                 return self._open_files[state.turn][1]
             if not state.epoch:
                 self.first_epoch_records = state.records
+            if not state.records and state.first_skipped:
+                cause = f"every record was skipped. The first: {state.first_skipped}"
+                raise InvalidArgument(cause, file=printable(self._files.stats[0].name))
             state.epoch, state.started = state.epoch + 1, 0
             if not state.records:
                 return None  # More epochs would give nothing either, and might do so for ever.

@@ -17,7 +17,7 @@ def _spell_compression(name: object) -> object:
     return (name.upper() or "NONE") if isinstance(name, str) else name
 
 
-Compression = Annotated[Literal["NONE", "GZIP", "ZLIB"], BeforeValidator(_spell_compression)]
+Compression = Annotated[Literal["NONE", "GZIP", "ZLIB", "ZSTD", "XZ", "BZ2"], BeforeValidator(_spell_compression)]
 ReaderKind = Literal["identity", "text_line", "whole_file", "fixed_length", "tfrecord"]
 
 _OPTIONS: dict[ReaderKind, set[str]] = {

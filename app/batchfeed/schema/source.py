@@ -3,19 +3,20 @@
 import codecs
 import json
 from collections.abc import Mapping
+from operator import not_
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.schema.base import Count, Document, Flag, Name, Positive, Positive32, Spec, brief
+from batchfeed.schema.base import Count, Document, Flag, Name, Positive, Positive32, Spec, brief, is_absent
 from batchfeed.schema.dtypes import DType, dtype_name, is_long_integer, json_value
 from batchfeed.schema.feature import Features, FeatureSpec
 from batchfeed.schema.queue import Seed
 from batchfeed.schema.reader import Compression, ReaderSpec
 
-Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "npy", "npz", "text", "tfrecord"]
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "tar", "npy", "npz", "text", "tfrecord"]
 SourceState = Literal["running", "finished", "stopped", "failed"]
 
 MAX_PARALLEL = 64
@@ -35,6 +36,10 @@ def _by_own_name(columns: object) -> object:
 
 def _by_kind(reader: object) -> object:
     return {"kind": reader} if isinstance(reader, str) else reader
+
+
+def _column_type(dtype: object) -> object:
+    return dtype if isinstance(dtype, str) and dtype == "json" else dtype_name(dtype)
 
 
 def _spelled(value: Any) -> Any:
@@ -64,15 +69,21 @@ class FileOptions(Spec):
         dict[_Text, _Text] | None,
         BeforeValidator(_by_own_name, json_schema_input_type=dict[str, str] | list[str] | None),
     ] = Field(None, description="The columns to take: their names, or {component: column}.")
-    dtypes: dict[_Text, Annotated[DType, BeforeValidator(dtype_name)]] = Field(
-        {}, description="By component: the type that its column has, in place of an inferred one."
+    records: Annotated[_Text, Field(min_length=1)] | None = Field(
+        None, exclude_if=is_absent, description="The nested list whose items are the records, such as `paragraphs.qas`."
+    )
+    dtypes: dict[_Text, Annotated[Literal[DType, "json"], BeforeValidator(_column_type)]] = Field(
+        {}, description="By component: its column's type, in place of an inferred one. `json` keeps values whole."
     )
     fill: dict[_Text, Any] = Field({}, description="By component: the value of an empty cell or a null.")
-    encoding: _Text | None = Field(None, description="Of text. By default UTF-8, UTF-16 or Windows-1252.")
+    pad: dict[_Text, Any] = Field({}, exclude_if=not_, description="By component: its `pad_value` in a new queue.")
+    encoding: _Text | None = Field(None, description="Of text. Without a byte order mark, the default is UTF-8.")
     delimiter: _Text | None = Field(None, description="CSV: one character. Detected if absent.")
     decimal: Literal[".", ","] | None = Field(None, description="CSV: the decimal mark; the other groups thousands.")
     header_line: Count | None = Field(None, description="CSV: the line that names the columns; 0 if none does.")
-    quotes: Flag = Field(True, description="CSV: false if a quotation mark is a character like any other.")
+    quotes: Flag | None = Field(
+        None, exclude_if=is_absent, description="CSV: whether quotation marks enclose cells. Detected if absent."
+    )
     max_record_bytes: Positive32 = Field(64 * 2**20, description="A larger record is refused before it is parsed.")
     on_error: Literal["fail", "skip"] = Field("fail", description="What a damaged or unfitting record does.")
     num_epochs: Positive | None = Field(1, description="How often the files are read; null is for ever.")
@@ -100,7 +111,7 @@ class FileOptions(Spec):
             raise InvalidArgument(f"{brief(delimiter)} is not one ASCII character, or 'tab'")
         return delimiter
 
-    @field_validator("fill")
+    @field_validator("fill", "pad")
     @classmethod
     def _spell_as_json(cls, fill: dict[str, Any]) -> dict[str, Any]:
         """A source's spec travels as JSON, which has no bytes or arrays, and would turn NaN into null.
@@ -130,7 +141,7 @@ class SourceSpec(FileOptions):
     """Files below the server's data root, and the queue that they feed."""
 
     files: Annotated[tuple[_Text, ...], BeforeValidator(_listed, json_schema_input_type=list[str] | str)] = Field(
-        min_length=1, description="Names or patterns, with `*`, `?`, `[...]` and `**`."
+        min_length=1, description="Names, URLs or patterns, with `*`, `?`, `[...]`, `**` and `{0..9}`."
     )
     queue: Name = Field(description="In the source's container.")
     queue_spec: Mapping[str, Any] | None = Field(

@@ -62,6 +62,7 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     data_root: Path | None = None
+    data_urls: Sequence[str] = ()
     store: str | None = field(default=None, repr=False)
     keep_alive: int = KEEP_ALIVE_SECONDS
     limits: Limits = field(default_factory=Limits)
@@ -82,7 +83,7 @@ class Server(uvicorn.Server):
         limits = _within_file_limit(settings.limits)
         max_memory = settings.max_memory or available_memory() // 2
         self.service = _service(settings, max_memory, limits)
-        data_root = DataRoot(settings.data_root)
+        data_root = DataRoot(settings.data_root, settings.data_urls)
         self.resources = Resources(
             service=self.service,
             limits=limits,

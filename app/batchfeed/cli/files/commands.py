@@ -10,7 +10,9 @@ from batchfeed.cli.queues.remote import ContainerOption, DurableOption, KeepOpti
 
 Files = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[FILE]...", help="Names or patterns. With none, or -, standard input.", show_default=False),
+    typer.Argument(
+        metavar="[FILE]...", help="Names, URLs or patterns. With none, or -, standard input.", show_default=False
+    ),
 ]
 
 
@@ -60,7 +62,7 @@ def load(
 
 def inspect(
     files: Files = None,
-    records: Annotated[int, typer.Option("--records", "-n", min=0, metavar="N", help="How many records to show.")] = 5,
+    shown: Annotated[int, typer.Option("--show", "-n", min=0, metavar="N", help="How many records to show.")] = 5,
     whole: Annotated[bool, typer.Option("--all", help="Read to the end, to count and check every record.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     *,
@@ -70,4 +72,4 @@ def inspect(
     options = file_options(flags)
     from batchfeed.cli.files.inspection import run_inspect
 
-    run_inspect(files or ["-"], options, records, whole, as_json)
+    run_inspect(files or ["-"], options, shown, whole, as_json)

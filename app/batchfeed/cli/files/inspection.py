@@ -92,7 +92,11 @@ def _describe(files: FileSet, options: FileOptions) -> dict[str, Any]:
 def _spec_document(spec: QueueSpec) -> dict[str, Any]:
     """The spec as the body of a request to create the queue."""
     fields = spec.model_dump(mode="json", include={"features", "sequence_features"}, exclude_none=True)
-    return {"components": [each.model_dump(include={"name", "dtype", "shape"}) for each in spec.components]} | fields
+    always = {"name", "dtype", "shape"}
+    components = [
+        each.model_dump(include=always | {"pad_value"} if each.pad_value else always) for each in spec.components
+    ]
+    return {"components": components} | fields
 
 
 def _plain(array: Array) -> Any:

@@ -1,7 +1,7 @@
 """Reads files on this machine, and sends their records to a queue."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,21 +62,26 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
 
 
 def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
-    with suppress(NotFound):
-        return _existing(to, files, options)
+    try:
+        queue = to.client.queue(to.name, container=to.container)
+    except NotFound:
+        return _created(to, files, options, notes)
+    return _checked(to, queue, files, options, notes)
+
+
+def _created(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
     spec = infer_queue(files, options, to.fields, notes.setdefault)
-    dry_run(files, options, spec)
+    dry_run(files, options, spec, notes.setdefault)
     try:
         queue = to.client.create_queue(to.name, container=to.container, **spec.model_dump())
-    except SpecMismatch:
-        return _existing(to, files, options)  # Another load has just created the queue, from other files.
+    except SpecMismatch:  # Another load has just created the queue, from other files.
+        return _checked(to, to.client.queue(to.name, container=to.container), files, options, notes)
     print(f"Created queue {to.name!r}:")
     reports.print_components(spec, {})
     return queue
 
 
-def _existing(to: Destination, files: FileSet, options: FileOptions) -> Queue:
-    queue = to.client.queue(to.name, container=to.container)
+def _checked(to: Destination, queue: Queue, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
     check_given_fields(to.name, queue.spec, to.fields)
     if error := queue.info().error:
         raise QueueClosed(
@@ -85,7 +90,7 @@ def _existing(to: Destination, files: FileSet, options: FileOptions) -> Queue:
         )
     # A pipe may be slow, and its first records should not wait for a sample to fill.
     if files.nbytes is not None:
-        dry_run(files, options, queue.spec)
+        dry_run(files, options, queue.spec, notes.setdefault)
     return queue
 
 

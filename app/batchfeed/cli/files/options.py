@@ -23,7 +23,8 @@ def _option(metavar: str, help: str, **more: Any) -> Any:
 class FileFlags:
     on_error: Annotated[str | None, _option("fail|skip", "What a bad record does. Default: fail.")] = None
     format: Annotated[
-        str | None, _option("FORMAT", "csv, tsv, json, jsonl, parquet, npy, npz, text or tfrecord. Default: detected.")
+        str | None,
+        _option("FORMAT", "csv, tsv, json, jsonl, parquet, arrow, tar, npy, npz, text or tfrecord. Default: detected."),
     ] = None
     reader: Annotated[
         str | None, _option("KIND", "Take a reader's raw records: a kind such as whole_file, or its spec as JSON.")
@@ -31,26 +32,38 @@ class FileFlags:
     features: Annotated[
         str | None, _option("JSON", "What to take from Examples, as JSON or a JSON file. Default: inferred.")
     ] = None
-    compression: Annotated[str | None, _option("KIND", "gzip, zlib or none. Default: detected.")] = None
+    compression: Annotated[str | None, _option("KIND", "gzip, zlib, zstd, xz, bz2 or none. Default: detected.")] = None
+    records: Annotated[
+        str | None, _option("PATH", "A record for each item of this nested list, such as paragraphs.qas.")
+    ] = None
     column: Annotated[
         list[str] | None, _option("[NAME=]COLUMN", "Take this column, as the component NAME. Repeatable.")
     ] = None
-    dtype: Annotated[list[str] | None, _option("NAME=DTYPE", "A component's type. Repeatable.")] = None
+    dtype: Annotated[list[str] | None, _option("NAME=DTYPE", "A component's type, or json. Repeatable.")] = None
     fill: Annotated[list[str] | None, _option("NAME=VALUE", "The value of its empty cells. Repeatable.")] = None
-    encoding: Annotated[str | None, _option("NAME", "Of text. Default: UTF-8, UTF-16 or Windows-1252.")] = None
+    pad: Annotated[list[str] | None, _option("NAME=VALUE", "What it is padded with. Repeatable.")] = None
+    encoding: Annotated[str | None, _option("NAME", "Of text. Default: that of its byte order mark, or UTF-8.")] = None
     delimiter: Annotated[str | None, _option("CHAR", "CSV: a character, or tab. Default: detected.")] = None
     decimal: Annotated[str | None, _option(".|,", "CSV: the decimal mark. The other groups thousands.")] = None
     header_line: Annotated[int | None, _option("N", "CSV: the line that names the columns; 0 for none.")] = None
-    no_quotes: Annotated[
-        bool, typer.Option("--no-quotes", help="CSV: quotation marks are characters like any other.")
-    ] = False
+    quotes: Annotated[
+        bool | None,
+        typer.Option(
+            "--quotes/--no-quotes",
+            help="CSV: whether quotation marks enclose cells. Default: detected.",
+            show_default=False,
+        ),
+    ] = None
     max_record_bytes: Annotated[
         int | None, _option("SIZE", "Refuse larger records. Default: 64MiB.", parser=parse_size)
     ] = None
 
 
 _FLAG_OF_FIELD = {"columns": "column", "dtypes": "dtype", "num_epochs": "epochs", "sequence_features": "features"}
-_PLAIN = ("format", "compression", "encoding", "delimiter", "decimal", "header_line", "max_record_bytes", "on_error")
+_PLAIN = (
+    "format", "compression", "records", "encoding", "delimiter", "decimal", "header_line", "quotes",
+    "max_record_bytes", "on_error",
+)  # fmt: skip
 
 
 def json_argument(flag: str, text: str) -> dict[str, Any]:
@@ -79,9 +92,9 @@ def file_options(flags: FileFlags, **order: Any) -> "FileOptions":
     from batchfeed.schema.source import FileOptions
 
     fields = {name: value for name in _PLAIN if (value := getattr(flags, name)) is not None} | order
-    fields["quotes"] = not flags.no_quotes
     fields["columns"] = _pairs("--column", flags.column, alone=True) or None
     fields["dtypes"], fields["fill"] = _pairs("--dtype", flags.dtype), _pairs("--fill", flags.fill)
+    fields["pad"] = _pairs("--pad", flags.pad)
     if reader := flags.reader:
         fields["reader"] = json_argument("--reader", reader) if reader.lstrip().startswith("{") else reader
     if flags.features:

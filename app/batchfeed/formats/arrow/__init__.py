@@ -1,1 +1,1 @@
-"""Parquet, and Arrow arrays as columns of records."""
+"""Parquet and Arrow files, and Arrow arrays as columns of records."""

@@ -1,13 +1,14 @@
-"""Cells that have an Arrow type, as Parquet gives them."""
+"""Cells that have an Arrow type, as Parquet and Arrow files give them."""
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import NOTHING, CellGroup, ColumnRule
+from batchfeed.formats.tables import IRREGULAR, NOTHING, NULL, CellGroup, ColumnRule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column, check_lengths
 from batchfeed.records.rows import Ints
@@ -52,9 +53,16 @@ def describe(kind: pa.DataType) -> tuple[str | None, tuple[int, ...]]:
     return "text" if is_text or types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind) else None, ()
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type whose Python values are those of JSON, or bytes."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if pa.types.is_map(kind):
+        return pa.large_list(plain_type(pa.struct([("key", kind.key_type), ("value", kind.item_type)])))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
     if is_list(kind):
-        return pa.large_list(_plain_type(kind.value_type))
+        return pa.large_list(plain_type(kind.value_type))
     dtype = describe(kind)[0]
     plain = {"text": pa.large_string(), "string": pa.large_binary(), NOTHING: pa.null()}
     return plain.get(dtype or NOTHING) or pa.from_numpy_dtype(np.dtype(dtype))
@@ -69,12 +77,28 @@ class ArrowCells:
 
     def summarize(self) -> list[CellGroup]:
         dtype, shape = describe(self._cells.type)
-        if self._cells.null_count == len(self._cells):
-            return []
-        return [CellGroup(dtype or NOTHING, shape, len(self._cells), 0, f"<{self._cells.type}>")]
+        cells = level = self._cells
+        shown = f"<{cells.type}>"
+        groups = [CellGroup(NULL, (), cells.null_count, 0, shown)] if cells.null_count else []
+        if cells.null_count == len(cells):
+            return groups
+        rows = np.arange(len(cells))  # The row that each value of the level is in.
+        for rank in range(1, len(shape) + 1):
+            sizes = pc.list_value_length(level).fill_null(0).to_numpy()
+            if ((rows[1:] == rows[:-1]) & (sizes[1:] != sizes[:-1])).any():
+                dtype = IRREGULAR
+            level, rows = level.flatten(), np.repeat(rows, sizes) if rank < len(shape) else rows
+            if level.null_count:
+                groups.append(CellGroup(NULL, shape[:rank], level.null_count, 0, shown))
+        return [*groups, CellGroup(dtype or NOTHING, shape, len(cells), 0, shown)]
+
+    def present(self, rule: ColumnRule) -> Any:
+        if rule.companion and rule.companion.shape:
+            return ValueCells(self._cells.cast(plain_type(self._cells.type)).to_pylist()).present(rule)
+        return self._cells.is_valid().to_numpy(zero_copy_only=False)
 
     def convert(self, rule: ColumnRule) -> Column:
-        cells = self._cells.cast(_plain_type(self._cells.type))
+        cells = self._cells.cast(plain_type(self._cells.type))
         with suppress(InvalidArgument, pa.ArrowInvalid):
             if column := _convert_whole(cells, rule):
                 return column

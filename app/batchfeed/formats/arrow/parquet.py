@@ -1,7 +1,7 @@
 """Parquet, a few rows at a time and only the columns that are wanted."""
 
 import io
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 import pyarrow as pa
@@ -9,17 +9,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchfeed.errors import BatchfeedError
-from batchfeed.formats.arrow.cells import ArrowCells, describe, is_list
+from batchfeed.formats.arrow import int96
+from batchfeed.formats.arrow.cells import is_list
+from batchfeed.formats.arrow.tables import ERRORS, batch_tables, columns_of, wanted_columns
 from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.streams import BLOCK_BYTES
-from batchfeed.formats.table_records import match_columns
-from batchfeed.formats.tables import Table, Tables
+from batchfeed.formats.tables import Tables
 from batchfeed.schema.base import brief
 
 _MAX_RUN_ROWS = 2**16
 _WORST_RUN_BYTES = 64 * BLOCK_BYTES
 _BOMB_RATIO = 1000
-_ERRORS = (pa.ArrowException, OSError, ValueError, LookupError)
 
 ColumnChunks = list[pq.ColumnChunkMetaData]
 
@@ -28,34 +28,36 @@ def parquet_tables(file: DataFile) -> Tables:
     with file.seekable() as stored:
         place = Place(stored.seek(0, io.SEEK_END))
         try:
-            parquet = _open(stored)
-            names = _wanted(file, parquet.schema_arrow)
+            parquet = _open(stored, coerce_int96_timestamp_unit="us")
+            names = wanted_columns(file, parquet.schema_arrow)
             # Arrow reads whole top-level fields. Their names may hold dots, so a column's name cannot just be split.
             tops = [top for top in parquet.schema_arrow.names if any(_is_below(name, [top]) for name in names)]
             metadata, done = parquet.metadata, 0
             leaves = [i for i in range(metadata.num_columns) if _is_below(metadata.schema.column(i).path, tops)]
+            has_nulls = _columns_with_nulls(parquet, leaves) if file.components is None else set()
             for index in range(metadata.num_row_groups):
                 place = place._replace(unit="row", number=done + 1)
-                # `group.column` aborts the process if the footer is damaged. Reading zero rows first raises instead.
-                next(parquet.reader.iter_batches(0, [index], leaves, False), None)
-                group = metadata.row_group(index)
-                chunks = [group.column(leaf) for leaf in leaves]
+                group, chunks = metadata.row_group(index), _chunks(parquet, index, leaves)
                 if not (group.num_rows and chunks):
                     continue
                 offset = min(chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks)
                 place, end = Place(offset, "row", done + 1), done + group.num_rows
                 rows = _rows_in_a_run(file, stored, metadata, index, chunks, place)
-                for batch in parquet.iter_batches(rows, [index], tops, use_threads=False):
+                batches = parquet.iter_batches(rows, [index], tops, use_threads=False)
+                if any(chunk.physical_type == "INT96" for chunk in chunks):
+                    again = _open(stored, metadata=metadata).iter_batches(rows, [index], tops, use_threads=False)
+                    batches = map(_with_int96_as_text, batches, again)
+                for batch in batches:
                     batch.validate(full=True)
                     done += batch.num_rows
                     file.fraction_read = done / max(metadata.num_rows, done, 1)
-                    yield _table(batch, names, place)
+                    yield from batch_tables(file, batch, names, place, has_nulls)
                     place = place._replace(number=done + 1)
                 if done != end:
                     raise file.damage(place, f"a row group should end at row {end}")
         except BatchfeedError:
             raise
-        except _ERRORS as error:
+        except ERRORS as error:
             what = "a row group is damaged" if place.unit else "its footer is damaged or cut off, so no row can be read"
             raise file.damage(place, f"{what}: {brief(str(error))}") from None
 
@@ -68,43 +70,25 @@ def _is_below(name: str, tops: list[str]) -> bool:
     return any(name == top or name.startswith(f"{top}.") for top in tops)
 
 
-def _columns(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """A struct gives a column for each field, and so does a list of structs."""
-    if isinstance(cells, pa.FixedShapeTensorArray) and not cells.null_count and _is_row_major(cells.type):
-        nested = cells.storage.flatten()
-        for size in reversed(cells.type.shape):
-            nested = pa.FixedSizeListArray.from_arrays(nested, size)
-        yield name, nested
-    elif isinstance(cells, pa.ExtensionArray):
-        yield from _columns(name, cells.storage)
-    elif pa.types.is_struct(cells.type):
-        for field, inner in zip(cells.type, cells.flatten(), strict=True):
-            yield from _columns(f"{name}.{field.name}", inner)
-    elif is_list(cells.type) and describe(cells.type)[0] is None:
-        sizes = pc.list_value_length(cells).fill_null(0).cast(pa.int64())
-        offsets = pa.concat_arrays([pa.array([0], pa.int64()), pc.cumulative_sum(sizes)])
-        for inner_name, inner in _columns(name, cells.flatten()):
-            yield inner_name, pa.LargeListArray.from_arrays(offsets, inner, mask=cells.is_null())
-    else:
-        yield name, cells
+def _chunks(parquet: pq.ParquetFile, index: int, leaves: list[int]) -> ColumnChunks:
+    # `column` aborts the process if the footer is damaged. Reading zero rows first raises instead.
+    next(parquet.reader.iter_batches(0, [index], leaves, False), None)
+    return list(map(parquet.metadata.row_group(index).column, leaves))
 
 
-def _is_row_major(kind: pa.FixedShapeTensorType) -> bool:
-    return all(kind.shape) and (not kind.permutation or kind.permutation == sorted(kind.permutation))
+def _columns_with_nulls(parquet: pq.ParquetFile, leaves: list[int]) -> set[str]:
+    """By the footer, so that nulls beyond the sample are known. It counts empty lists too, so lists are left out."""
+    flat = [leaf for leaf in leaves if not parquet.metadata.schema.column(leaf).max_repetition_level]
+    found: set[str] = set()
+    with suppress(*ERRORS):  # Damage is reported when its row group is reached.
+        for index in range(parquet.metadata.num_row_groups if flat else 0):
+            chunks = _chunks(parquet, index, flat)
+            found |= {chunk.path_in_schema for chunk in chunks if chunk.is_stats_set and chunk.statistics.null_count}
+    return found
 
 
-def _wanted(file: DataFile, schema: pa.Schema) -> list[str]:
-    kinds = {name: cells.type for field in schema for name, cells in _columns(field.name, pa.nulls(0, field.type))}
-    # pandas adds this column for the row numbers of a filtered or shuffled frame. It is read only on request.
-    offered = [name for name in kinds if name != "__index_level_0__" or file.options.columns]
-    names = list(match_columns(file, offered).values())
-    for name in names:
-        if describe(kinds[name])[0] is None:
-            raise file.refusal(
-                f"column {brief(name)} has the type {brief(str(kinds[name]))}, which no component can have; "
-                "pass --column NAME for each of the others"
-            )
-    return names
+def _with_int96_as_text(micro: pa.RecordBatch, nano: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.record_batch(list(map(int96.as_text, micro.columns, nano.columns)), micro.schema.names)
 
 
 def _rows_in_a_run(
@@ -134,21 +118,10 @@ def _rows_in_a_run(
 def _longest_entry(stored: IO[bytes], metadata: pq.FileMetaData, index: int, path: str) -> int:
     parquet = _open(stored, metadata=metadata, read_dictionary=[path])
     for batch in parquet.iter_batches(1, [index], [path], use_threads=False):
-        for _, cells in _columns("", batch.column(0)) if batch.num_columns else ():
+        for _, cells in columns_of("", batch.column(0)) if batch.num_columns else ():
             while is_list(cells.type):
                 cells = cells.values
             if pa.types.is_dictionary(cells.type):
                 return int(pc.max(pc.binary_length(cells.dictionary)).as_py() or 0)
         break
     return 0
-
-
-def _table(batch: pa.RecordBatch, names: list[str], start: Place) -> Table:
-    columns = dict(pair for top in zip(batch.schema.names, batch.columns, strict=True) for pair in _columns(*top))
-    return Table(
-        batch.num_rows,
-        list(dict.fromkeys(names)),
-        lambda name: ArrowCells(columns[name]),
-        lambda row: start._replace(number=start.number + row),
-        batch.nbytes,
-    )

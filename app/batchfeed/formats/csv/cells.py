@@ -12,10 +12,20 @@ from numpy.typing import NDArray
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.arrow.cells import string_column
 from batchfeed.formats.csv import number_spelling as spelling
-from batchfeed.formats.csv.list_spelling import as_list
+from batchfeed.formats.csv.list_spelling import as_list, without_ellipsis
 from batchfeed.formats.csv.number_spelling import AMBIGUOUS, MISSING, NON_FINITE_WORD, UNSEEN
-from batchfeed.formats.tables import BLANK, DIGITS, NON_FINITE, BadCells, CellGroup, ColumnRule, integer_dtype
-from batchfeed.formats.value_cells import ValueCells
+from batchfeed.formats.tables import (
+    BLANK,
+    DIGITS,
+    ELIDED,
+    NON_FINITE,
+    BadCells,
+    CellGroup,
+    ColumnRule,
+    flag,
+    integer_dtype,
+)
+from batchfeed.formats.value_cells import Unreadable, ValueCells
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.base import brief
@@ -65,10 +75,9 @@ class CsvCells:
             return [CellGroup("int64", (), len(self._cells), 0, self._cells[0].as_py())]
         cells = pc.utf8_trim_whitespace(self._cells)
         left = ~_matching(cells, MISSING)
-        if left.any() and _matching(cells, r"(?s:\[.*\])")[left].all():
-            lists = [as_list(cell) if present else None for cell, present in zip(cells.to_pylist(), left, strict=True)]
-            if not any(isinstance(value, str) for value in lists):
-                return ValueCells(lists).summarize()
+        groups = [] if left.all() else [CellGroup(BLANK, (), int((~left).sum()), 0, "")]
+        if 2 * _matching(cells, r"(?s:\[.*\])").sum() > left.sum() and (lists := _summarize_lists(cells, left)):
+            return groups + lists
         plain, numbers, ambiguous = self._numbers(cells)
         integers = numbers & _matching(plain, _INTEGER)
         kinds = {DIGITS: _matching(cells, _PADDED), "uint64": np.zeros_like(left)}
@@ -78,17 +87,27 @@ class CsvCells:
                 kinds[dtype][row] = True
         kinds |= {"int64": integers, "float64": numbers | ambiguous, "bool": _matching(cells, _BOOL)}
         kinds |= {NON_FINITE: _matching(cells, NON_FINITE_WORD), "text": left}
-        groups = [] if left.any() else [CellGroup(BLANK, (), len(cells), 0, "")]
         for dtype, mask in kinds.items():
             if len(rows := np.flatnonzero(mask & left)):
                 groups.append(CellGroup(dtype, (), len(rows), int(rows[0]), cells[rows[0]].as_py()))
                 left = left & ~mask
         return groups
 
+    def present(self, rule: ColumnRule) -> Any:
+        if rule.companion and rule.companion.shape:
+            return self._lists(rule).present(rule)
+        if rule.takes_json:
+            return ~_matching(self._cells, "")
+        return ~self._missing(pc.utf8_trim_whitespace(self._cells), rule)
+
+    @staticmethod
+    def _missing(cells: pa.Array, rule: ColumnRule) -> Mask:
+        return _matching(cells, MISSING if is_float(rule.component.dtype) else f"{MISSING}|(?i:nan)")
+
     def convert(self, rule: ColumnRule) -> Column:
         component, count = rule.component, len(self._cells)
         if component.shape:
-            return self._convert_lists(rule)
+            return self._lists(rule).convert(rule)
         lengths = np.tile(np.array(component.lengths_of(()), np.int64), (count, 1))
         if component.is_string:
             if rule.fill is None:
@@ -103,13 +122,21 @@ class CsvCells:
                 return Column.of_numbers(component, lengths, _narrowed(self._cells, wide, component.dtype))
         return Column.of_numbers(component, lengths, self._convert_numbers(rule))
 
-    def _convert_lists(self, rule: ColumnRule) -> Column:
-        def read(cell: str) -> Any:
-            if rule.component.is_string and not cell.startswith("["):
-                return cell.split() if cell else None
-            return as_list(cell if cell.startswith("[") else f"[{cell}]") if cell else None
+    def _lists(self, rule: ColumnRule) -> ValueCells:
+        component, cells = rule.component, pc.utf8_trim_whitespace(self._cells)
+        # "None" may be the one word of a list of words.
+        missing = _matching(cells, "") if component.is_string and not rule.companion else self._missing(cells, rule)
 
-        return ValueCells([read(cell.strip()) for cell in self._cells.to_pylist()]).convert(rule)
+        def read(cell: str) -> Any:
+            if not cell.startswith("["):
+                return cell.split() if component.is_string else as_list(f"[{cell}]")
+            if isinstance(value := as_list(cell), str) and without_ellipsis(cell):
+                return Unreadable(
+                    f"{brief(cell)} has lost items to '...', as NumPy prints long arrays; save it as a list"
+                )
+            return value
+
+        return ValueCells([None if gone else read(cell) for cell, gone in zip(cells.to_pylist(), missing, strict=True)])
 
     def _convert_numbers(self, rule: ColumnRule) -> Array:
         component, name = rule.component, rule.component.name
@@ -121,30 +148,28 @@ class CsvCells:
             if len(rows := np.flatnonzero(mask)):
                 raise BadCells(rows, f"{brief(cells[rows[0]].as_py())} {cause}")
 
-        missing, words = _matching(cells, MISSING), np.zeros_like(numbers)
+        missing, words = self._missing(cells, rule), np.zeros_like(numbers)
         if is_float(component.dtype):
             numbers |= _matching(cells, NON_FINITE_WORD)
-        else:
-            missing |= _matching(cells, "(?i:nan)")
         if component.dtype.kind == "b":
             words = _matching(cells, _BOOL)
         refuse(
             ambiguous,
             "is a number only once the decimal mark is known; pass --decimal , or --decimal . "
-            f"(the other mark then groups thousands), or --dtype {name}=text",
+            f"(the other mark then groups thousands), or {flag('--dtype', name, 'text')}",
         )
-        if rule.fill is None and missing.any():
+        if rule.whole_fill() is None and missing.any():
             cell = cells[missing.argmax()].as_py()
             raise BadCells(np.flatnonzero(missing), rule.empty(f"it is {brief(cell) if cell else 'empty'}"))
-        refuse(~(numbers | missing | words), rule.unfit(f"does not fit {component.dtype_name}"))
+        refuse(~(numbers | missing | words), rule.unfit(f"does not fit {component.dtype_name}", "text"))
         refuse(
             _matching(cells, _PADDED) & (not rule.declared),
-            f"would lose its first characters as a number; pass --dtype {name}=text to keep them, "
-            f"or --dtype {name}={component.dtype_name} to allow that",
+            f"would lose its first characters as a number; pass {flag('--dtype', name, 'text')} to keep them, "
+            f"or {flag('--dtype', name, component.dtype_name)} to allow that",
         )
         result = np.zeros(len(cells), component.dtype)
         if missing.any():
-            result[missing] = cast_numbers([rule.fill], component.dtype)[0]
+            result[missing] = cast_numbers([rule.whole_fill()], component.dtype)[0]
         result[words] = _matching(cells, "(?i:true)")[words]
         rows = np.flatnonzero(numbers)
         try:
@@ -152,6 +177,19 @@ class CsvCells:
         except BadCells as bad:
             raise BadCells(rows[bad.rows], bad.cause) from None
         return result
+
+
+def _summarize_lists(cells: pa.Array, filled: Mask) -> list[CellGroup]:
+    """Nothing, unless most of the cells are lists. One that was shortened still shows the column's type."""
+    texts = [cell if is_filled else "" for cell, is_filled in zip(cells.to_pylist(), filled, strict=True)]
+    elided = list(map(without_ellipsis, texts))
+    values = [
+        items or (as_list(text) if text.startswith("[") else text or [])
+        for items, text in zip(elided, texts, strict=True)
+    ]
+    if 2 * sum(isinstance(value, str) for value in values) >= filled.sum():
+        return []
+    return ValueCells(values).summarize() + [CellGroup(ELIDED, (), 1, 0, "")] * any(elided)
 
 
 def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:

@@ -42,13 +42,17 @@ def columns_of(rows: Sequence[Row], width: int) -> list[list[str]]:
     return [[row.cells[index].strip() for row in rows if index < len(row.cells)] for index in range(width)]
 
 
-def find_header(file: DataFile, head: Piece, rows: Sequence[Row]) -> int:
+def find_header(file: DataFile, head: Piece, rows: Sequence[Row]) -> int | None:
+    """None if the file surely has no header."""
     for index, row in enumerate(rows[:_MAX_PREAMBLE_ROWS] if file.components else ()):
         if all(find_name(name, row.cells) for name in file.components or ()):
             return index
     body = _Body(rows)
     index = body.header_index()
     header, cause = rows[index], None
+    if not index and body.starts_with_a_record():
+        file.note(f"it is taken to have no header; pass --header-line {header.start + 1} if that line is one")
+        return None
     counts_columns = [cell for cell in header.cells if cell] == list(map(str, range(len(header.filled))))
     if (numbers := body.numbers_in(header)) and not counts_columns:
         cause = f"it has the number {brief(numbers[0])}"
@@ -100,6 +104,13 @@ class _Body:
                 return cell
         return None
 
+    def starts_with_a_record(self) -> bool:
+        """Whether each cell of the first row is like those below it. Numbers alone may be names, as years are."""
+        row, numbers = self._rows[0], self.numbers_in(self._rows[0])
+        columns = columns_of([other for other in self._rows[1:] if other.cells != row.cells], len(row.cells))
+        texts = [(row.cells[index].strip(), columns[index]) for index in row.filled if row.cells[index] not in numbers]
+        return len(row.filled) > 1 and bool(texts) and all(_is_like(cell, cells) for cell, cells in texts)
+
     def header_index(self) -> int:
         rows = self._rows
         index = next((index for index, row in enumerate(rows[:_MAX_PREAMBLE_ROWS]) if self._fits(row)), 0)
@@ -126,6 +137,18 @@ class _Body:
         seen = columns_of(self._rows[:index], self.width), columns_of(below, self.width)
         new_labels = [i for i in self._labels if set(seen[1][i]).isdisjoint([*seen[0][i], *row.cells[i : i + 1]])]
         return bool(new_labels) or not _are_names(rival)
+
+
+def _is_like(cell: str, cells: Sequence[str]) -> bool:
+    """Whether the cell is one of the column's labels, or looks like a value as most of the column does."""
+    if (skeleton := _without_digits(cell)) != cell and 2 * sum(
+        _without_digits(each) == skeleton for each in cells
+    ) > len(cells):
+        return True
+    look_like_values = [any(trait.search(each) for trait in _VALUE_TRAITS) for each in (cell, *cells)]
+    return (cell in cells and 2 * len(set(cells)) <= len(cells)) or (
+        look_like_values[0] and 2 * sum(look_like_values[1:]) > len(cells)
+    )
 
 
 def _without_digits(cell: str) -> str:

@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from batchfeed.formats.csv.header import Row, columns_of, find_header, usual_width
 from batchfeed.formats.csv.number_spelling import decimal_marks
+from batchfeed.formats.csv.quoting import opening_quote
 from batchfeed.formats.data_file import DataFile
 from batchfeed.formats.text import Piece
 
@@ -26,11 +27,12 @@ class Layout:
     header: list[str]  # As it is spelled; empty if there is none.
     width: int
     marks: list[str]
+    quotes: bool | None  # None unless the options or the header say whether quotation marks enclose cells.
 
 
 def looks_delimited(head: bytes) -> bool:
     lines = head.decode(errors="replace").replace("\0", "").splitlines(keepends=True)
-    return max(_evenness(_rows(lines, delimiter, True)) for delimiter in _DELIMITERS) > 0.9
+    return max(_scores(lines, delimiter, None)[0] for delimiter in _DELIMITERS) > 0.9
 
 
 def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
@@ -43,29 +45,35 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
     lines[:skipped] = ["\n"] * len(lines[:skipped])
     if delimiter is None:
         # A decimal comma makes rows look even too, so a tie goes to the others.
-        scores = {each: _evenness(_rows(lines, each, options.quotes)) for each in _DELIMITERS}
-        delimiter = max(scores, key=lambda each: scores[each]) if any(scores.values()) else usual
-    rows = _rows(lines, delimiter, options.quotes)
+        scores = {each: _scores(lines, each, options.quotes) for each in _DELIMITERS}
+        delimiter = max(scores, key=lambda each: scores[each]) if any(map(any, scores.values())) else usual
+    best, if_quoted = _scores(lines, delimiter, options.quotes)
+    rows = _rows(lines, delimiter, best == if_quoted if options.quotes is None else options.quotes)
     if not rows:
         if options.header_line and head.data.strip():
             raise file.refusal(f"--header-line {options.header_line} is not among its first lines")
         return None
+    has_header = options.header_line != 0
     if options.header_line is None:
-        rows = rows[find_header(file, head, rows) :]
-        if any(line.strip() for line in lines[: rows[0].start]):
+        has_header = (index := find_header(file, head, rows)) is not None
+        rows = rows[index:]
+        if has_header and any(line.strip() for line in lines[: rows[0].start]):
             file.note(f"line {rows[0].start + 1} is taken for the header; --header-line names another")
-    first, body = rows[0], rows if options.header_line == 0 else rows[1:]
+    first, body = rows[0], rows[1:] if has_header else rows
     width = usual_width(rows)
     if width < len(first.cells) or any(row.filled[-1] >= len(first.cells) for row in body if len(row.cells) == width):
         width = max(len(first.cells) if width >= len(first.cells) else width, first.filled[-1] + 1)
     line = lines[first.start]
+    spaced = delimiter != " " and 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    shows_quoting = spaced or (has_header and opening_quote(delimiter).search(line.encode()))
     return Layout(
         delimiter,
-        spaced=delimiter != " " and 0 < line.count(delimiter) == line.count(f"{delimiter} "),
-        header_lines=skipped if options.header_line == 0 else first.stop,
-        header=[] if options.header_line == 0 else first.cells,
+        spaced,
+        header_lines=first.stop if has_header else skipped,
+        header=first.cells if has_header else [],
         width=width,
         marks=decimal_marks(columns_of(body, width), delimiter, options.decimal),
+        quotes=True if options.quotes is None and shows_quoting else options.quotes,
     )
 
 
@@ -86,6 +94,13 @@ def _rows(lines: Sequence[str], delimiter: str, quotes: bool) -> list[Row]:
             if len(rows) == _MAX_ROWS:
                 break
     return rows
+
+
+def _scores(lines: Sequence[str], delimiter: str, quotes: bool | None) -> tuple[float, float]:
+    """How even the rows are at best, and in the usual reading. Reading them with no quoting must make them all even."""
+    score = _evenness(_rows(lines, delimiter, quotes is not False))
+    may_be_unquoted = quotes is None and score < 1 and any('"' in line for line in lines)
+    return (1.0 if may_be_unquoted and _evenness(_rows(lines, delimiter, False)) == 1 else score), score
 
 
 def _evenness(rows: Sequence[Row]) -> float:

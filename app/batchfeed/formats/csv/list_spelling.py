@@ -13,6 +13,16 @@ _WORDS = {"True": "true", "False": "false", "None": "null", "nan": "NaN", "inf":
 _BARE_POINT = re.compile(r"(?<=\d)\.(?!\d)")
 # Matches an item left out, or commas in only some gaps, as in [1,5 2,5], where they are decimal marks.
 _ODD_COMMAS = re.compile(r"[\[,]\s*,|[^\s,\[]\s+[^\s,\]]")
+# NumPy prints a long array with most of its items left out.
+_ELLIPSIS = re.compile(r"(?<=[\s,])\.\.\.(?=[\s,\]]),?")
+
+
+def without_ellipsis(cell: str) -> list[Any] | None:
+    """The items that are left of a list that was shortened with "...". None if the cell is anything else."""
+    if "..." not in cell or not cell.startswith("[") or isinstance(as_list(cell), list):
+        return None
+    items = as_list(re.sub(r",\s*\]", "]", _ELLIPSIS.sub("", cell)))
+    return items if isinstance(items, list) and items else None
 
 
 def as_list(cell: str) -> Any:

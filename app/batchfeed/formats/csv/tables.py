@@ -14,10 +14,11 @@ import pyarrow.csv
 from batchfeed.errors import BatchfeedError, DataLoss, TooLarge
 from batchfeed.formats.csv.cells import CsvCells
 from batchfeed.formats.csv.layout import Layout, find_layout
+from batchfeed.formats.csv.quoting import QUOTED, WINDOW_BYTES, judge_quoting, opening_quote
 from batchfeed.formats.csv.totals import MAX_SUMMED_BYTES, ends_in_sums, labelled_total
 from batchfeed.formats.data_file import BadRecords, DataFile, Place
 from batchfeed.formats.tables import Table, Tables
-from batchfeed.formats.text import Piece, Text, first_invalid, whole_lines
+from batchfeed.formats.text import Piece, Text, first_invalid, undecodable, whole_lines
 from batchfeed.schema.base import brief
 
 _HEAD_BYTES = 2**16
@@ -26,8 +27,6 @@ _MAX_CELLS = 2**22
 # A row of only delimiters. It is a spreadsheet's blank row, but also how pandas writes a row of missing values.
 _EMPTY_CELLS = re.compile(rb'(?<![^\r\n])[,;|\t"]++[\r\n]')
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
-# A possessive repeat takes no memory for backtracking. Before Python 3.11.5 it works only around an atomic group.
-_QUOTED = rb'"(?>[^"]+|"")*+'
 
 
 def csv_tables(file: DataFile, usual_delimiter: str) -> Tables:
@@ -46,7 +45,7 @@ def csv_tables(file: DataFile, usual_delimiter: str) -> Tables:
         raise file.refusal(f"it has {layout.width} columns, and at most {_MAX_COLUMNS} can be read")
     header = text.take(sum(map(len, head.data.splitlines(keepends=True)[: layout.header_lines])))
     if (invalid := first_invalid(header.data)) is not None:
-        raise file.damage(header.place(header.data.rfind(b"\n", 0, invalid) + 1), header.undecodable)
+        raise undecodable(file, header.place(header.data.rfind(b"\n", 0, invalid) + 1), header.encoding)
     yield from _Parser(file, layout).tables(text)
 
 
@@ -68,21 +67,49 @@ class _Parser:
     def __init__(self, file: DataFile, layout: Layout) -> None:
         self._file, self._layout = file, layout
         self._names = _names(layout.header, layout.width)
+        self._is_judged, self._has_seen_marks = layout.quotes is not None, False
+        self._use_quotes(layout.quotes is not False)
+
+    def _use_quotes(self, quotes: bool) -> None:
+        layout = self._layout
         delimiter = re.escape(layout.delimiter.encode())
-        self._row, self._open_row = _LINE, None
-        if file.options.quotes:
+        self._quotes, self._row, self._open_row = quotes, _LINE, None
+        if quotes:
             # A quote opens a cell only at its start, and must close at its end: Arrow would drop any other pair.
             opens = rb"(?:(?<![^%b\r\n])%b)" % (delimiter, rb"|(?<=%b )" % delimiter if layout.spaced else b"")
-            cells = rb'(?>[^"\r\n]+|%b%b"(?=[%b\r\n])|(?!%b)")*+' % (opens, _QUOTED, delimiter, opens)
+            cells = rb'(?>[^"\r\n]+|%b%b"(?=[%b\r\n])|(?!%b)")*+' % (opens, QUOTED, delimiter, opens)
             self._row = re.compile(cells + rb"(?:\r\n?|\n)")
-            self._open_row = re.compile(rb'%b(?:%b"?)?\r?\Z' % (cells, _QUOTED))
+            self._open_row = re.compile(rb'%b(?:%b"?)?\r?\Z' % (cells, QUOTED))
         self._rows = re.compile(rb"(?>%b)*+" % self._row.pattern)
-        quoted = rb'(?<![^%b \r\n])%b"' % (delimiter, _QUOTED) if file.options.quotes else rb"(?!)"
+        quoted = rb'(?<![^%b \r\n])%b"' % (delimiter, QUOTED) if quotes else rb"(?!)"
         self._spaces = re.compile(rb"(%b)|(?<=%b) " % (quoted, delimiter))
+
+    def _judge_quotes(self, text: Text) -> None:
+        """Decide at the first cell that starts with a mark, by a fixed number of bytes, so that reads do not matter."""
+        layout = self._layout
+        if not (found := opening_quote(layout.delimiter).search(text.data)):
+            self._has_seen_marks |= b'"' in text.data[: whole_lines(text.data)]
+            return
+        start = whole_lines(text.data[: found.end()])
+        rows = text.fill(start + WINDOW_BYTES)[start : start + WINDOW_BYTES]
+        earlier_marks = self._has_seen_marks or b'"' in text.data[:start]
+        quoting = judge_quoting(rows[: whole_lines(rows)], layout.delimiter, layout.width, earlier_marks)
+        self._is_judged = True
+        self._use_quotes(quoting.encloses)
+        if not quoting.encloses:
+            self._file.departs_from_release("its quotation marks are now characters, unless --quotes is given")
+        if not quoting.is_certain:
+            self._file.note(
+                f"from line {text.ahead().place(start).number} on, it makes a table whether or not quotation marks "
+                f"enclose cells; it is read as with {'--quotes' if quoting.encloses else '--no-quotes'}, and "
+                f"{'--no-quotes' if quoting.encloses else '--quotes'} gives the other reading"
+            )
 
     def tables(self, text: Text) -> Tables:
         last, taken, earlier = None, 0, list[Table]()
         while True:
+            if not self._is_judged:
+                self._judge_quotes(text)
             data = text.data[: whole_lines(text.data)]
             # Only the end of the file shows whether a total is its last row.
             if taken + len(text.data) <= MAX_SUMMED_BYTES and labelled_total(data):
@@ -101,9 +128,8 @@ class _Parser:
                     self._file.note(f"its last row, {_shown(last)}, holds the sums of the others, and is left out")
                     parsed[-1], last = earlier[-1].take(np.arange(earlier[-1].rows - 1)), None
                 yield from parsed
-            elif data and (found := self._bad_row(text, data)):
-                piece = text.take(found[0])
-                yield BadRecords(self._file.damage(piece.place(0), found[1]))
+            elif data and (error := self._take_bad_row(text, data)):
+                yield BadRecords(error)
             elif not text.more():
                 break
         if last:
@@ -118,15 +144,19 @@ class _Parser:
             return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         return self._rows.match(data).end()  # type: ignore[union-attr]
 
-    def _bad_row(self, text: Text, data: bytes) -> tuple[int, str] | None:
-        """The size of the first row and what is wrong with it, or None if it has just not been read to its end."""
+    def _take_bad_row(self, text: Text, data: bytes) -> BatchfeedError | None:
+        """What is wrong with the first row, or None if it has just not been read to its end."""
         if whole := self._row.match(data):
-            return whole.end(), text.ahead(0).undecodable
-        advice = "if quotes mean nothing in this file, pass --no-quotes"
+            return undecodable(self._file, text.take(whole.end()).place(0), text.encoding)
         line = _LINE.match(data).end()  # type: ignore[union-attr]
         if self._open_row is None or not self._open_row.match(data):
-            return line, f"a quoted cell does not end at its closing quote: {_shown(data[:line])}; {advice}"
-        return (line, f"the file ends in a quoted cell that starts in this row; {advice}") if text.ended else None
+            cause = f"a quoted cell does not end at its closing quote: {_shown(data[:line])}"
+        elif text.ended:
+            cause = "the file ends in a quoted cell that starts in this row"
+        else:
+            return None
+        advice = "if quotes mean nothing in this file, pass --no-quotes"
+        return self._file.damage(text.take(line).place(0), f"{cause}; {advice}")
 
     def _parse(self, piece: Piece) -> Tables:
         layout, names = self._layout, self._names
@@ -146,7 +176,7 @@ class _Parser:
             pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 3),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.delimiter,
-                quote_char=self._file.options.quotes and '"',
+                quote_char=self._quotes and '"',
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
@@ -181,6 +211,8 @@ class _Parser:
         advice = ""
         if row.expected_columns == 1:
             advice = f"; if {self._layout.delimiter!r} divides no cells here, pass another --delimiter, such as tab"
+        elif not self._quotes and '"' in row.text:
+            advice = "; if quotation marks enclose cells in this file, pass --quotes"
         counts = f"{row.actual_columns} cell{'s' * (row.actual_columns != 1)}"
         cause = f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}{advice}"
         return self._file.damage(place, cause)

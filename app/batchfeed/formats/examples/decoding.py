@@ -20,6 +20,7 @@ MAX_PIXELS = 2**26
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Each format's class is called directly, because `Image.open` would also try formats that run outside programs.
 _OPENERS = {b"\xff\xd8\xff": ("JpegImagePlugin", "JpegImageFile"), b"\x89PN": ("PngImagePlugin", "PngImageFile")}
+_PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
 
 
 def decode_tensors(
@@ -53,6 +54,8 @@ def _image(how: DecodeImage, data: bytes) -> Array:
     if data[:3] not in _OPENERS:
         raise InvalidArgument("it is neither JPEG nor PNG")
     module, opener = _OPENERS[data[:3]]
+    if opener == "PngImageFile":
+        data = _without_metadata(data)
     try:
         with getattr(need(f"PIL.{module}", "images", "decoding images"), opener)(io.BytesIO(data)) as image:
             _check_size(how, image.height, image.width)
@@ -61,6 +64,18 @@ def _image(how: DecodeImage, data: bytes) -> Array:
         raise
     except Exception as error:  # Pillow has no one type for a broken file.
         raise InvalidArgument(f"the image is damaged ({str(error)[:100]!r})") from None
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """Text and colour profiles change no pixel. Pillow would inflate them, and refuse the image if they are large."""
+    kept, start, at = [], 0, 8
+    while at < len(png) and (kind := png[at + 4 : at + 8]).isalpha():
+        end = at + 12 + int.from_bytes(png[at : at + 4])
+        if kind in _PNG_METADATA:
+            kept.append(png[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, png[start:]])
 
 
 def _check_size(how: DecodeImage, height: int, width: int) -> None:

@@ -13,6 +13,8 @@ from batchfeed.schema.queue import QueueSpec
 
 
 def check_example_options(file: DataFile) -> None:
+    if file.options.records or "json" in file.options.dtypes.values():
+        raise file.refusal("features are flat lists, so --records and --dtype NAME=json do not apply to them")
     if file.options.fill or any(name != column for name, column in (file.options.columns or {}).items()):
         raise file.refusal("features cannot be renamed or filled; give --features, with a default_value if need be")
 

@@ -1,30 +1,28 @@
 """JSON Lines, an array of records, or values one after another. None of them is ever read whole."""
 
-import json
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import orjson
 
-from batchfeed.formats.data_file import DataFile
-from batchfeed.formats.json.rows import json_table
+from batchfeed.formats.data_file import DataFile, Place
+from batchfeed.formats.json.documents import document_tables
+from batchfeed.formats.json.levels import TOP_LEVEL, path_of
+from batchfeed.formats.json.rows import row_tables
+from batchfeed.formats.json.scanner import DECODER, SPACE, may_be_unfinished, not_json
 from batchfeed.formats.line_tables import parse_lines
 from batchfeed.formats.streams import BLOCK_BYTES
-from batchfeed.formats.tables import Table, Tables
-from batchfeed.formats.text import Piece, Text, first_invalid
+from batchfeed.formats.tables import Tables
+from batchfeed.formats.text import Piece, Text, first_invalid, undecodable
 from batchfeed.schema.base import brief
 from batchfeed.wire.json import may_hold_long_integer
 
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"[ \t\r\n]*")
 _SECOND_LINE = re.compile(rb"\s*(\S[^\r\n]*)[\r\n]\s*\S")
 _SPANS_LINES = re.compile(rb"\s*(\[\s*\{|[\[{][ \t]*[\r\n])")
-# Only a string can be longer than "-Infinity", so an error this near the end of a read may just be a token cut in two.
-_LONGEST_TOKEN = 12
 _PUNCTUATION = {("start", "["): "first", ("first", "]"): "end", ("comma", ","): "item", ("comma", "]"): "end"}
 _NUMBER_GOES_ON = ("", ".", "e", "E", "e+", "e-", "E+", "E-")
-_ENVELOPES = ("data", "records", "rows", "items", "examples", "results")
 
 
 def json_tables(file: DataFile, lines: bool) -> Tables:
@@ -34,7 +32,7 @@ def json_tables(file: DataFile, lines: bool) -> Tables:
         return
     for piece in text.lines():
         parse = _parse_exactly if may_hold_long_integer(piece.data) else _parse
-        yield from parse_lines(file, piece, parse, json_table)
+        yield from parse_lines(file, piece, parse, partial(row_tables, file, path=path_of(file)))
 
 
 def _has_a_value_a_line(text: Text, declared: bool) -> bool:
@@ -61,16 +59,9 @@ def _parse(line: bytes) -> Any:
 
 def _parse_exactly(line: bytes) -> Any:
     try:
-        return _DECODER.decode(line.decode())
+        return DECODER.decode(line.decode())
     except (ValueError, RecursionError) as error:
-        raise ValueError(_not_json(error, line.decode(errors="replace"))) from None
-
-
-def _not_json(error: Exception, text: str) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return "it is nested too deeply, or has a number that is too long"
-    near = text[error.pos : error.pos + 30].strip()
-    return f"it is not JSON: {error.msg.removesuffix(' at').lower()} at {brief(near) if near else 'its end'}"
+        raise ValueError(not_json(error, line.decode(errors="replace"))) from None
 
 
 class _Values:
@@ -86,12 +77,17 @@ class _Values:
             invalid = first_invalid(self._text.data)
             source = self._text.data[:invalid].decode()
             # A character that a read has cut in two looks invalid.
-            undecodable = invalid is not None and (self._text.ended or invalid < len(self._text.data) - 3)
-            values, starts, position, cause = self._scan(source, self._text.ended and not undecodable)
+            is_invalid = invalid is not None and (self._text.ended or invalid < len(self._text.data) - 3)
+            values, starts, position, cause = self._scan(source, self._text.ended and not is_invalid)
             piece = self._text.take(len(source[:position].encode()))
-            yield self._table(piece, source, values, starts)
-            if cause or undecodable:
-                raise self._file.damage(self._text.ahead(0).place(0), cause or piece.undecodable)
+            yield from self._tables(piece, source, values, starts)
+            if cause:
+                raise self._file.damage(self._text.ahead(0).place(0), cause)
+            if is_invalid:
+                raise undecodable(self._file, self._text.ahead(0).place(0), piece.encoding)
+            if self._may_hold_the_records(source, position) and (self._text.ended or len(source) >= BLOCK_BYTES):
+                yield from document_tables(self._file, self._text)
+                return
             if not self._text.more():
                 break
         if self._expected in ("first", "item", "comma"):
@@ -102,7 +98,7 @@ class _Values:
         values: list[Any] = []
         starts: list[int] = []
         position = 0
-        while (position := _SPACE.match(source, position).end()) < len(source):  # type: ignore[union-attr]
+        while (position := SPACE.match(source, position).end()) < len(source):  # type: ignore[union-attr]
             step = _PUNCTUATION.get((self._expected, source[position]))
             if step:
                 self._expected, position = step, position + 1
@@ -111,44 +107,30 @@ class _Values:
                 wanted = "',' or ']'" if self._expected == "comma" else "the end of the file"
                 return values, starts, position, f"expected {wanted}, found {brief(source[position : position + 30])}"
             try:
-                value, end = _DECODER.raw_decode(source, position)
+                value, end = DECODER.raw_decode(source, position)
             except (ValueError, RecursionError) as error:
-                unfinished = isinstance(error, json.JSONDecodeError) and (
-                    error.pos > len(source) - _LONGEST_TOKEN or error.msg.startswith("Unterminated")
-                )
-                return values, starts, position, None if unfinished and not final else _not_json(error, source)
+                unfinished = may_be_unfinished(error, source) and not final
+                return values, starts, position, None if unfinished else not_json(error, source)
             # A number at the end may go on in the next read. If the file ends there, inside an array, it was cut off.
             if isinstance(value, int | float) and end > len(source) - 3 and source[end:].strip() in _NUMBER_GOES_ON:
                 if not final:
                     break
                 if self._expected in ("first", "item"):
                     return values, starts, position, "the file ends before its array does"
-            alone = self._expected == "start" and isinstance(value, dict) and not source[end:].strip()
-            if alone and not final:
-                break  # Read on: the object is an envelope only if no other value follows it.
-            found = self._unwrapped(value) if alone else [value]
-            values += found
-            starts += [position] * len(found)
+            if self._may_hold_the_records(source, position) and not source[end:].strip():
+                break  # It does only if no other value follows.
+            values.append(value)
+            starts.append(position)
             self._expected, position = "value" if self._expected in ("start", "value") else "comma", end
         return values, starts, position, None
 
-    def _unwrapped(self, value: dict[str, Any]) -> list[Any]:
-        """A file that is one object may be an envelope around its records."""
-        if not value:
-            return [value]
-        parts = value.values()
-        by_row_number = all(isinstance(part, dict) and part and all(map(str.isdecimal, part)) for part in parts)
-        if by_row_number or value.keys() - {"index"} == {"columns", "data"}:
-            raise self._file.refusal('it is a whole table of pandas; save it with to_json(orient="records")')
-        lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) != 1 or not (len(value) == 1 or lists[0] in _ENVELOPES):
-            if lists or all(isinstance(item, list) for item in value.values()):
-                self._file.note("it is one object, and so one record; for many, save an array of objects or JSON Lines")
-            return [value]
-        self._file.note(f"its records are taken from {brief(lists[0])}; --format jsonl reads one record a line")
-        records: list[Any] = value[lists[0]]
-        return records
+    def _may_hold_the_records(self, source: str, position: int) -> bool:
+        """Whether an object starts here that may be the whole file."""
+        is_first = self._expected == "start" and self._file.options.records != TOP_LEVEL
+        return is_first and source.startswith("{", position)
 
-    @staticmethod
-    def _table(piece: Piece, source: str, values: list[Any], starts: list[int]) -> Table:
-        return json_table(values, lambda row: piece.place(len(source[: starts[row]].encode())), len(piece.data))
+    def _tables(self, piece: Piece, source: str, values: list[Any], starts: list[int]) -> Tables:
+        def place(row: int) -> Place:
+            return piece.place(len(source[: starts[row]].encode()))
+
+        return row_tables(self._file, values, place, len(piece.data), path_of(self._file))

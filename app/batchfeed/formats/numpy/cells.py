@@ -26,6 +26,9 @@ class ArrayCells:
         array = self._array
         return [CellGroup(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")]
 
+    def present(self, rule: ColumnRule) -> Array:
+        return np.ones(self._array.shape if rule.companion and rule.companion.shape else len(self._array), bool)
+
     def convert(self, rule: ColumnRule) -> Column:
         if self._array.dtype.kind == "U":  # NumPy would turn a code beyond Unicode's range into a broken `str`.
             codes = np.ascontiguousarray(self._array).view(np.uint32)

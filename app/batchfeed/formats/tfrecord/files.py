@@ -9,7 +9,8 @@ import numpy as np
 
 from batchfeed.errors import DataLoss, InvalidArgument
 from batchfeed.formats.chunks import START, Chunk, Position, extended
-from batchfeed.formats.streams import WINDOW_BITS, Source, Stream, cannot_open, damage, open_stream, oversized
+from batchfeed.formats.compression import WINDOW_BITS
+from batchfeed.formats.streams import Source, Stream, cannot_open, damage, open_stream, oversized
 from batchfeed.formats.tfrecord import frames
 from batchfeed.formats.tfrecord.frames import FRAME_BYTES, HEADER_BYTES, looks_like_tfrecord
 from batchfeed.kernels.frames import HEADER, split_frames
@@ -93,6 +94,8 @@ class TFRecordWriter:
 
     def __init__(self, file: Source, compression: str | None = None) -> None:
         method: str | None = ReaderSpec.parse({"kind": "tfrecord", "compression": compression}).compression
+        if method not in (None, "NONE", *WINDOW_BITS):
+            raise InvalidArgument(f"TensorFlow reads no {method} files, so none are written; use GZIP or ZLIB")
         self._owns_file = isinstance(file, str | os.PathLike)
         if isinstance(file, str | os.PathLike):
             method = method or _SUFFIXES.get(os.path.splitext(file)[1].lower())

@@ -10,15 +10,14 @@ from batchfeed.errors import NotFound, SpecMismatch, TooLarge
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.jobs.registry import Jobs
+from batchfeed.ingest.patterns import MAX_FILES
 from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue
 from batchfeed.ingest.sources.runner import SourceRunner
-from batchfeed.ingest.sources.state import SourceRepository, StoredSource
+from batchfeed.ingest.sources.state import READING_RULES, SourceRepository, StoredSource
 from batchfeed.protocol import fresh_id
 from batchfeed.schema.source import Progress, SourceInfo, SourceSpec
 
 _log = logging.getLogger("batchfeed")
-
-MAX_FILES = 200_000
 
 
 class Sources(Jobs[StoredSource]):
@@ -36,6 +35,8 @@ class Sources(Jobs[StoredSource]):
             if source := await self._create(container, name, spec):
                 await self._acquire(source)
                 return await self._info(source), True
+        if source.reading_rules < READING_RULES and spec.quotes is None:
+            spec = spec.model_copy(update={"quotes": True})  # That was the default when its spec was stored.
         if differences := SourceSpec.parse(source.spec).differences(spec):
             raise SpecMismatch(
                 f"source {name!r} exists with another spec: {'; '.join(differences.values())}", fields=list(differences)
@@ -50,11 +51,11 @@ class Sources(Jobs[StoredSource]):
             queue = await self._service.queue(container, spec.queue)
         except NotFound:
             wanted = await to_thread.run_sync(infer_queue, files, spec, spec.queue_spec or {}, notes.setdefault)
-            await to_thread.run_sync(dry_run, files, spec, wanted)
+            await to_thread.run_sync(dry_run, files, spec, wanted, notes.setdefault)
             queue = await self._service.create_queue(container, spec.queue, wanted)
         else:
             check_given_fields(spec.queue, queue.identity.spec, spec.queue_spec or {})
-            await to_thread.run_sync(dry_run, files, spec, queue.identity.spec)
+            await to_thread.run_sync(dry_run, files, spec, queue.identity.spec, notes.setdefault)
         source = StoredSource(
             container=container,
             name=name,
@@ -64,6 +65,7 @@ class Sources(Jobs[StoredSource]):
             durable=queue.identity.spec.durable,
             files=len(files.stats),
             nbytes=files.nbytes or 0,
+            reading_rules=READING_RULES,
             progress=Progress(notes=list(notes)),
         )
         return source if await self._repository.create(source, list(files.stats)) else None
@@ -135,7 +137,7 @@ class Sources(Jobs[StoredSource]):
         return SourceRunner(self._service, self._root.open, source, owner)
 
     async def _acquire(self, source: StoredSource) -> None:
-        if self._root.folder is not None:
+        if self._root.allows_files:
             await super()._acquire(source)
         elif source.state == "running" and not self._leased:
             _log.warning("source %r cannot go on until the server is started with --data-root", source.name)

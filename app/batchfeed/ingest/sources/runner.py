@@ -7,13 +7,13 @@ import anyio
 
 from batchfeed.engine.queue import QueueService
 from batchfeed.engine.registry import Service
-from batchfeed.errors import BatchfeedError
+from batchfeed.errors import BatchfeedError, InvalidArgument
 from batchfeed.formats.streams import Opener
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.jobs.runner import CLEANUP_SECONDS, JobRunner, Result, with_retries
 from batchfeed.ingest.numbering import numbered_after
 from batchfeed.ingest.reading import RecordStream
-from batchfeed.ingest.sources.state import SourceRepository, StoredSource
+from batchfeed.ingest.sources.state import READING_RULES, SourceRepository, StoredSource
 from batchfeed.protocol import ProducerOffset, Wait
 from batchfeed.records.records import Records
 from batchfeed.schema.source import SourceSpec
@@ -37,6 +37,10 @@ class SourceRunner(JobRunner[StoredSource]):
         return {"checkpoint": self._checkpoint, "progress": self.progress}
 
     async def _attempt(self) -> None:
+        """While a file's URL cannot be reached, the source waits, and goes on from its checkpoint."""
+        await with_retries(self._read)
+
+    async def _read(self) -> None:
         queue, offset, source = await self._claim(self._owner)
         files = FileSet(self._opener, await with_retries(lambda: self._repository.stats(source)))
         if self._checkpoint and self._checkpoint["records"] > offset:
@@ -60,6 +64,11 @@ class SourceRunner(JobRunner[StoredSource]):
             self.progress = stream.progress()
             raise
         self.progress = stream.progress()
+        if self._job.reading_rules < READING_RULES and stream.departures:
+            raise InvalidArgument(
+                f"{min(stream.departures)}. That release began this source, so going on could skip or repeat "
+                "records; delete the source and its queue, and create them again"
+            )
         return records
 
     async def _send(self, queue: QueueService, records: Records, offset: int) -> None:

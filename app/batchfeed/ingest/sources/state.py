@@ -10,6 +10,9 @@ from batchfeed.ingest.jobs.state import JobRepository, StoredJob
 from batchfeed.schema.source import Progress
 from batchfeed.storage.catalog.base import Catalog, Key
 
+# Which records a file gives. It is raised when a count under the earlier rules may be no position under the new ones.
+READING_RULES = 2
+
 
 class StoredSource(StoredJob):
     """The stored format. The checkpoint may lag: the producer's offset in the queue says how many records to skip."""
@@ -18,6 +21,7 @@ class StoredSource(StoredJob):
 
     files: int
     nbytes: int
+    reading_rules: int = 1  # Those under which it began.
     checkpoint: dict[str, Any] | None = None
     progress: Progress = Progress()
 

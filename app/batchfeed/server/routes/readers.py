@@ -35,7 +35,7 @@ ConsumersReader = Annotated[ReaderService, reader_for("consume")]
 
 def _check_allowed(shared: Resources, spec: ReaderSpec) -> None:
     """Refused up front, since a read that fails to open its file uses up a work item."""
-    if spec.kind != "identity" and shared.data_root.folder is None:
+    if spec.kind != "identity" and not shared.data_root.allows_files:
         raise PermissionDenied(f"a {spec.kind} reader opens files, so the server needs --data-root FOLDER")
 
 

@@ -19,6 +19,7 @@ from batchfeed.errors import BatchfeedError
 from batchfeed.formats.table_records import normalized_name, setting_for
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.reading import RecordStream, file_order, start_of_epoch
+from batchfeed.ingest.urls.names import is_url
 from batchfeed.records.records import Records
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
@@ -35,6 +36,8 @@ def digest_of(*facts: object) -> bytes:
 
 def _path_digest(name: str) -> bytes:
     """This includes the host and the folder's inode, since a path may mean other data elsewhere."""
+    if is_url(name):
+        return digest_of(name)
     path = os.path.realpath(name)
     return digest_of(socket.gethostname(), path, os.stat(os.path.dirname(path)).st_ino)
 

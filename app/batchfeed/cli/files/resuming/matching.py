@@ -104,6 +104,12 @@ def _skip_stored(stream: FingerprintedStream, saved: Checkpoint | None, stored: 
         if not _begins_with(stream, saved, stored):
             return False
     stream.skip_to(stored)
+    if saved is None and stored and stream.reading.departures:
+        raise SpecMismatch(
+            f"this producer has stored {counted(stored, 'record')} with no checksum, and "
+            f"{min(stream.reading.departures)}. Going on could skip or repeat records; to read it by the new rules, "
+            "delete the queue and load again"
+        )
     return stream.position.records == stored
 
 

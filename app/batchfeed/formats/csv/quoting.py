@@ -1,0 +1,52 @@
+"""Whether quotation marks enclose cells, or are characters like any other, as in tables written with no quoting."""
+
+import re
+from typing import NamedTuple
+
+# A possessive repeat takes no memory for backtracking. Before Python 3.11.5 it works only around an atomic group.
+QUOTED = rb'"(?>[^"]+|"")*+'
+WINDOW_BYTES = 2**20
+
+_MAX_UNEVEN = 0.02  # Published tables have a few broken rows.
+
+
+class Quoting(NamedTuple):
+    encloses: bool
+    is_certain: bool = True  # False if the other reading makes a table too.
+
+
+def opening_quote(delimiter: str) -> re.Pattern[bytes]:
+    """Matches a mark at the start of a cell. Up to the first of them, both readings are the same."""
+    return re.compile(rb'"(?<![^%b\r\n]")' % re.escape(delimiter.encode()))
+
+
+def judge_quoting(rows: bytes, delimiter: str, width: int, earlier_marks: bool) -> Quoting:
+    """`rows` start with the first that has an opening quote. `earlier_marks` says that cells before it had marks."""
+    mark = delimiter.encode()
+    lines = [line for line in rows.splitlines() if line.strip()]
+    uneven = sum(line.count(mark) != width - 1 for line in lines)
+    if uneven > _MAX_UNEVEN * len(lines):
+        return Quoting(True)
+    opening = opening_quote(delimiter)
+    cell = re.compile(rb'%b%b"(?=[%b\r\n])' % (opening.pattern, QUOTED[1:], re.escape(mark)))
+    enclosed = [found[1:-1] for found in cell.findall(rows)]
+    rest = [line for line in cell.sub(b"\0", rows).splitlines() if line.strip()]
+    broken = sum(line.count(mark) != width - 1 or bool(opening.search(line)) for line in rest)
+    if uneven > broken or _has_a_quoted_column(rest, mark):
+        return Quoting(True, is_certain=uneven > 0 or broken > 0)
+    # A writer that quotes leaves no mark outside an enclosed cell, and doubles those inside.
+    loose = earlier_marks + sum(b'"' in line for line in rest)
+    doubled = sum(b'""' in each or not each for each in enclosed)
+    is_csv = delimiter in ",;" or width == 1  # Text has commas, so these are seldom written with no quoting.
+    may_be_cut = is_csv and loose == 1 and any(line.count(b'"') == 1 for line in rest[-1:])
+    if loose and not may_be_cut:
+        return Quoting(loose < min(doubled, 2), is_certain=broken > uneven)
+    # Spreadsheets enclose every cell that has a comma, whatever the delimiter.
+    for_commas = all(b"," in each and mark not in each for each in enclosed) and not any(b"," in each for each in rest)
+    return Quoting(is_csv or doubled > 0 or for_commas, is_certain=broken > uneven)
+
+
+def _has_a_quoted_column(lines: list[bytes], mark: bytes) -> bool:
+    """Whether a column is enclosed in every row, as by a writer that quotes all text. The last row may be cut."""
+    columns = zip(*(line.split(mark) for line in lines[:-1]), strict=False)
+    return len(lines) > 2 and any(set(cells) == {b"\0"} for cells in columns)

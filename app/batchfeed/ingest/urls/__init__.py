@@ -1,0 +1,1 @@
+"""Files that are named by URLs, read through fsspec."""
