@@ -4,16 +4,20 @@ import asyncio
 import sys
 from collections import defaultdict
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchfeed as bf
 from batchfeed.cli import main
-from batchfeed.errors import InvalidArgument
+from batchfeed.core import commands
+from batchfeed.engine.registry import Service
+from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.protocol import ConsumerRank, Fetch, Wait
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec, SavedState
+from batchfeed.storage.memory import MemoryStorage
 from tests.support.folder import killed, started
 from tests.support.staging import TOKENS
 
@@ -55,7 +59,7 @@ def check_each_token_once(trained, lengths, epochs=1):
         assert ids == list(range(ids[0], ids[-1] + 1)) if ids else (epoch, record) not in tokens and not lengths[record]
         tokens[epoch, record] += ids
     wanted = {(epoch, record): ids for epoch in range(epochs) for record, ids in enumerate(documents(lengths)["ids"])}
-    assert {key: sorted(ids) for key, ids in tokens.items()} == wanted
+    assert tokens == wanted
 
 
 @settings(max_examples=60)
@@ -144,6 +148,27 @@ async def test_an_open_queue_gives_a_record_that_is_longer_than_a_step():
     async with queue.batches(2, pack_to=4, too_long="split", timeout=5) as stream:
         batches = [await anext(stream), await anext(stream)]
     assert [batch["ids"].tolist() for batch in batches] == [[[0, 1, 2, 3], [4, 5, 6, 7]], [[8, 9, 10, 0], [0] * 4]]
+
+
+async def test_a_record_of_very_many_pieces_is_an_error_that_the_stream_outlives():
+    queue = bf.FIFOQueue(TOKENS)
+    await queue.enqueue_many([[np.ones(2**17 + 1, np.int32), 0], [[7], 1]])
+    async with queue.batches(1, pack_to=1, too_long="split") as stream:
+        with pytest.raises(TooLarge, match="record 0 has length 131073 .* in at most 131072 pieces"):
+            await anext(stream)
+        assert (await anext(stream))["tokens"].tolist() == [[7]]
+
+
+async def test_the_pieces_of_a_lost_record_leave_their_steps():
+    queue = await Service(MemoryStorage()).create_queue("c", "q", bf.QueueSpec(components=DOCUMENTS))
+    await queue.enqueue(from_any(queue.components, documents([9, 6])), None, Wait(0))
+    await queue.close(False, None)
+    await queue.open_consumer("c", ConsumerSpec(batch_size=2, pack_to=3, too_long="split"), 0)
+    before = await queue.fetch(ConsumerRank("c", 1), Fetch(0, 9), Wait(0))
+    (await queue.loader.owner()).store.apply(commands.Drop([0]))
+    after = await queue.fetch(ConsumerRank("c", 1), Fetch(0, 9), Wait(0))
+    assert len(after.counts) == len(before.counts) == 3
+    assert after.records.columns[0].elements().tolist() == list(range(100, 106))
 
 
 def test_splitting_over_plain_http(create, http):

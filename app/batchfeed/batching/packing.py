@@ -43,15 +43,15 @@ def best_fit(
 
 
 def spread(rows: Sequence[Ints], batch_count: int, batch_size: int) -> list[list[Ints]]:
-    """Share the rows out so that the batches have about equally many records."""
-    batches: list[list[Ints]] = [[] for _ in range(batch_count)]
+    """Share the rows out so that the batches have about equally many records. In each, they keep their order."""
+    batches: list[list[int]] = [[] for _ in range(batch_count)]
     by_records = [(0, batch) for batch in range(batch_count)]
-    for row in sorted(rows, key=len, reverse=True):
+    for row in sorted(range(len(rows)), key=lambda row: -len(rows[row])):
         records, batch = heappop(by_records)
         batches[batch].append(row)
         if len(batches[batch]) < batch_size:
-            heappush(by_records, (records + len(row), batch))
-    return batches
+            heappush(by_records, (records + len(rows[row]), batch))
+    return [[rows[row] for row in sorted(batch)] for batch in batches]
 
 
 def rows_in_order(lengths: Sequence[Ints], widths: Sequence[int]) -> Ints:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.plan import Plan, Step, Window, plan
-from batchfeed.batching.too_long import NO_IDS, cut
+from batchfeed.batching.too_long import MAX_PIECES, NO_IDS, cut
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Ints, positions_in
 from batchfeed.schema.base import MAX_RECORDS
@@ -27,8 +27,10 @@ def plan_pieces(
     """Of each record, what comes before its place in `starts` is done already."""
     name, width = next(iter(batch_format.packed.items()))
     left, most = window.lengths[name] - starts, batch_format.limits[name]
+    if len(too_long := np.flatnonzero(left > MAX_PIECES * most)):
+        return Plan([], too_long)
     # A window of long records makes far more pieces than it has records, so the later ones wait for the next plan.
-    count = min(window.count, int(np.searchsorted(left.cumsum(), max(spec.window, spec.step_size) * width)) + 1)
+    count = min(window.count, int(np.searchsorted(left.cumsum(), max(spec.window * most, spec.step_size * width))) + 1)
     counts = np.maximum(1, -(-left[:count] // most))
     records = np.repeat(np.arange(count), counts)  # Of each piece.
     sizes = np.minimum(most, left[records] - positions_in(counts) * most)
@@ -61,7 +63,7 @@ def _in_order(
     for step in steps:
         pieces = np.concatenate(step)
         split = pieces[is_split[records[pieces]]]
-        for piece in split[np.argsort(-sizes[split], kind="stable")].tolist():
+        for piece in split.tolist():
             start = reached[record := records.item(piece)]
             reached[record], last_pieces[record] = start + sizes.item(piece), piece
             spans[piece] = start, reached[record]

@@ -11,6 +11,8 @@ from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array
 
 NO_IDS: Ints = np.empty(0, np.int64)
+# A record's pieces are planned all at once, while the queue's other callers wait.
+MAX_PIECES = 2**17
 
 
 def apply_limits(records: Records, batch_format: BatchFormat) -> tuple[Records, Ints]:
@@ -29,6 +31,7 @@ def apply_limits(records: Records, batch_format: BatchFormat) -> tuple[Records, 
     name = next(name for name, limit in limits.items() if lengths[name][first] > limit)
     raise TooLarge(
         f"record {ids[0]} has length {lengths[name][first]} in {name!r}, and a batch allows {limits[name]}"
+        + (f", in at most {MAX_PIECES} pieces" if batch_format.spec.too_long == "split" else "")
         + (f"; records {brief(ids[1:])} are too long as well" if ids[1:] else "")
         + ". Set too_long to 'truncate' or 'skip' (a named consumer changes by resuming from a state), or catch "
         "this inside the stream's `with` block and go on without them",

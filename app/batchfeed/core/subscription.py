@@ -202,7 +202,7 @@ class Subscription:
                 consumer.pieces.add(step, pool.epoch, rows, self.begun)
         for shares in plan.shares:
             self._hold(consumer, slots[start : (start := start + sum(shares))], shares, pool.epoch)
-        if len(too_long) and consumer.spec.too_long == "error":
+        if len(too_long) and consumer.spec.too_long != "skip":
             self._hold(consumer, too_long, (), pool.epoch)
             return NO_SLOTS
         consumer.skipped += len(too_long)
