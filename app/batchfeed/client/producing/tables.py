@@ -25,17 +25,17 @@ RUN_BYTES, RUN_RECORDS = 4 * 2**20, 2**14
 _FIRST_ROWS = 32
 _MOST_GROWTH = 8  # Later rows may be larger than the first.
 
+_FRAME = "pandas", "DataFrame"
+# Many programs have a `datasets` module of their own, with a `Dataset` in it.
+_DATASET, _ITERABLE_DATASET = ("datasets.arrow_dataset", "Dataset"), ("datasets.iterable_dataset", "IterableDataset")
+
 Slicer = Callable[[int, int], Any]  # Gives a table of the rows from a start to a stop.
 
 
 def is_table(given: object) -> bool:
     if type(given) in (dict, list):
         return False
-    return (
-        _is_arrow(given)
-        or _is_a(given, "pandas", "DataFrame")
-        or _is_a(given, "datasets", "Dataset", "IterableDataset")
-    )
+    return _is_arrow(given) or any(_is_a(given, *kind) for kind in (_FRAME, _DATASET, _ITERABLE_DATASET))
 
 
 def _is_arrow(given: object) -> bool:
@@ -43,8 +43,8 @@ def _is_arrow(given: object) -> bool:
     return hasattr(type(given), "__arrow_c_stream__") and hasattr(given, "schema")
 
 
-def _is_a(given: object, library: str, *names: str) -> bool:
-    return any(isinstance(given, getattr(sys.modules.get(library), name, ())) for name in names)
+def _is_a(given: object, module: str, name: str) -> bool:
+    return isinstance(given, getattr(sys.modules.get(module), name, ()))
 
 
 def runs_of(components: Components, table: Any, max_bytes: int | None) -> Iterator[Records]:
@@ -77,7 +77,7 @@ class _Reader:
             yield joined(parts)
 
     def _parts(self, table: Any) -> Iterator[Records]:
-        if _is_a(table, "datasets", "IterableDataset"):
+        if _is_a(table, *_ITERABLE_DATASET):
             for chunk in table.iter(_FIRST_ROWS):
                 yield self._checked(chunk)
         elif isinstance(table, Sized):
@@ -112,9 +112,9 @@ class _Reader:
 
 
 def _slicer(table: Any) -> Slicer:
-    if _is_a(table, "pandas", "DataFrame"):
+    if _is_a(table, *_FRAME):
         return lambda start, stop: table.iloc[start:stop]
-    if _is_a(table, "datasets", "Dataset"):
+    if _is_a(table, *_DATASET):
         table = _as_stored(table)
     return lambda start, stop: table[start:stop]
 
