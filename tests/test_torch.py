@@ -108,3 +108,16 @@ def test_without_pytorch_the_error_says_what_to_install():
     assert (
         ".[torch]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
     )
+
+
+def test_a_dataset_takes_replicas_and_the_options_for_fixed_shapes(create):
+    queue = create([bf.Component("input_ids", "int64", [-1])])
+    queue.enqueue_many({"input_ids": [[1, 2, 3, 4, 5], [6]]})
+    queue.close()
+    options = {"pack_to": 3, "too_long": "split", "max_records": 4, "consumer": "c", "replicas": 2}
+    for replica in range(2):
+        [batch] = QueueDataset(queue, 2, replica=replica, **options)
+        assert (batch["input_ids"].tolist(), batch.ids.tolist()) == ([[1, 2, 3], [4, 5, 6]], [0, 0, 1, -1])
+        assert batch.for_causal_lm()["labels"].flatten().tolist() == [-100, 2, 3, -100, 5, -100]
+    with pytest.raises(InvalidArgument, match="data-parallel process group"):
+        QueueDataset(queue, 2, distributed=True, **options)

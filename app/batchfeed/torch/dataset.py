@@ -35,6 +35,8 @@ class QueueDataset(IterableDataset[TensorBatch]):
     ) -> None:
         if not isinstance(queue, Queue | Subscription):
             raise InvalidArgument(f"a dataset needs a queue from batchfeed.Client, not {type(queue).__name__}")
+        if distributed is True and options.get("replicas", 1) != 1:
+            raise InvalidArgument("with replicas, give the data-parallel process group as distributed, not True")
         if distributed not in (False, None):
             options |= _place_in(None if distributed is True else distributed, options)
         self.queue = queue
