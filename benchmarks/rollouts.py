@@ -5,7 +5,8 @@ could just keep the trainer supplied one and a half times over. The trainer slee
 that sleep over the whole time, leaving out the first updates, for which the workers all start at once.
 
 `tickets`: 256 workers in one process reserve a ticket and put a group of four records at once, again and again, while
-a trainer in another takes the updates and publishes. The server is a third process.
+a trainer in another takes the updates and publishes. The server is a third process. Workers that have one queue
+object share requests; with one each, every call is a request of its own, as it is from separate processes.
 """
 
 import argparse
@@ -88,10 +89,10 @@ def train(queue: bf.Queue) -> int:
     return len(keys)
 
 
-async def ticket_rate(url: str, pool: ProcessPoolExecutor, seconds: float) -> float:
+async def ticket_rate(url: str, pool: ProcessPoolExecutor, seconds: float, is_shared: bool) -> float:
     group, stored = group_of(TICKET_LENGTH), 0
 
-    async def work() -> None:
+    async def work(queue: bf.AsyncQueue) -> None:
         nonlocal stored
         with suppress(QueueClosed):
             while True:
@@ -103,8 +104,8 @@ async def ticket_rate(url: str, pool: ProcessPoolExecutor, seconds: float) -> fl
         queue = await client.create_queue(components=COMPONENTS, pacing=TICKET_PACING)
         with bf.Client(url) as blocking:
             trainer = asyncio.wrap_future(pool.submit(train, blocking.queue(queue.name)))
-        for _ in range(TICKET_WORKERS):
-            workers.create_task(work())
+        for own in [queue if is_shared else await client.queue(queue.name) for _ in range(TICKET_WORKERS)]:
+            workers.create_task(work(own))
         while not (await queue.info()).pacing.published and not trainer.done():
             await asyncio.sleep(0.05)
         before, began = stored, time.perf_counter()
@@ -146,9 +147,11 @@ def main() -> None:
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
         if options.only != "busy":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                rates = [asyncio.run(ticket_rate(server.url, pool, options.seconds)) for _ in range(options.runs)]
-            span = f"{min(rates):,.0f} to {max(rates):,.0f}"
-            print(f"{statistics.median(rates):,.0f} tickets a second from {TICKET_WORKERS} workers ({span})")
+                for is_shared, how in ((True, "with one queue object"), (False, "with one each")):
+                    runs = (ticket_rate(server.url, pool, options.seconds, is_shared) for _ in range(options.runs))
+                    rates = list(map(asyncio.run, runs))
+                    rate = f"{statistics.median(rates):,.0f} tickets a second ({min(rates):,.0f} to {max(rates):,.0f})"
+                    print(f"{rate} from {TICKET_WORKERS} workers {how}", flush=True)
 
 
 if __name__ == "__main__":

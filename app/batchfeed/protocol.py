@@ -104,7 +104,10 @@ class ProducerOffset(NamedTuple):
 
 
 class GroupLabel(NamedTuple):
+    """Says that the next `size` records are a group."""
+
     key: str
+    size: int
     version: int | None = None  # By default its ticket's, or 0.
 
 
@@ -223,7 +226,8 @@ class QueueBackend(Protocol):
 
     async def enqueue(self, records: Records, position: ProducerOffset | None, wait: Wait) -> Enqueued: ...
 
-    async def enqueue_group(self, records: Records, label: GroupLabel, wait: Wait) -> Enqueued: ...
+    async def enqueue_groups(self, records: Records, labels: Sequence[GroupLabel], wait: Wait) -> Enqueued:
+        """All go in, or none. They are skipped only if the queue has had every key."""
 
     async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo: ...
 

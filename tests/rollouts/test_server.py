@@ -1,5 +1,6 @@
 """What only a server has: plain HTTP, roles, status and metrics, and the blocking client."""
 
+import asyncio
 import json
 import os
 import pickle
@@ -11,7 +12,8 @@ import safetensors.numpy
 
 import batchfeed as bf
 from batchfeed.client.transport.stream import Streams
-from batchfeed.errors import InvalidArgument, PermissionDenied
+from batchfeed.errors import DeadlineExceeded, InvalidArgument, PermissionDenied, TicketExpired
+from tests.support.calls import calls_made
 from tests.support.http import SAFETENSORS
 from tests.support.rollouts import ROLLOUT, group, prompts
 from tests.support.server import clean_environment
@@ -27,7 +29,15 @@ def test_a_round_over_plain_http(create, http):
     assert ticket | {"seconds": 0} == http("POST", "q/tickets?key=a&timeout=0").json | {"seconds": 0}
     assert http("POST", "q/tickets?timeout=0").problem == (408, "deadline_exceeded")
     assert http("PUT", "q/tickets/a").status == 204
-    for query in ("version=0", "group=a&producer=p&offset=0", "group=a&epoch=1"):
+    for query in (
+        "version=0",
+        "group=a&producer=p&offset=0",
+        "group=a&epoch=1",
+        "groups=a:1",
+        "groups=a:1,a:1",
+        "groups=a:0",
+        "groups=a:2&group=a",
+    ):
         assert http("POST", f"q/enqueue?{query}", RECORDS).problem == (400, "invalid_argument")
     answers = [http("POST", "q/enqueue?group=a&version=0", RECORDS).json for _ in range(2)]
     assert answers == [{"accepted": 2, "skipped": 0}, {"accepted": 0, "skipped": 2}]
@@ -96,6 +106,44 @@ def test_the_client_does_without_a_stream(create, monkeypatch):
         ticket.put(group(5))
     with queue.batches(groups=1) as stream:
         assert next(stream).keys == [ticket.key] * 3
+
+
+@pytest.mark.every_store
+async def test_tasks_share_requests_and_each_still_gets_its_own_outcome(create, server, container):
+    create(ROLLOUT, pacing=bf.Pacing(70, 0))
+    async with bf.AsyncClient(server.url) as client:
+        queue = await client.queue("q", container=container)
+        before = [calls_made(server, "STREAM", call) for call in ("tickets", "enqueue")]
+        reserving = (queue.reserve(worker=f"w{number}", timeout=0) for number in range(71))
+        outcomes = await asyncio.gather(*reserving, return_exceptions=True)
+        tickets = [each for each in outcomes if not isinstance(each, DeadlineExceeded)]
+        assert {each.key: each.worker for each in await queue.tickets()} == {
+            each.key: f"w{outcomes.index(each)}" for each in tickets
+        }
+        await asyncio.gather(*(each.put(group(number, 1, number)) for number, each in enumerate(tickets[:66])))
+        after = [calls_made(server, "STREAM", call) for call in ("tickets", "enqueue")]
+        assert (len(tickets), after[0] - before[0], after[1] - before[1]) == (70, 3, 2)
+        assert not await queue.enqueue_group(group(5, 1, 5), key=tickets[5].key)  # By itself it has the same checksum.
+        await queue.discard(tickets[66].key)
+        puts = [asyncio.create_task(each.put(group(66 + number, 1))) for number, each in enumerate(tickets[66:])]
+        outcomes = await asyncio.gather(*puts, return_exceptions=True)
+        assert list(map(type, outcomes)) == [TicketExpired, *[type(None)] * 3]
+        await queue.close()
+        [batch] = [batch async for batch in queue.batches(groups=70)]
+    assert [tickets[prompt].key for prompt in prompts(batch)] == batch.keys
+    assert batch.count == 2 * 66 + 3
+
+
+async def test_cancelling_the_task_that_sends_for_others_costs_them_nothing(create, server, container):
+    create(ROLLOUT, pacing=bf.Pacing(3, 0))
+    async with bf.AsyncClient(server.url) as client:
+        queue = await client.queue("q", container=container)
+        first, *others = [asyncio.ensure_future(queue.reserve()) for _ in range(3)]
+        await asyncio.sleep(0)
+        first.cancel()
+        tickets = await asyncio.gather(*others)
+        await asyncio.wait([first])
+        assert {each.key for each in await queue.tickets()} == {each.key for each in tickets}
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

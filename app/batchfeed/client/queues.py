@@ -9,17 +9,10 @@ from typing import Annotated, Any, Generic, TypeVar, Unpack
 from pydantic import Field
 
 from batchfeed.client.context import QueueContext
+from batchfeed.client.producing.groups import AnyRecords, GroupSender
 from batchfeed.client.producing.sender import ProducerPool, Sender
 from batchfeed.client.producing.tables import is_table, runs_of
-from batchfeed.client.producing.tickets import (
-    AnyRecords,
-    AsyncTicket,
-    Heartbeats,
-    Reservation,
-    Ticket,
-    reserve,
-    send_group,
-)
+from batchfeed.client.producing.tickets import AsyncTicket, Reservation, Ticket
 from batchfeed.client.producing.writer_session import WriterSession
 from batchfeed.client.producing.writers import AsyncWriter, Writer
 from batchfeed.client.reading import AsyncReadable, Readable
@@ -31,7 +24,7 @@ from batchfeed.protocol import AUTOMATIC_PREFIX, waiter_key
 from batchfeed.records.convert import from_any
 from batchfeed.schema.base import Count, Spec, check_name, printable
 from batchfeed.schema.queue import QueueSpec
-from batchfeed.schema.rollouts import TICKET_LEASE_SECONDS, TicketInfo, TicketRequest, VersionRequest
+from batchfeed.schema.rollouts import TICKET_LEASE_SECONDS, TicketInfo, VersionRequest
 from batchfeed.schema.subscription import MAX_SENT_EPOCH
 from batchfeed.transforms.checks import check_records
 
@@ -79,7 +72,7 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
     def __init__(self, context: QueueContext) -> None:
         super().__init__(context)
         self._producers = ProducerPool()
-        self._heartbeats = Heartbeats(context)
+        self._groups = GroupSender(context)
 
     async def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
         await self.enqueue_many([record], timeout=timeout)
@@ -121,7 +114,7 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
         self, records: AnyRecords, key: str | None = None, version: int | None = None, *, timeout: float | None = None
     ) -> bool:
         key = AUTOMATIC_PREFIX + waiter_key() if key is None else key
-        return await send_group(self._context, records, key, version, Deadline(timeout))
+        return await self._groups.send(records, key, version, Deadline(timeout))
 
     def reserve(
         self,
@@ -136,8 +129,7 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
     async def _reserve(
         self, timeout: float | None, lease: float, deadline: float | None, worker: str | None
     ) -> AsyncTicket:
-        request = TicketRequest(key=waiter_key(), lease=lease, deadline=deadline, worker=worker)
-        return await reserve(self._context, self._heartbeats, request, Deadline(timeout))
+        return AsyncTicket(self._groups, await self._groups.reserve(lease, deadline, worker, Deadline(timeout)))
 
     async def discard(self, key: str) -> None:
         await self._retry(lambda: self._context.backend.discard_ticket(check_name(key, "key")))
@@ -175,6 +167,7 @@ class Queue(_Queue[Writer], Readable):
     def __init__(self, context: QueueContext) -> None:
         super().__init__(context)
         self._calls = AsyncQueue(context)
+        self._groups = self._calls._groups
 
     def enqueue(self, record: Any, *, timeout: float | None = None) -> None:
         """Add one record: a mapping by component name, or a list by position."""

@@ -70,8 +70,8 @@ def _version_by_ticket(gate: Gate, label: GroupLabel) -> int:
 
 
 def check_can_reserve(core: QueueCore, key: str) -> None:
-    if core.source.groups.outcome(key) is not None:
-        raise InvalidArgument(f"the key {key!r} has been used; each ticket needs a new one")
+    if (outcome := core.source.groups.outcome(key)) is not None:
+        raise _ended(key, outcome[0])
     if core.closed:
         raise QueueClosed("the queue is closed, and gives no more tickets")
 

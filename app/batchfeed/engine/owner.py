@@ -3,7 +3,7 @@
 Those of dequeues and consumers are in a `Reading` for each subscription.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -55,10 +55,10 @@ class Owner:
     async def enqueue(self, entries: Entries, put: Put, position: ProducerOffset | None, wait: Wait) -> Enqueued:
         return await Enqueue(self._calls, self._reason_of, self._appended, entries, put, position, wait).run()
 
-    async def enqueue_group(
-        self, entries: Entries, put: Put, label: GroupLabel, checksum: int | None, wait: Wait
+    async def enqueue_groups(
+        self, entries: Entries, put: Put, labels: Sequence[GroupLabel], checksums: Sequence[int | None], wait: Wait
     ) -> Enqueued:
-        enqueued = await GroupEnqueue(self._calls, entries, put, label, checksum).run(self._reason_of, wait)
+        enqueued = await GroupEnqueue(self._calls, entries, put, labels, checksums).run(self._reason_of, wait)
         if enqueued.accepted:
             self._appended(entries, None)
         return enqueued
@@ -105,6 +105,9 @@ class Owner:
 
     async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo:
         return await self._paced().reserve(request, wait)
+
+    async def reserve_many(self, requests: Sequence[TicketRequest]) -> TicketList:
+        return await self._paced().reserve_many(requests)
 
     async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
         await self._paced().renew(key, via, keep_lease)

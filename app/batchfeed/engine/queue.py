@@ -1,6 +1,6 @@
 """The awaitable queue, as any server has it. It moves payloads and builds batches, and asks the owner for the rest."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from copy import copy
 from functools import partial
@@ -23,7 +23,7 @@ from batchfeed.engine.steps import transform_steps
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, SpecMismatch
 from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Steps, Wait
 from batchfeed.records.batch import Batch, Record
-from batchfeed.records.groups import checksum_of
+from batchfeed.records.groups import checksums_of
 from batchfeed.records.records import Records, check_each_within
 from batchfeed.records.rows import Ints
 from batchfeed.schema.activity import QueueStatus, QueueSummary
@@ -111,10 +111,16 @@ class QueueService:
                 entries["epoch"] = epochs
             return await owner.enqueue(entries, partial(self._put, records), position, wait)
 
-    async def enqueue_group(self, records: Records, label: GroupLabel, wait: Wait) -> Enqueued:
-        owner, entries = await self._owner(), self._entries_of(records)
-        checksum = checksum_of(records) if self.identity.spec.pacing else None
-        return await owner.enqueue_group(entries, partial(self._put, records), label, checksum, wait)
+    async def enqueue_groups(self, records: Records, labels: Sequence[GroupLabel], wait: Wait) -> Enqueued:
+        owner, entries, sizes = await self._owner(), self._entries_of(records), [label.size for label in labels]
+        if sum(sizes) != len(records):
+            raise InvalidArgument(f"the groups' sizes add up to {sum(sizes)}, and there are {len(records)} records")
+        if len({label.key for label in labels}) < len(labels):
+            raise InvalidArgument("two of the groups have the same key")
+        checksums: Sequence[int | None] = (
+            checksums_of(records, sizes) if self.identity.spec.pacing else [None] * len(labels)
+        )
+        return await owner.enqueue_groups(entries, partial(self._put, records), labels, checksums, wait)
 
     def _entries_of(self, records: Records) -> Entries:
         check_records(records)
@@ -141,6 +147,9 @@ class QueueService:
 
     async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo:
         return await (await self._owner()).reserve(request, wait)
+
+    async def reserve_many(self, requests: Sequence[TicketRequest]) -> TicketList:
+        return await (await self._owner()).reserve_many(requests)
 
     async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
         await (await self._owner()).renew_ticket(key, via, keep_lease)

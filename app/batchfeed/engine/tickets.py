@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from batchfeed.clock import Alarm
 from batchfeed.core import commands, group_rules
@@ -55,6 +55,15 @@ class TicketDesk:
                     if (ticket := self._attempt(request, is_first=True)) is not None:
                         return ticket
                 raise DeadlineExceeded(f"timed out: {worker_reason(self.gate, place.ahead)}")
+
+    async def reserve_many(self, requests: Sequence[TicketRequest]) -> TicketList:
+        """Tickets for as many of the first requests as need not wait."""
+        async with self._calls.call(settle=False):
+            for request in requests:
+                if request.key not in self.gate.tickets:
+                    group_rules.check_can_reserve(self._store.core, request.key)
+            given = takewhile(bool, (self._attempt(request, is_first=not self.workers) for request in requests))
+            return TicketList(tickets=list(filter(None, given)))
 
     def _attempt(self, request: TicketRequest, is_first: bool) -> TicketInfo | None:
         key = request.key

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -40,11 +41,12 @@ class UpdateStep(NamedTuple):
         batch.update_lengths = dict(zip(batch, self.lengths, strict=True))
 
 
-def checksum_of(records: Records) -> int:
-    """Tells a resend of a group from another group."""
-    checksum = 0
-    for column in records.columns:
-        checksum = zlib.crc32(column.lengths.tobytes(), checksum)
-        for part in column.parts:
-            checksum = zlib.crc32(part.packed().data, checksum)
-    return checksum
+def checksums_of(records: Records, sizes: Sequence[int]) -> list[int]:
+    """One for each group of the records. It tells a resend from another group."""
+    bounds, checksums = list(accumulate(sizes, initial=0)), [0] * len(sizes)
+    for part in (part for column in records.columns for part in column.parts):
+        data, offsets = part.packed().data, part.offsets[bounds].tolist()
+        for group, (start, stop) in enumerate(pairwise(bounds)):
+            checksum = zlib.crc32(part.sizes[start:stop].tobytes(), checksums[group])
+            checksums[group] = zlib.crc32(data[offsets[group] : offsets[group + 1]], checksum)
+    return checksums

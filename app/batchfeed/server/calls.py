@@ -16,7 +16,7 @@ from batchfeed.engine.steps import collate_steps, transform_steps
 from batchfeed.errors import BatchfeedError, InvalidArgument, PartlyAccepted
 from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Wait, fresh_id, waiter_key
 from batchfeed.records.records import Records, check_each_within
-from batchfeed.schema.base import Name, Number, RecordCount
+from batchfeed.schema.base import NAME_PATTERN, Name, Number, RecordCount
 from batchfeed.schema.batch import MAX_LEASE, BatchSpec, ConsumerSpec, Layout
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.rollouts import TICKET_LEASE_SECONDS, TicketRequest
@@ -41,6 +41,8 @@ from batchfeed.wire import json
 # `curl --retry`, and many HTTP libraries, send a request again after these.
 _RETRIED_STATUSES = 408, 429, 500, 502, 503, 504
 _MANY_RECORDS = 2**16
+_GROUP = NAME_PATTERN + ":[1-9][0-9]{0,8}(:[0-9]{1,18})?"
+_MOST_TICKETS = 256
 
 _log = logging.getLogger("batchfeed")
 
@@ -63,6 +65,18 @@ class EnqueueQuery(QueueAddress, WaitQuery):
     version: Number | None = Field(
         None, description="That of the policy that made the group; by default its ticket's, or 0."
     )
+    groups: str | None = Field(
+        None,
+        pattern=f"^{_GROUP}(,{_GROUP})*$",
+        description="In place of `group`: several, end to end, as KEY:SIZE or KEY:SIZE:VERSION with commas between.",
+    )
+
+    def labels(self, count: int) -> list[GroupLabel]:
+        """Of the groups that `count` records make."""
+        if self.group is not None:
+            return [GroupLabel(self.group, count, self.version)]
+        listed = [each.split(":") for each in self.groups.split(",")] if self.groups else []
+        return [GroupLabel(key, int(size), *map(int, version)) for key, size, *version in listed]
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
@@ -72,7 +86,9 @@ class EnqueueQuery(QueueAddress, WaitQuery):
             raise InvalidArgument("writer needs producer and offset")
         if self.group is None and self.version is not None:
             raise InvalidArgument("version needs group")
-        if self.group is not None and (self.producer is not None or self.epoch or self.more):
+        if self.group and self.groups:
+            raise InvalidArgument("give group or groups, not both")
+        if (self.group or self.groups) and (self.producer is not None or self.epoch or self.more):
             raise InvalidArgument(
                 "a group is one request, which its key makes safe to resend; leave out producer, epoch and more"
             )
@@ -84,6 +100,10 @@ class ReserveQuery(QueueAddress, WaitQuery):
     lease: float = Field(TICKET_LEASE_SECONDS, gt=0, le=MAX_LEASE, description="Seconds within which to renew it.")
     deadline: float | None = Field(None, gt=0, le=MAX_LEASE, description="Seconds after which it ends even if renewed.")
     worker: Name | None = Field(None, description="Who has it, for waits and lists to say.")
+
+
+class ReserveManyQuery(QueueAddress):
+    tickets: list[dict[str, Any]] = Field(max_length=_MOST_TICKETS)
 
 
 class FetchQuery(ReadingQuery):
@@ -110,6 +130,7 @@ class AckQuery(SubscriptionAddress):
 
 ENQUEUE = QueueCall(EnqueueQuery, "produce")
 RESERVE = QueueCall(ReserveQuery, "produce")
+RESERVE_MANY = QueueCall(ReserveManyQuery, "produce")
 FETCH = QueueCall(FetchQuery, "consume")
 ACK = QueueCall(AckQuery, "consume")
 
@@ -129,8 +150,8 @@ async def enqueue(
             check_each_within(records, limits.record_bytes, f"the server's {limits.setting('record_bytes')}")
             records.epoch = query.epoch
             body.decoded()
-            if query.group is not None:
-                enqueued = await queue.enqueue_group(records, GroupLabel(query.group, query.version), wait)
+            if query.group or query.groups:
+                enqueued = await queue.enqueue_groups(records, query.labels(len(records)), wait)
             elif query.producer is None or query.offset is None:
                 enqueued = await _enqueue_once(queue, records, wait)
             else:
@@ -165,6 +186,10 @@ async def reserve(
     )
     with counted_wait(resources, ("reserve", id(queue)), query, abandoned) as wait:
         return (await queue.reserve(request, wait)).model_dump()
+
+
+async def reserve_many(queue: QueueService, query: ReserveManyQuery) -> dict[str, Any]:
+    return (await queue.reserve_many(list(map(TicketRequest.parse, query.tickets)))).model_dump()
 
 
 async def fetch(

@@ -1,139 +1,36 @@
-"""Sending a group, and the tickets of a paced queue. `AsyncTicket` has the logic, and `Ticket` runs it blocking."""
+"""The public tickets of a paced queue. `AsyncTicket` has the logic, and `Ticket` runs it blocking."""
 
 import logging
 import math
 import os
-import time
-import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Protocol, Self
 
 from batchfeed.client.consuming.session import LEAVE_SECONDS
-from batchfeed.client.context import QueueContext
-from batchfeed.client.retry import Deadline, LongWait
-from batchfeed.client.runtime import Job, Threads, run_blocking
+from batchfeed.client.producing.groups import AnyRecords, GroupSender
+from batchfeed.client.retry import Deadline
+from batchfeed.client.runtime import run_blocking
 from batchfeed.errors import BatchfeedError, InvalidArgument, TicketExpired
-from batchfeed.protocol import GroupLabel
-from batchfeed.records.convert import from_any
-from batchfeed.schema.base import Count, Name, Spec
-from batchfeed.schema.rollouts import TicketInfo, TicketRequest
-from batchfeed.transforms.checks import check_records
+from batchfeed.schema.rollouts import TicketInfo
 
 _log = logging.getLogger("batchfeed")
-
-AnyRecords = Mapping[str, Any] | Iterable[Any]
 
 
 class AnyQueue(Protocol):
     @property
-    def _context(self) -> QueueContext: ...
-
-
-class _GroupOptions(Spec):
-    key: Name
-    version: Count | None
-
-
-async def send_group(
-    context: QueueContext, records: AnyRecords, key: str, version: int | None, deadline: Deadline
-) -> bool:
-    """False if the queue had had the key."""
-    options, checked = _GroupOptions(key=key, version=version), from_any(context.components, records)
-    check_records(checked)
-    send, label = context.backend.enqueue_group, GroupLabel(options.key, options.version)
-    enqueued = await LongWait(context.name).run(
-        lambda wait: context.retry(send, checked, label, wait, deadline=deadline), deadline
-    )
-    return enqueued.accepted > 0
-
-
-class Heartbeats:
-    """Renews the leases of one queue's tickets, with one job for all. A ticket that is dropped is left to expire."""
-
-    def __init__(self, context: QueueContext) -> None:
-        self._context = context
-        # On a thread where it can be, since making a rollout may block the event loop.
-        self._backend = context.heartbeat_backend or context.backend
-        self._runtime = Threads() if context.heartbeat_backend else context.runtime
-        self._reset()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._context,)
-
-    def _reset(self) -> None:
-        self._pid = os.getpid()
-        self._lock = self._runtime.lock()
-        self._changed = self._runtime.condition(self._lock)
-        self._due: weakref.WeakKeyDictionary[AsyncTicket, float] = weakref.WeakKeyDictionary()
-        self._wakes_at = math.inf
-        self._job: Job | None = None
-
-    def add(self, ticket: "AsyncTicket") -> None:
-        if self._pid != os.getpid():
-            self._reset()  # A forked child has neither its parent's thread nor its tickets.
-        with self._lock:
-            due = self._due[ticket] = time.monotonic() + ticket._lease / 4
-            if due < self._wakes_at:
-                self._changed.notify()
-            self._job = self._job or self._runtime.job(self._run)
-            self._job.start()
-
-    def remove(self, ticket: "AsyncTicket") -> None:
-        if self._pid == os.getpid():
-            with self._lock:
-                self._due.pop(ticket, None)
-
-    async def _run(self) -> None:
-        try:
-            while keys := await self._next_keys():
-                for key in keys:
-                    with suppress(BatchfeedError):  # The worker hears of it when it puts its group.
-                        await self._backend.renew_ticket(key, None, False)
-        except BaseException:
-            self._job = None  # Its event loop has ended, and the next needs a job of its own.
-            raise
-
-    async def _next_keys(self) -> list[str]:
-        """Wait until some tickets are due. With none left, the job ends."""
-        with self._lock:
-            while (soonest := min(self._due.values(), default=None)) is not None:
-                if soonest <= (now := time.monotonic()):
-                    tickets = [ticket for ticket, due in self._due.items() if due <= now]
-                    self._due.update({ticket: now + ticket._lease / 4 for ticket in tickets})
-                    return [ticket.key for ticket in tickets]
-                self._wakes_at = soonest
-                await self._changed.wait(soonest - now)
-            self._job, self._wakes_at = None, math.inf
-            return []
-
-
-async def reserve(
-    context: QueueContext, heartbeats: Heartbeats, request: TicketRequest, deadline: Deadline
-) -> "AsyncTicket":
-    call = context.backend.reserve
-    try:
-        info = await LongWait(context.name).run(
-            lambda wait: context.retry(call, request, wait, deadline=deadline), deadline
-        )
-    except BaseException as error:
-        # A ticket may have been given just as the caller was interrupted, and an update would wait out its lease.
-        if not isinstance(error, Exception | GeneratorExit):
-            with suppress(BatchfeedError), context.runtime.shield():
-                await context.backend.discard_ticket(request.key)
-        raise
-    return AsyncTicket(context, heartbeats, info)
+    def _groups(self) -> GroupSender: ...
 
 
 class AsyncTicket:
     """The twin of `Ticket`, whose methods are awaited."""
 
-    def __init__(self, context: QueueContext, heartbeats: Heartbeats, info: TicketInfo) -> None:
-        self.key, self.version, self._lease = info.key, info.version, info.lease or math.inf
-        self._context, self._heartbeats, self._pid = context, heartbeats, os.getpid()
+    def __init__(self, sender: GroupSender, info: TicketInfo) -> None:
+        self.key, self.version, self.lease = info.key, info.version, info.lease or math.inf
+        self._sender, self._context, self._pid = sender, sender.context, os.getpid()
         self._ended = ""  # How, once it has.
-        heartbeats.add(self)
+        sender.heartbeats.add(self)
 
     async def put(
         self,
@@ -148,22 +45,22 @@ class AsyncTicket:
         deadline = Deadline(timeout)
         try:
             if via is None:
-                await send_group(self._context, records, self.key, version, deadline)
+                await self._sender.send(records, self.key, version, deadline)
             else:
-                await self._pass_on(records, version, via._context, deadline)
+                await self._pass_on(records, version, via._groups, deadline)
         except TicketExpired:
-            self._heartbeats.remove(self)
+            self._sender.heartbeats.remove(self)
             raise
         self._end("used")
 
-    async def _pass_on(self, records: AnyRecords, version: int | None, via: QueueContext, deadline: Deadline) -> None:
+    async def _pass_on(self, records: AnyRecords, version: int | None, via: GroupSender, deadline: Deadline) -> None:
         """The lease ends only once the group is in the other queue, so a worker that dies leaves no ticket behind."""
         context, renew = self._context, self._context.backend.renew_ticket
-        if via.backend.identity.spec.pacing is not None:
-            raise InvalidArgument(f"via needs a queue without pacing, and {via.name!r} has it")
-        await context.retry(renew, self.key, via.name, True, deadline=deadline)
-        await send_group(via, records, self.key, self.version if version is None else version, deadline)
-        await context.retry(renew, self.key, via.name, False)
+        if via.context.backend.identity.spec.pacing is not None:
+            raise InvalidArgument(f"via needs a queue without pacing, and {via.context.name!r} has it")
+        await context.retry(renew, self.key, via.context.name, True, deadline=deadline)
+        await via.send(records, self.key, self.version if version is None else version, deadline)
+        await context.retry(renew, self.key, via.context.name, False)
 
     async def discard(self) -> None:
         if self._ended == "used":
@@ -173,7 +70,7 @@ class AsyncTicket:
 
     def _end(self, how: str) -> None:
         self._ended = how
-        self._heartbeats.remove(self)
+        self._sender.heartbeats.remove(self)
 
     async def _exit(self) -> None:
         context = self._context

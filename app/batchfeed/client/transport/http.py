@@ -198,14 +198,22 @@ class HttpQueue:
         body = safetensors.write(binary_records.to_tensors(records))
         return self._stream_call({"call": "enqueue"}, query, lambda result, _: Enqueued.model_validate(result), body)
 
-    async def enqueue_group(self, records: Records, label: GroupLabel, wait: Wait) -> Enqueued:
-        call = self._enqueue_call(records, _wait_query(wait) | {"group": label.key, "version": label.version})
+    async def enqueue_groups(self, records: Records, labels: Sequence[GroupLabel], wait: Wait) -> Enqueued:
+        listed = ",".join(":".join(str(field) for field in label if field is not None) for label in labels)
+        call = self._enqueue_call(records, _wait_query(wait) | {"groups": listed})
         return await self._make(call, partial(document, Enqueued))
 
     async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo:
         query = _wait_query(wait) | request.model_dump()
         call = self._stream_call({"call": "reserve"}, query, lambda result, _: TicketInfo.model_validate(result))
         return await self._make(call, partial(document, TicketInfo))
+
+    async def reserve_many(self, requests: Sequence[TicketRequest]) -> list[TicketInfo]:
+        """Tickets for as many of the first requests as need not wait, and none if there is no stream."""
+        query = {"tickets": [request.model_dump(exclude_defaults=True) for request in requests]}
+        call = self._stream_call({"call": "reserve_many"}, query, lambda result, _: TicketList.model_validate(result))
+        with self.pipeline() as pipeline:
+            return (await pending.result()).tickets if (pending := await pipeline.send(call)) else []
 
     async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
         via = via and check_name(via, "via")  # That of a private in-process queue may be any text.

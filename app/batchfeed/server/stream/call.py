@@ -28,6 +28,7 @@ _log = logging.getLogger("batchfeed")
 _ROUTES = {
     "enqueue": f"{QUEUE}/enqueue",
     "reserve": f"{QUEUE}/tickets",
+    "reserve_many": f"{QUEUE}/tickets",
     "fetch": f"{QUEUE}/consumers/{{id}}/fetch",
     "ack": f"{QUEUE}/consumers/{{id}}/ack",
 }
@@ -39,7 +40,7 @@ Answer = tuple[bytes, Sequence[memoryview]]
 
 class Message(Spec):
     id: Count
-    call: Literal["enqueue", "reserve", "fetch", "ack"]
+    call: Literal["enqueue", "reserve", "reserve_many", "fetch", "ack"]
     queue: Name
     consumer: Name | None = None
     query: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it.)
@@ -129,7 +130,7 @@ class Call:
             raise InvalidArgument("the first call of a stream has none to follow")
         if message.call == "enqueue":
             return {"result": await self._enqueue(message)}, ()
-        if message.call == "reserve":
+        if message.call in ("reserve", "reserve_many"):
             return {"result": await self._reserve(message)}, ()
         if message.bytes or message.consumer is None:
             raise InvalidArgument(f"{message.call} needs a consumer, and takes no body")
@@ -162,7 +163,9 @@ class Call:
 
     async def _reserve(self, message: Message) -> dict[str, Any]:
         if message.bytes or message.consumer is not None or message.follows:
-            raise InvalidArgument("reserve takes no consumer and no body, and follows no call")
+            raise InvalidArgument(f"{message.call} takes no consumer and no body, and follows no call")
+        if message.call == "reserve_many":
+            return await calls.reserve_many(*await self._open(calls.RESERVE_MANY, message.queue, message.query))
         queue, query = await self._open(calls.RESERVE, message.queue, message.query)
         return await calls.reserve(self._resources, queue, query, self.progress.until_abandoned)
 
