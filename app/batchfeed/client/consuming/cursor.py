@@ -73,6 +73,10 @@ class Cursor:
             return step
         return self._update_ends[bisect(self._update_ends, step) - 1]
 
+    @property
+    def steps_done(self) -> int:
+        return self.step - (self._handed_at is not None)
+
     def working_seconds(self, now: float) -> float:
         """All the time in which the trainer has had a batch, and was not asking for the next."""
         return self._worked + now - (self._handed_at or now)

@@ -43,8 +43,7 @@ class LoopMeter:
 
     def begin(self, now: float) -> None:
         with self._lock:
-            # The first batch comes before any step is made, so it is not counted.
-            self._spans = deque([_Span(self._totals(now)._replace(step=self._cursor.step + 1))])
+            self._spans = deque([_Span(self._totals(now))])
             self._moved_at = self._sampled_at = now
             self.thread = threading.get_ident()
 
@@ -66,7 +65,7 @@ class LoopMeter:
             return self._report(now) if stuck and now - self._spans[-1].start.at >= self._patience(stuck) else None
 
     def _totals(self, now: float) -> _Totals:
-        return _Totals(now, self._cursor.step, self._cursor.working_seconds(now), time.process_time())
+        return _Totals(now, self._cursor.steps_done, self._cursor.working_seconds(now), time.process_time())
 
     def _patience(self, stuck: float = 0.0) -> float:
         return min(max(_USUAL_STEPS * self._cursor.pace, stuck / 4, _LEAST_PATIENCE), _MOST_PATIENCE)

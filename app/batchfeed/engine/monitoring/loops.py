@@ -63,7 +63,7 @@ class Job:
             return None
         rank = max(self.silent, key=self.silent.__getitem__)
         may_have_finished = self.consumer.ended and max(loop.peer_share for loop in self.loops.values()) < _MOSTLY
-        if may_have_finished or self.silent[rank] < max(self.stuck_seconds - _GRACE_SECONDS, 2 * _GRACE_SECONDS):
+        if may_have_finished or self.silent[rank] < max(self.stuck_seconds - _GRACE_SECONDS, _GRACE_SECONDS + 1):
             return None
         return rank, f"has sent nothing for {duration(self.silent[rank])}, and the others have stopped in their step"
 
