@@ -1,21 +1,48 @@
 """The status page and the API's page, in a real browser."""
 
+import json
+import os
 import shutil
-from contextlib import closing
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import quote
 
 import numpy as np
 import pytest
+import trustme
 
 import batchfeed as bf
 from batchfeed.server.app import ROUTES
 from tests.support.http import Http
+from tests.support.server import ServerProcess, clean_environment
 from tests.support.staging import NUMBER, TOKENS
+from tests.support.valkey import ValkeyProcess
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=15_000)
 
 MARKUP = "<img src=x onerror=alert(1)><b id=injected>"
+HAPROXY = shutil.which("haproxy", path=os.environ["PATH"] + ":/usr/sbin")
+PROXY = """
+defaults
+    mode http
+    timeout connect 5s
+    timeout client 60s
+    timeout server 60s
+listen feed
+    bind fd@{listener} ssl crt {certificate}
+    http-request deny unless {{ path_beg /team/feed/ }}
+    http-request replace-path /team/feed(.*) \\1
+    balance roundrobin
+    server a 127.0.0.1:{ports[0]}
+    server b 127.0.0.1:{ports[1]}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +56,10 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a page, which may then raise no error, break no policy and ask no other server."""
-    context, faults = browser.new_context(), []
+    context, faults = (
+        browser.new_context(ignore_https_errors=True, permissions=["clipboard-read", "clipboard-write"]),
+        [],
+    )
 
     def visit(server, path):
         page = context.new_page()
@@ -64,6 +94,7 @@ def test_the_page_follows_a_queue_live(visit, server, http, create, container):
     http("POST", "q/consumers/run/ack?generation=1&before=1")
     expect(page.locator(".tile.padding strong")).to_have_text("67%")
     expect(page.locator(".consumers tbody tr").last).to_contain_text("1 step")
+    expect(page.locator("#records")).to_contain_text("No record is ready")
     queue.delete()
     expect(page.locator("#details")).to_contain_text("There is no queue")
 
@@ -105,10 +136,24 @@ def test_the_page_asks_for_a_token_shows_what_it_may_see_and_outlasts_the_server
     expect(page.locator("h1")).to_have_text("two")
     page.fill("#match", "ON")
     expect(page.locator(".entry b")).to_have_text(["one"])
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        expect(page.locator("#problem")).to_contain_text("These figures are old")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
     server.stop()
-    expect(page.locator("#problem")).to_contain_text("does not answer")
+    expect(page.locator("#problem")).to_contain_text("does not answer. Trying again")
     server.start()
     expect(page.locator("#problem")).to_be_hidden()
+    page.evaluate("location.hash = 'theirs/secret'")
+    expect(page.locator("#details")).to_contain_text("Your token may not see the container theirs")
+    page.click("text=Use another token")
+    page.fill("#token", admin)
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("secret")
+    page.click("text=Sign out")
+    expect(page.locator("dialog")).to_contain_text("needs a token")
+    assert (page.evaluate("sessionStorage.length"), "secret" in page.inner_text("body")) == (0, False)
 
 
 def test_the_page_shows_sources_and_a_wait_for_statistics(visit, own_server, tmp_path):
@@ -171,3 +216,104 @@ def test_the_page_lists_subscriptions_and_shows_the_one_that_is_chosen(visit, se
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     queue.subscription("fast").delete()
     expect(page.locator("#details")).to_contain_text("There is no subscription")
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """A file with a key and its certificate. Its authority is in `ca.pem` beside it."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    return tmp_path / "both.pem"
+
+
+@pytest.mark.skipif(HAPROXY is None, reason="needs haproxy")
+def test_the_empty_pages_commands_work_through_a_proxy_with_tls_a_prefix_and_two_servers(visit, certificate, tmp_path):
+    with ValkeyProcess(tmp_path) as valkey, socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        ports = [stack.enter_context(ServerProcess(None, "--store", valkey.url)).port for _ in range(2)]
+        (tmp_path / "proxy").write_text(PROXY.format(listener=listener.fileno(), certificate=certificate, ports=ports))
+        proxy = stack.enter_context(subprocess.Popen([HAPROXY, "-f", tmp_path / "proxy"], pass_fds=[listener.fileno()]))
+        stack.callback(proxy.terminate)
+        page = visit(SimpleNamespace(url=f"https://127.0.0.1:{listener.getsockname()[1]}/team/feed"), "/")
+        expect(page.locator(".empty")).to_contain_text("No queues yet")
+        programs = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        environment = clean_environment(BATCHFEED_CA_FILE=str(tmp_path / "ca.pem"), PATH=programs)
+        for step in range(3):
+            page.get_by_role("button", name="Copy").nth(step).click()
+            command = page.evaluate("navigator.clipboard.readText()")
+            printed = subprocess.check_output(["sh", "-c", command], env=environment, text=True)
+        assert printed == "[[5 6 7]\n [8 0 0]]\n"
+        page.click(".entry")
+        for _ in range(2):  # The servers take turns, and both have the owner's figures.
+            expect(page.locator(".lengths")).to_contain_text("min 1 · median 3 · max 3")
+            expect(page.locator(".tile.padding strong")).to_have_text("67%")
+            page.reload()
+        page.click("nav >> text=API")
+        expect(page.locator(".servers")).to_contain_text("/team/feed")
+
+
+def test_under_tls_troubled_queues_come_first_and_the_address_and_the_focus_stay(visit, own_server, certificate):
+    server = own_server("--tls-cert", certificate, "--tls-key", certificate)
+    with bf.Client(server.url, ca_file=certificate.with_name("ca.pem")) as client:
+        queues = [client.create_queue(f"q{number:03}", components=NUMBER, durable=False) for number in range(105)]
+        long = client.create_queue("z" * 60, components=NUMBER)
+        page = visit(server, "/")
+        expect(page).to_have_url(f"{server.url}/#default/q000")
+        page.evaluate("location.hash = 'default/q104'")
+        expect(page.locator(".entry[aria-current]")).to_be_in_viewport()
+        focused = page.locator(".entry", has_text="q050")
+        focused.focus()
+        client.create_queue("above", components=NUMBER)
+        long.close(error="broke")
+        expect(page.locator(".entry b").first).to_have_text(long.name)
+        expect(focused).to_be_focused()
+        queues[50].close(error="x" * 1000 + " in shard-7")
+        expect(page.locator("#troubled-count")).to_have_text("2")
+        expect(focused).to_be_focused()
+        page.keyboard.press("Enter")
+        expect(page.locator(".error")).to_contain_text("x" * 1000 + " in shard-7")
+        page.check("#troubled")
+        expect(page.locator(".entry b")).to_have_text(["q050", long.name])
+        assert page.locator(".entry").last.evaluate("entry => entry.scrollWidth <= entry.clientWidth")
+
+
+def test_a_peek_keeps_spaces_and_says_what_it_leaves_out(visit, server, create, container):
+    numbers = [bf.Component(f"n{number}", "int8") for number in range(16)]
+    queue = create(
+        [
+            bf.Component("text", "text"),
+            bf.Component("photo", "string"),
+            bf.Component("wide", "int8", [1000, 4, 2]),
+            *numbers,
+        ]
+    )
+    queue.enqueue(["a   b", b"GIF89a" + bytes(5 * 2**20), np.zeros((1000, 4, 2), np.int8), *range(16)])
+    page = visit(server, f"/#{container}/q")
+    expect(page.locator("#records")).to_contain_text("no room for a thumbnail")
+    expect(page.locator("#records")).to_contain_text("and 3 more components")
+    assert page.locator("#records bdi").first.inner_text() == "a   b"
+    assert page.locator(".value > *").evaluate_all("parts => parts.every(part => part.scrollWidth <= part.clientWidth)")
+    expect(page.locator(".tile.fill svg")).to_have_count(0)  # It has no bound, and so is never full.
+
+
+def test_the_page_shows_a_mix_and_the_rank_that_others_wait_for(visit, server, http, client, container):
+    for name, count in [("web", 90), ("code", 10)]:
+        client.create_queue(name, container=container, components=NUMBER).enqueue_many({"x": range(count)})
+    http(
+        "PUT",
+        f"/v1/mixes/q?container={container}",
+        {"inputs": [{"queue": "web", "weight": 3}, {"queue": "code", "weight": 1}]},
+    )
+    page = visit(server, f"/#{container}/q")
+    expect(page.locator(".mixes tbody tr")).to_contain_text(["qweb75%", "code25%"])
+    expect(page.locator(".mixes tbody tr").last).to_contain_text("Waited for")
+    http("PUT", "q/consumers/run", {"n": 2, "world_size": 2})
+    for rank, waits in enumerate([0.9, 0]):
+        loop = {"seconds": 10, "steps": 10, "next_in": 600, "data_share": 0, "peer_share": waits, "place": MARKUP}
+        assert (
+            http("POST", f"q/consumers/run/ack?generation=1&rank={rank}&report={quote(json.dumps(loop))}").status == 204
+        )
+    expect(page.locator(".verdict.warn")).to_contain_text("Rank 1 of 'run' is slow, at 1.0 s a step")
+    expect(page.locator(".loops tbody tr").first).to_contain_text(f"90%0%{MARKUP}")
+    expect(page.locator(".consumers tbody tr").last).to_contain_text("Slow")
+    assert http("POST", "q/consumers/run/ack?generation=1&report=%7B").json["code"] == "invalid_argument"

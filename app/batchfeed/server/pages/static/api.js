@@ -1,10 +1,12 @@
-// Calls to the server. A token lives only as long as the tab, and travels only in a header.
+// Calls to the server. A token travels only in a header.
 
-import { el } from "./dom.js";
+import { askForToken, currentToken } from "./token.js";
 
-const TOKEN = "batchfeed.token";
+const LATE_MS = 2000;
 const TIMEOUT_MS = 15000;
-let asking = null;
+
+// With a prefix, if a proxy adds one.
+export const SERVER = new URL(".", location).href.replace(/\/$/, "");
 
 export class Problem extends Error {
   constructor(status, detail) {
@@ -13,15 +15,16 @@ export class Problem extends Error {
   }
 }
 
-// Paths are relative, so that the pages work under a proxy's prefix. A refused token is asked for again.
+// The window gets the event "late" if the answer is. A refused token is asked for again.
 async function get(path) {
   for (;;) {
-    const token = sessionStorage.getItem(TOKEN);
+    const token = currentToken();
     const headers = token ? { authorization: `Bearer ${token}` } : {};
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
-    const response = await fetch(`.${path}`, { headers, signal, cache: "no-store" });
+    const late = setTimeout(() => dispatchEvent(new Event("late")), LATE_MS);
+    const options = { headers, signal: AbortSignal.timeout(TIMEOUT_MS), cache: "no-store" };
+    const response = await fetch(`.${path}`, options).finally(() => clearTimeout(late));
     if (response.status !== 401) return response;
-    if (token === sessionStorage.getItem(TOKEN)) await askForToken(token && "The server does not know that token.");
+    if (token === currentToken()) await askForToken(token && "The server does not know that token.");
   }
 }
 
@@ -34,31 +37,5 @@ export async function read(path, query = {}) {
   throw new Problem(response.status, problem.detail ?? `The server answered ${response.status}.`);
 }
 
-export const currentToken = () => sessionStorage.getItem(TOKEN);
-
-export function askForToken(complaint) {
-  asking ??= new Promise((resolve) => {
-    const input = el("input", { type: "password", id: "token", required: "", pattern: "[ -~]+", autocomplete: "off" });
-    const form = el(
-      "form",
-      el("h2", "This server needs a token"),
-      el("p.faint", "It is kept until you close this tab."),
-      complaint && el("p.complaint", complaint),
-      el("label", { for: "token" }, "Token"),
-      input,
-      el("button.primary", "Continue"),
-    );
-    const dialog = el("dialog", form);
-    form.addEventListener("submit", (event) => {
-      event.preventDefault();
-      sessionStorage.setItem(TOKEN, input.value.trim());
-      dialog.remove();
-      asking = null;
-      resolve();
-    });
-    dialog.addEventListener("close", () => dialog.isConnected && dialog.showModal());
-    document.body.append(dialog);
-    dialog.showModal();
-  });
-  return asking;
-}
+export const readOfQueue = ({ container, name, subscription }, route) =>
+  read(`/v1/queues/${name}/${route}`, subscription ? { container, subscription } : { container });

@@ -11,9 +11,11 @@ const axis = (...labels) => el("div.axis", labels.map((label) => el("span", labe
 
 export const bar = (part, name = "ready") => stretched("bar", `${Math.round(100 * part)}%`, block(name, 0, 100 * part));
 
+// Against the capacity, or else against a floor that is still to be reached. With neither there is nothing to fill.
 export function fill(queue) {
   const floor = queue.closed ? 0 : (queue.default_floor ?? queue.min_after_dequeue);
-  const scale = 100 / (queue.capacity ?? 1.25 * Math.max(queue.size, floor, 1));
+  if (queue.capacity === null && queue.size >= floor) return null;
+  const scale = 100 / (queue.capacity ?? floor);
   return stretched(
     "bar",
     `${count(queue.size)} ready`,
@@ -43,12 +45,12 @@ export function rates(points, seconds) {
   return [axis(short(top)), chart, axis("2 min ago", "1 min ago", "now")];
 }
 
-export function histogram({ counts, start, width, min, p99, max }) {
+export function histogram({ counts, start, width, p99, max }) {
   const [top, step] = [Math.max(...counts), 100 / counts.length];
   const bars = counts.map((records, bin) => {
     const [low, high] = [start + bin * width, bin === counts.length - 1 ? max : start + (bin + 1) * width - 1];
     const tip = el("title", `${low === high ? low : `${low} to ${high}`}: ${count(records)} sampled`);
     return block("ready", (bin + 0.08) * step, 0.84 * step, records && Math.max(1.5, (100 * records) / top), tip);
   });
-  return [stretched("chart", "Histogram of lengths", bars), axis(count(min), `${count(p99)}${max > p99 ? "+" : ""}`)];
+  return [stretched("chart", "Histogram of lengths", bars), axis(count(start), `${count(p99)}${max > p99 ? "+" : ""}`)];
 }

@@ -1,6 +1,7 @@
 // Starts Swagger UI. The description needs a token, so it is fetched here, where the status page's prompt is at hand.
 
-import { currentToken, read } from "./api.js";
+import { SERVER, read } from "./api.js";
+import { currentToken } from "./token.js";
 
 // Swagger UI sanitises the markup that it makes. This policy makes no scripts, so the browser still refuses those.
 window.trustedTypes?.createPolicy("default", { createHTML: (markup) => markup });
@@ -8,7 +9,7 @@ window.trustedTypes?.createPolicy("default", { createHTML: (markup) => markup })
 const main = document.querySelector("main");
 try {
   const spec = await read("/openapi.json");
-  spec.servers = [{ url: new URL(".", location).href.replace(/\/$/, "") }];
+  spec.servers = [{ url: SERVER }];
   const ui = SwaggerUIBundle({
     spec,
     domNode: main,

@@ -17,35 +17,34 @@ export function el(name, ...children) {
   return node;
 }
 
-// Changes only what differs, so that a selection, the focus and a click in progress outlive an update.
+const keyOf = (node) => node?.dataset?.key;
+
+// Changes only what differs, so that a selection, the focus and a click in progress outlive an update. A node with a
+// `data-key` stays the one for that key, wherever it moves to.
 export function update(parent, ...wanted) {
   wanted = wanted.flat(Infinity).filter(Boolean);
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  const [focused, keys] = [document.activeElement, new Set(wanted.map(keyOf))];
+  for (const old of [...parent.children]) if (keyOf(old) && !keys.has(keyOf(old))) old.remove();
+  const keyed = new Map([...parent.children].map((old) => [keyOf(old), old]));
   wanted.forEach((fresh, index) => {
-    const old = parent.childNodes[index];
-    if (!old) parent.append(fresh);
-    else if (old.nodeName !== fresh.nodeName) old.replaceWith(fresh);
-    else if (old.nodeType === Node.TEXT_NODE) {
-      if (old.data !== fresh.data) old.data = fresh.data;
-    } else {
-      for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
-      for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
-      update(old, [...fresh.childNodes]);
-    }
+    const here = parent.childNodes[index] ?? null;
+    const old = keyOf(fresh) ? keyed.get(keyOf(fresh)) : !keyOf(here) && here;
+    const kept = old?.nodeName === fresh.nodeName ? patch(old, fresh) : fresh;
+    if (kept !== here) parent.insertBefore(kept, here);
   });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // A move takes the focus away.
 }
 
-// A heading that begins with ">" is that of a column of numbers.
-export function table(headings, rows) {
-  const cell = (tag, content, column) => el(headings[column].startsWith(">") ? `${tag}.number` : tag, content);
-  const head = el("tr", headings.map((heading, column) => cell("th", heading.replace(/^>/, ""), column)));
-  const body = rows.map((row) => el("tr", row.map((content, column) => cell("td", content, column))));
-  return el("div.scrolls", el("table", el("thead", head), el("tbody", body)));
+function patch(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  update(old, [...fresh.childNodes]);
+  return old;
 }
 
 export const byId = (id) => document.getElementById(id);
-
-export function showProblem(text) {
-  byId("problem").hidden = !text;
-  byId("problem").textContent = text ?? "";
-}
