@@ -114,7 +114,7 @@ def lightning_fit(queue, kind, stream_options, options):
 @pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
 @pytest.mark.parametrize("kind", [*DATASETS, "loader", "stream", "generator"])
 def test_lightning_needs_manual_acknowledgement(refused, kind, package):
-    refused("Lightning reads .*ack='manual'.*docs/training.md", lightning_fit, kind, {}, {"package": package})
+    refused("Lightning reads .*QueueDataModule", lightning_fit, kind, {}, {"package": package})
 
 
 @pytest.mark.parametrize("kind", ["dataset", "stream", "stateful loader"])
@@ -182,7 +182,7 @@ def lightning_validates(queue, kind, stream_options, options):
 @pytest.mark.parametrize(("stream_options", "reason"), [({}, "would use up"), (MANUAL, "evaluates again")])
 def test_validation_may_not_miss_records(refused, stream_options, reason, sanity_steps):
     options = {"num_sanity_val_steps": sanity_steps, "max_epochs": 2}
-    refused(f"{reason}.*Evaluate on list", lightning_validates, "loader", stream_options, options)
+    refused(f"{reason}.*Evaluate on a queue with keep", lightning_validates, "loader", stream_options, options)
 
 
 def test_validation_may_read_a_new_stream_each_time(result):
@@ -329,7 +329,7 @@ def trainer_trains(queue, kind, stream_options, options):
     [*((kind, {}) for kind in DATASETS), ("dataset", {"own_loader": True, "gradient_accumulation_steps": 2})],
 )
 def test_trainer_needs_manual_acknowledgement(refused, kind, options):
-    refused("Trainer reads ahead.*get_train_dataloader", trainer_trains, kind, {}, options)
+    refused("Trainer reads ahead.*QueueTrainer", trainer_trains, kind, {}, options)
 
 
 @pytest.mark.parametrize(("stream_options", "options"), [({}, {"own_loader": True}), (MANUAL, {"max_steps": 10})])
@@ -340,7 +340,7 @@ def test_trainer_is_allowed_where_it_is_exact(result, stream_options, options):
 @pytest.mark.parametrize("dispatch", [False, True])
 def test_trainers_own_loader_is_refused_on_two_processes(refused, dispatch):
     options = {"accelerator_config": {"dispatch_batches": dispatch}}
-    refused("Trainer would .*get_train_dataloader", trainer_trains, "dataset", MANUAL, options, processes=2)
+    refused("Trainer would .*QueueTrainer", trainer_trains, "dataset", MANUAL, options, processes=2)
 
 
 def trainer_resumes(queue, options):
@@ -363,7 +363,7 @@ def trainer_evaluates(queue, stream_options, own_loader):
 
 @pytest.mark.parametrize("own_loader", [False, True])
 def test_trainers_evaluation_may_not_miss_records(refused, own_loader):
-    refused("evaluates again.*Evaluate on list", trainer_evaluates, MANUAL, own_loader)
+    refused("evaluates again.*Evaluate on a queue with keep", trainer_evaluates, MANUAL, own_loader)
 
 
 def trainer_validates(queue):
@@ -373,7 +373,7 @@ def trainer_validates(queue):
 
 
 def test_trainers_validation_needs_manual_acknowledgement(refused):
-    refused("would use up.*Evaluate on list", trainer_validates)
+    refused("would use up.*Evaluate on a queue with keep", trainer_validates)
 
 
 def evaluates_once(queue, framework, method, options):
@@ -502,7 +502,9 @@ def on_two_processes(queue, framework, setup):
     ("framework", "setup"), [("Lightning", "no place"), ("Lightning", "no rank"), ("Trainer", "no place")]
 )
 def test_replicas_may_not_share_a_rank(refused, framework, setup):
-    refused(f"{framework} has two processes on the same rank.*rank=", on_two_processes, framework, setup, processes=2)
+    refused(
+        f"{framework} has two processes on the same rank.*batchfeed", on_two_processes, framework, setup, processes=2
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,132 +1,156 @@
-"""The manual's recipes, as printed, on the real frameworks."""
+"""The manual's code, as printed but for smaller numbers, on the real frameworks."""
 
+import importlib.util
+import os
 import re
 from pathlib import Path
 
 import pytest
 
-import batchfeed as bf
-from tests.support.frameworks import RECORDS, Killed, needs_frameworks, run
+from tests.support.frameworks import needs_frameworks, run, run_to_its_death
 
 pytestmark = [needs_frameworks, pytest.mark.timeout(300)]
 
-PAGE = Path(__file__).parents[2] / "docs/training.md"
+ROOT = Path(__file__).parents[2]
+SMALLER = {"queue, 8": "queue, 2", "% 200 == 199": "% 4 == 3", "=2048": "=16"}
 
 
-def follow(heading, max_steps=10_000, **names):
-    code = re.search(rf"^### {heading}\n.*?^```python\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.S | re.M)[1]
-    exec(code.replace("max_steps=10_000", f"max_steps={max_steps}"), names)
+def follow(heading, page="docs/frameworks.md", **names):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    code = re.search(rf"{heading}\n.*?^```python\n(.*?)^```", text, re.S | re.M)[1]
+    for large, small in SMALLER.items():
+        code = code.replace(large, small)
+    exec(code, names)
     return names
 
 
-def train(framework, queue, processes, death):
-    import lightning
+def own_loop(heading, queue, death=None):
+    import torch
 
     from batchfeed.torch import QueueDataset
-    from tests.support import models
+    from tests.support.adapters import Counting, CountingGPT2, die, tiny_gpt2
 
-    if death == "between the save and the commit":
-        commit = QueueDataset.commit
-        QueueDataset.commit = lambda self, state=None: models.die() if Path("run-7").exists() else commit(self, state)
-    die_after = death if isinstance(death, int) else None
-    model, options = models.Counts(die_after), {}
-    if framework == "Lightning":
-        model = models.lightning_model(lightning, die_after)
-        options = models.QUIET_LIGHTNING | {
-            "devices": processes,
-            "accumulate_grad_batches": 2,
-            "precision": "bf16-true",
-        }
-    elif framework == "Trainer":
-        options = models.QUIET_TRAINER | {"gradient_accumulation_steps": 2}
-    else:
-        options = {"gradient_accumulation_steps": 2}
-    follow(framework, queue=queue, model=model, optimizer=models.Counting(model), your_options=options)
-    return model.trained()
+    model = parallel = tiny_gpt2(CountingGPT2)
+    optimizer, calls = Counting(model), {"forward": 0, "commit": 0}
+    if heading == "Distributed checkpoints":
+        alone = {"rank": 0, "world_size": 1, "store": torch.distributed.HashStore()}
+        torch.distributed.init_process_group("gloo", **{} if "RANK" in os.environ else alone)
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
 
+    def count(call):
+        calls[call] += 1
+        if (call, calls[call]) == death:
+            die()
 
-@pytest.mark.parametrize("framework", ["Lightning", "Trainer", "Accelerate"])
-def test_a_job_that_is_killed_and_resized_trains_on_each_record_once(create, tmp_path, framework):
-    queue = create([bf.Component("x", "int64"), bf.Component("noise", "float32")], kind="random_shuffle", capacity=9999)
-    queue.enqueue_many({"x": range(1, RECORDS + 1), "noise": [0.1] * RECORDS})
-    queue.close()
+    def train_step(batch):
+        parallel(**batch.for_causal_lm()).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-    def job(processes, death=None):
-        return run(train, framework, queue, processes, death, folder=tmp_path, processes=processes)
-
-    for processes, death in (2, 107), (1, 3), (1, "between the save and the commit"):
-        with pytest.raises((Killed, RuntimeError)) as raised:
-            job(processes, death)
-        assert raised.type is Killed or "Connection" in str(raised.value)  # A rank may see the other's death first.
-        assert 0 < queue.info().counters.acknowledged < RECORDS
-    everything = list(range(1, RECORDS + 1))
-    assert job(2) == [everything, everything]
-    assert queue.info().bytes == 0
-    assert job(1) == [everything]  # From the last checkpoint alone.
-
-
-def train_until(framework, queue, limit):
-    import lightning
-
-    from tests.support import models
-
-    model, options = models.Counts(), {"gradient_accumulation_steps": 4}
-    if framework == "Lightning":
-        model = models.lightning_model(lightning)
-        options = models.QUIET_LIGHTNING | {"accumulate_grad_batches": 4} | limit
-    elif framework == "Trainer":
-        options |= models.QUIET_TRAINER
-    names = {"queue": queue, "model": model, "optimizer": models.Counting(model), "your_options": options}
-    follow(framework, limit.get("max_steps", 10_000), **names)
+    commit = QueueDataset.commit
+    QueueDataset.commit = lambda data: count("commit") or commit(data)
+    model.register_forward_pre_hook(lambda *_: count("forward"))
+    follow(f"^### {heading}", queue=queue, model=model, optimizer=optimizer, train_step=train_step)
     return model.trained()
 
 
 @pytest.mark.parametrize(
-    ("framework", "runs"),
-    [
-        ("Lightning", [({"max_time": {"seconds": 0}}, 0), *[({"max_steps": 2}, 64)] * 2, ({"max_steps": 3}, 96)]),
-        ("Trainer", [({"max_steps": 2}, 64), ({"max_steps": 3}, 96)]),
-        ("Accelerate", []),
-    ],
+    ("heading", "most"), [("Accelerate", 2), ("StatefulDataLoader", 1), ("Distributed checkpoints", 2)]
 )
-def test_a_job_stops_at_its_limit_and_goes_on_to_the_last_short_group(create, tmp_path, framework, runs):
-    queue = create()
-    queue.enqueue_many({"x": range(1, 141)})
-    queue.close()
-    for limit, count in [*runs, ({}, 140)]:
-        assert run(train_until, framework, queue, limit, folder=tmp_path) == [list(range(1, count + 1))]
-        assert queue.info().counters.acknowledged == count
+def test_a_loop_that_is_killed_and_resized_trains_on_each_record_once(texts, tmp_path, heading, most):
+    queue, everything = texts(61, kind="random_shuffle"), list(range(1, 62))
+    for processes, death in (1, ("forward", 2)), (most, ("forward", 7)), (1, ("commit", 1)):
+        run_to_its_death(own_loop, heading, queue, death, folder=tmp_path, processes=processes)
+    assert 0 < queue.info().counters.acknowledged < 61
+    assert run(own_loop, heading, queue, folder=tmp_path, processes=most) == [everything] * most
+    assert queue.info().bytes == 0
+    assert run(own_loop, heading, queue, folder=tmp_path) == [everything]  # From the last checkpoint alone.
 
 
-def evaluate_twice(held_out):
-    import lightning
-    from torch.utils.data import DataLoader
-    from transformers import Trainer, TrainingArguments
+def resizes_a_stateful_loader(queue, batch_size, steps, resumes):
+    from itertools import islice
+
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+    from torchdata.stateful_dataloader import StatefulDataLoader
 
     from batchfeed.torch import QueueDataset
-    from tests.support import models
 
-    def loader():
-        return follow("Evaluation in a framework", held_out=held_out, QueueDataset=QueueDataset, DataLoader=DataLoader)[
-            "loader"
-        ]
-
-    class Evaluator(Trainer):
-        def get_eval_dataloader(self, eval_dataset=None):
-            return loader()
-
-    first, second = models.lightning_model(lightning), models.Counts()
-    fitter = lightning.Trainer(max_epochs=2, logger=False, **models.QUIET_LIGHTNING)
-    fitter.fit(first, loader(), val_dataloaders=loader())
-    evaluator = Evaluator(second, TrainingArguments(**models.QUIET_TRAINER))
-    for _ in range(2):
-        evaluator.evaluate()
-    return first.evaluated, second.evaluated
+    if distributed := "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    dataset = QueueDataset(queue, batch_size, consumer="run", ack="manual", distributed=distributed)
+    loader = StatefulDataLoader(dataset, batch_size=None)
+    if resumes:
+        dcp.load({"data": loader}, checkpoint_id="saved")
+    batches = iter(loader)
+    trained = [x for batch in islice(batches, steps) for x in batch.ids[batch.valid].tolist()]
+    dcp.save({"data": loader}, checkpoint_id="saved")
+    next(batches, None)  # A step that is lost with the process.
+    return trained
 
 
-def test_every_evaluation_sees_every_record(create, tmp_path):
-    held_out, records = create(), list(range(1, 31))
-    held_out.enqueue_many({"x": records})
-    held_out.close()
-    sanity_check = records[:16]
-    assert run(evaluate_twice, held_out, folder=tmp_path) == [(sanity_check + 2 * records, 2 * records)]
+def test_a_stateful_loader_in_a_distributed_checkpoint_resumes_at_other_sizes(texts, tmp_path):
+    queue, trained = texts(50), []
+    for index, (processes, batch_size, steps) in enumerate([(1, 7, 0), (2, 3, 2), (1, 5, 2), (2, 4, None)]):
+        for own in run(
+            resizes_a_stateful_loader, queue, batch_size, steps, index > 0, folder=tmp_path, processes=processes
+        ):
+            trained += own
+    assert sorted(trained) == list(range(50))
+
+
+def with_trainer(heading, page, queue, held_out):
+    from transformers import TrainingArguments
+
+    from batchfeed.torch import QueueDataset
+    from tests.support.adapters import QUIET_TRAINER, tiny_gpt2
+
+    args = TrainingArguments("run", max_steps=99, **QUIET_TRAINER)
+    trainer = follow(heading, page, model=tiny_gpt2(), args=args, queue=queue, held_out=held_out)["trainer"]
+    return trainer.evaluate(None if trainer.eval_dataset else QueueDataset(held_out, 2))["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "page"), [("^## Trainer", "docs/frameworks.md"), ("take a queue too.", "README.md")]
+)
+def test_the_lines_for_trainer(texts, tmp_path, heading, page):
+    queue = texts(30)
+    [loss] = run(with_trainer, heading, page, queue, texts(5, "held-out", keep=True), folder=tmp_path)
+    assert loss > 0
+    assert (queue.size(), queue.info().consumers[0].kept) == (0, 30)
+
+
+def with_lightning(queue, held_out, steps):
+    from tests.support.adapters import Module, lightning_trainer
+
+    model, trainer = Module(), lightning_trainer({"save_last": True}, max_steps=steps)
+    follow("^## Lightning", model=model, trainer=trainer, queue=queue, held_out=held_out)
+    return model.model.trained()
+
+
+def test_the_lines_for_lightning(texts, tmp_path):
+    queues = texts(30), texts(5, "held-out", keep=True)
+    for steps, count in (2, 8), (-1, 30):
+        assert run(with_lightning, *queues, steps, folder=tmp_path) == [list(range(1, count + 1))]
+
+
+def with_jax(queue):
+    return int(follow("^## JAX", queue=queue)["total"])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX: run `make torch`")
+def test_the_lines_for_jax(texts, tmp_path):
+    assert run(with_jax, texts(30), folder=tmp_path) == [sum(2 + x % 5 for x in range(1, 31))]
+
+
+def with_replicas(queue):
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    return [
+        x for batch in follow("^## Tensor and pipeline parallelism", queue=queue)["data"] for x in batch.ids.tolist()
+    ]
+
+
+def test_the_lines_for_replicas(texts, tmp_path):
+    assert run(with_replicas, texts(9), folder=tmp_path, processes=2) == [list(range(9))] * 2

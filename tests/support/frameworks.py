@@ -14,7 +14,7 @@ import pytest
 
 RECORDS = 5003  # The most that the models count. It leaves a last step that is not full.
 PRELOADED = ["batchfeed.torch", "lightning", "pytest", "pytorch_lightning", "torchdata.nodes", "transformers.trainer"]
-PRELOADED += ["tests.support.language_models"]
+PRELOADED += ["tests.support.adapters", "gcsfs", "s3fs"]  # Lightning imports the last two at its first checkpoint.
 needs_frameworks = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["accelerate", "lightning", "torchdata", "transformers"])),
     reason="needs the training frameworks: run `make torch`",
@@ -83,3 +83,9 @@ def run(job, *arguments, folder, processes=1):
             child.kill()
             child.join()
             receiver.close()
+
+
+def run_to_its_death(job, *arguments, **options):
+    with pytest.raises((Killed, RuntimeError)) as raised:
+        run(job, *arguments, **options)
+    assert raised.type is Killed or "Connection" in str(raised.value)  # A rank may see the other's death first.

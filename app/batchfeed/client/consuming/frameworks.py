@@ -16,19 +16,15 @@ from typing import Any
 # What a refusal tells the user to do, for each library.
 _MANUAL = "QueueDataset(queue, ..., consumer='run-7', ack='manual', rank={}, world_size={})"
 _IN_LIGHTNING = _MANUAL.format("trainer.global_rank", "trainer.world_size")
-_IN_TRAINER = _MANUAL.format("args.process_index", "args.world_size")
 _IN_ACCELERATE = _MANUAL.format("accelerator.process_index", "accelerator.num_processes")
 ADVICE = {
-    "Lightning": f"Give it DataLoader({_IN_LIGHTNING}, batch_size=None), and save dataset.state_dict(step=batch.step) "
-    "from a callback: see 'Lightning' in docs/training.md",
-    "Trainer": f"Return DataLoader({_IN_TRAINER}, batch_size=None) from get_train_dataloader(), set "
-    "ignore_data_skip=True, and save the state from a callback: see 'Trainer' in docs/training.md",
+    "Lightning": "Give it a batchfeed.lightning.QueueDataModule: see docs/frameworks.md",
+    "Trainer": "Give a QueueDataset to batchfeed.transformers.QueueTrainer: see docs/frameworks.md",
     "Accelerate": f"Leave the data out of prepare() and skip_first_batches(), and loop over {_IN_ACCELERATE}: see "
-    "'Accelerate' in docs/training.md",
+    "'Accelerate' in docs/frameworks.md",
     "prediction": f"Predict on {_IN_LIGHTNING}, and call dataset.commit(dataset.state_dict(step=batch.step)) once a "
     "batch's predictions are written",
-    "evaluation": "Evaluate on list(QueueDataset(queue, ..., consumer='evaluation', ack='manual')): see "
-    "'Evaluation in a framework' in docs/training.md",
+    "evaluation": "Evaluate on a queue with keep=True, through QueueTrainer or QueueDataModule: see docs/frameworks.md",
     "workers": "Use DataLoader(dataset, batch_size=None, num_workers=0); a stream already prefetches in the background",
     "DataLoader": "Give the loader's batch size to the queue. If the dataset yields whole batches, also use "
     "DataLoader(dataset, batch_size=None)",

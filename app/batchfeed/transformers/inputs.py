@@ -1,0 +1,88 @@
+"""Turns a batch into a model's arguments, which is a data collator's job for other datasets."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import DataCollatorWithPadding, PreTrainedModel, Trainer, default_data_collator
+from transformers.trainer_pt_utils import find_batch_size
+
+from batchfeed.errors import InvalidArgument
+from batchfeed.records.batch import Batch
+from batchfeed.torch.batch import TensorBatch
+from batchfeed.torch.causal_lm import IGNORED_LABEL
+from batchfeed.torch.dataset import QueueDataset
+
+
+class InputBuilder:
+    def __init__(self, trainer: Trainer, dataset: QueueDataset) -> None:
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        self._model = model.get_base_model() if hasattr(model, "get_base_model") else model  # As PEFT's models have.
+        self._dataset, self._label_names = dataset, {*trainer.label_names, "labels"}
+        self._parameters = {*inspect.signature(self._model.forward).parameters}
+        self._keeps_unused = not trainer.args.remove_unused_columns
+        collator = trainer.data_collator
+        only_pads = collator is default_data_collator or type(collator) is DataCollatorWithPadding
+        self._collator = None if only_pads else collator
+        self._is_pretrained = isinstance(self._model, PreTrainedModel)
+        self._is_causal = (
+            self._is_pretrained and self._model.can_generate() and not self._model.config.is_encoder_decoder
+        )
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        if self._collator is not None:
+            return self._collated(batch.without_fillers(), self._collator)
+        if self._is_causal and "input_ids" in batch:
+            return self._for_causal_lm(self._dataset.tensors(batch))
+        if self._is_pretrained and batch.segment_ids:
+            raise InvalidArgument(
+                f"{type(self._model).__name__} would attend across the records of a packed row. Use group_by or "
+                "max_tokens in place of pack_to, which suits a causal language model with the component 'input_ids'"
+            )
+        return self._padded(self._dataset.tensors(batch.without_fillers()))
+
+    def _is_used(self, name: str) -> bool:
+        return self._keeps_unused or name in self._parameters or name in {"label", *self._label_names}
+
+    def _collated(self, batch: Batch, collator: Any) -> dict[str, Any]:
+        columns = {name: [row.tolist() for row in batch.rows(name)] for name in batch if self._is_used(name)}
+        return dict(collator([dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]))
+
+    def _for_causal_lm(self, batch: TensorBatch) -> dict[str, Any]:
+        inputs = batch.for_causal_lm(flash_attention="flash" in str(self._model.config._attn_implementation))
+        del inputs["num_items_in_batch"]  # Trainer counts the labels of a whole update.
+        return {
+            name: value for name, value in batch.items() if self._is_used(name) and name != "attention_mask"
+        } | inputs
+
+    def _padded(self, batch: TensorBatch) -> dict[str, Any]:
+        inputs = {}
+        for name in filter(self._is_used, batch):
+            value, parameter = batch[name], "labels" if name == "label" and name not in self._parameters else name
+            if parameter in {"input_ids", *self._label_names} and not value.is_floating_point():
+                value = value.long()
+            if name in batch.lengths and parameter in self._label_names and value.dtype == torch.int64:
+                value = _padded_with(IGNORED_LABEL, value, batch.mask(name))
+            inputs[parameter] = value
+        main = getattr(self._model, "main_input_name", "input_ids")
+        if "attention_mask" in self._parameters and main in batch.lengths:
+            mask = batch.mask(main)
+            inputs["attention_mask"] = (mask & inputs.get("attention_mask", mask).bool()).long()
+        return inputs
+
+    def rows_of(self, batch: Batch, inputs: dict[str, Any]) -> int:
+        """How many of the inputs' rows hold records. A packed batch may end in empty ones."""
+        if self._collator is not None:
+            return int(find_batch_size(inputs))
+        return max((int(ids.any(axis=1).sum()) for ids in batch.segment_ids.values()), default=batch.count)
+
+    def loss_weight(self, inputs: dict[str, Any], rows: int) -> int:
+        """What the model's loss is a mean of: the labels, if each token has one, or else the rows."""
+        labels = inputs.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return rows
+        return int(((labels[..., 1:] if self._is_causal else labels) != IGNORED_LABEL).sum())
+
+
+def _padded_with(filler: int, values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(~mask.reshape(*mask.shape, *[1] * (values.dim() - mask.dim())), filler)
