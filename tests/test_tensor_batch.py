@@ -8,6 +8,7 @@ import pytest
 
 import batchfeed as bf
 from tests.support.frameworks import needs_frameworks, run
+from tests.support.rollouts import ROLLOUT, group
 
 torch = pytest.importorskip("torch", reason="needs PyTorch: run `make torch`")
 from torch.distributed.utils import _recursive_to  # noqa: E402
@@ -145,3 +146,19 @@ def test_a_batch_can_be_given_to_a_compiled_function(batches):
     compiled = torch.compile(total, backend="eager", fullgraph=True)
     assert [compiled(batch) for batch in batches] == [total(batch) for batch in batches]
     assert tree_map(lambda leaf: leaf, batches[0]).step == 0
+
+
+@pytest.mark.parametrize("way", KEEPING)
+def test_a_batch_of_groups_keeps_its_update_and_is_still_a_dict(create, way):
+    queue = create(ROLLOUT, pacing=bf.Pacing(1, 0))
+    with queue.reserve() as ticket:
+        ticket.put(group(0, 1, 2))
+    with QueueDataset(queue, groups=1) as dataset:
+        batch = KEEPING[way](next(iter(dataset))).to("cpu")
+        queue.publish(batch.update)
+    assert (batch.groups.tolist(), (batch.update - batch.versions).tolist()) == ([0, 0], [0, 0])
+    assert (batch.keys, batch.ends_update, batch.update_lengths["tokens"]) == ([ticket.key] * 2, True, 3)
+    assert (type(batch.update + 1), type(pickle.loads(pickle.dumps(batch.update)))) == (int, int)
+    batch.update(more=1)
+    assert "more" in batch.keys()  # noqa: SIM118
+    assert tree_map(lambda value: value, batch).keys == batch.keys

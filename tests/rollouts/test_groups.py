@@ -81,7 +81,7 @@ async def test_ranks_get_whole_groups_in_equally_many_steps_up_to_the_last(make,
 
 async def test_a_rank_without_a_group_in_the_last_update_gets_a_filler(make):
     queue, _ = await filled(make, 1)
-    ranks = [queue.batches(groups=2, max_tokens=999, consumer="job", world_size=2, rank=rank) for rank in range(2)]
+    ranks = [queue.batches(groups=2, consumer="job", world_size=2, rank=rank) for rank in range(2)]
     _, [batch] = await asyncio.gather(*map(drain, ranks))
     assert (batch.groups.tolist(), batch.versions.tolist(), batch.keys, batch.ends_update) == ([-1], [-1], [""], True)
 

@@ -4,19 +4,18 @@ import asyncio
 import json
 import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 import safetensors.numpy
+from typer.testing import CliRunner
 
 import batchfeed as bf
+from batchfeed.cli import app
 from batchfeed.client.transport.stream import Streams
 from batchfeed.errors import DeadlineExceeded, InvalidArgument, PermissionDenied, TicketExpired
 from tests.support.calls import calls_made
 from tests.support.http import SAFETENSORS
 from tests.support.rollouts import ROLLOUT, group, prompts
-from tests.support.server import clean_environment
 from tests.support.staging import until
 
 RECORDS = {"records": [[[1, 2], 0], [[3], 0]]}
@@ -57,6 +56,9 @@ def test_a_round_over_plain_http(create, http):
 
 
 def test_the_status_the_metrics_and_show_have_the_version_tickets_lags_and_drops(create, http, server, container):
+    def command(*words):
+        return CliRunner().invoke(app, [*words, "--container", container, "--url", server.url]).output
+
     queue = create(ROLLOUT, pacing=bf.Pacing(1, 1))
     slow = queue.reserve(worker="slow")
     queue.reserve().put(group(0))
@@ -67,8 +69,9 @@ def test_the_status_the_metrics_and_show_have_the_version_tickets_lags_and_drops
         waiting = http.begin("POST", f"q/consumers/{stream.state_dict()['consumer']}/fetch?step=1&generation=1")
         status = until(lambda: (status := http("GET", "q/status").json)["cause"] == "straggler" and status)
         metrics = http("GET", "/metrics").body.decode()
-        command = [sys.executable, "-m", "batchfeed", "show", "q", "--container", container]
-        shown = subprocess.check_output(command, env=clean_environment(BATCHFEED_URL=server.url), text=True)
+        shown, listed = command("show", "q"), command("tickets", "q")
+        command("discard", "q", slow.key)
+        assert (slow.key in listed, command("tickets", "q")) == (True, "no ticket is open\n")
         waiting.close()
     assert slow.key in status["verdict"]
     assert status["pacing"].items() >= {"published": 1, "open_tickets": 1, "lags": [1, 0], "dropped": 0}.items()
@@ -169,5 +172,6 @@ def test_a_mix_neither_takes_nor_gives_groups(create, client, container):
     client.create_queue("plain", container=container, components=ROLLOUT)
     with pytest.raises(InvalidArgument, match="holds groups"):
         client.create_mix("mix", {"q": 1}, container=container)
-    with pytest.raises(InvalidArgument, match="pacing"):
+    with pytest.raises(InvalidArgument, match="cannot have pacing"):
         client.create_mix("mix", {"plain": 1}, container=container, pacing=bf.Pacing(1, 0))
+    assert (client.list_mixes(container=container), len(client.list_queues(container=container))) == ([], 2)

@@ -83,7 +83,7 @@ class BatchFormat:
         self.packed = {name: each.pack_to for name, each in self.length_options.items() if each.pack_to}
         self.padded_left = {name for name, each in self.length_options.items() if each.pad_side == "left"}
         has_fillers = spec.ending == "pad" and not self.packed  # Filler rows bring a short batch up to `least_rows`.
-        self.least_rows = (1 if self.budgets else spec.batch_size or 0) if has_fillers else 0
+        self.least_rows = (1 if self.budgets or spec.batch_size is None else spec.batch_size) if has_fillers else 0
         self.least_rows = getattr(spec, "max_records", None) or self.least_rows
         self.group_by: str | None = getattr(spec, "group_by", None)
         if self.group_by is not None:

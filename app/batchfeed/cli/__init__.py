@@ -8,7 +8,14 @@ import typer
 import batchfeed
 from batchfeed.cli.files import commands
 from batchfeed.cli.option_groups import expand_groups
-from batchfeed.cli.queues import admin_commands, mix_commands, status_commands, subscription_commands, transfer_commands
+from batchfeed.cli.queues import (
+    admin_commands,
+    mix_commands,
+    status_commands,
+    subscription_commands,
+    ticket_commands,
+    transfer_commands,
+)
 from batchfeed.cli.serve import serve
 from batchfeed.cli.terminal import replace_closed_streams, safe, set_stdout_encoding
 from batchfeed.errors import BatchfeedError
@@ -45,6 +52,8 @@ for _command in (
     transfer_commands.get,
     subscription_commands.subscribe,
     subscription_commands.unsubscribe,
+    ticket_commands.tickets,
+    ticket_commands.discard,
     admin_commands.close,
     admin_commands.rm,
     status_commands.top,

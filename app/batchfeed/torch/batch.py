@@ -12,12 +12,13 @@ from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.records.batch import FILLER_ID, Batch, SparseTensor
+from batchfeed.records.batch import FILLER_ID, Batch, RecordKeys, SparseTensor
 from batchfeed.schema.dtypes import is_bfloat16
 from batchfeed.torch.causal_lm import causal_lm_inputs
 
 _TENSOR_FIELDS = ("ids", "lengths", "segment_ids", "positions", "cumulative_lengths")
 _RECORD_FIELDS = {*_TENSOR_FIELDS, "step", "epoch", "count", "valid", "_batch"}
+_GROUP_FIELDS = ("groups", "versions", "ends_update", "update_lengths")
 _FORMAT_AXES = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 # `type(batch)(pairs)` does not say which batch the pairs came from, but that batch has just been iterated.
@@ -57,6 +58,11 @@ class TensorBatch(dict[str, Any]):
     step: int | None
     epoch: int
     count: int
+    # Only a batch of groups has these.
+    groups: torch.Tensor
+    versions: torch.Tensor
+    ends_update: bool
+    update_lengths: Mapping[str, int]
     _batch: Batch
 
     def __init__(self, batch: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), **values: Any) -> None:
@@ -72,7 +78,10 @@ class TensorBatch(dict[str, Any]):
 
     def _describe(self, batch: Batch, source: "Batch | TensorBatch", change: Callable[[Any], Any]) -> None:
         self._batch, self.step, self.epoch, self.count = batch, source.step, source.epoch, source.count
-        for field in _TENSOR_FIELDS:
+        fields: tuple[str, ...] = _TENSOR_FIELDS
+        if batch.update is not None:
+            self.__class__, fields = _GroupsBatch, (*fields, *_GROUP_FIELDS)
+        for field in fields:
             setattr(self, field, _each(change, getattr(source, field)))
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
@@ -183,6 +192,35 @@ class TensorBatch(dict[str, Any]):
         return self._changed(torch.Tensor.pin_memory, torch.Tensor.pin_memory)
 
 
+class _UpdateNumber(int):
+    add_items: Callable[..., None]
+
+    def __call__(self, *items: Any, **values: Any) -> None:
+        self.add_items(*items, **values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+class _GroupsBatch(TensorBatch):
+    """`keys` and `update` are a `Batch`'s, and can still be called as a `dict`'s.
+
+    `torch.compile` cannot trace such calls, so other batches keep the plain methods.
+    """
+
+    @property
+    def keys(self) -> Any:
+        return RecordKeys(self._batch.keys, super().keys) if "_batch" in vars(self) else super().keys
+
+    @property
+    def update(self) -> Any:
+        if "_batch" not in vars(self):
+            return super().update
+        number = _UpdateNumber(self._batch.update or 0)
+        number.add_items = super().update
+        return number
+
+
 def _parse_to(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The device, the dtype and the other options among the arguments of `Tensor.to`."""
     flags = [given for given in args if isinstance(given, bool)]
@@ -246,10 +284,11 @@ default_collate_fn_map[TensorBatch] = _refuse_collation
 
 # The attributes are no leaves, as a function mapped over them would give wrong ids. Nor are they context, as then no
 # two batches would have the same structure.
-pytree.register_pytree_node(
-    TensorBatch,
-    lambda batch: (list(batch.values()), list(batch)),
-    lambda values, names: TensorBatch(zip(names, values, strict=True)),
-    serialized_type_name="batchfeed.torch.TensorBatch",
-    flatten_with_keys_fn=lambda batch: ([(pytree.MappingKey(name), batch[name]) for name in batch], list(batch)),
-)
+for _kind_of_batch in (TensorBatch, _GroupsBatch):
+    pytree.register_pytree_node(
+        _kind_of_batch,
+        lambda batch: (list(batch.values()), list(batch)),
+        lambda values, names: TensorBatch(zip(names, values, strict=True)),
+        serialized_type_name=f"batchfeed.torch.{_kind_of_batch.__name__}",
+        flatten_with_keys_fn=lambda batch: ([(pytree.MappingKey(name), batch[name]) for name in batch], list(batch)),
+    )

@@ -16,7 +16,7 @@ from batchfeed.schema.activity import (
     SubscriptionSummary,
 )
 from batchfeed.schema.base import DEFAULT_CONTAINER
-from batchfeed.schema.rollouts import PacingInfo
+from batchfeed.schema.rollouts import PacingInfo, TicketInfo
 
 _STYLES = {"good": "green", "plain": "", "warn": "bold yellow", "bad": "bold red"}
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -64,6 +64,13 @@ def records(preview: Preview) -> RenderableType:
     shown = table(("ID", "COMPONENT", "SHAPE", "VALUE"), rows, right=["ID"])
     more = Text(f"and {preview.components_left_out:,} more components; --json gives whole records", "dim")
     return Group(shown, more) if preview.components_left_out else shown
+
+
+def tickets(shown: Sequence[TicketInfo], count: int) -> Iterator[RenderableType]:
+    rows = [
+        (each.key, str(each.version), f"{each.seconds:.0f} s", each.worker or "-", each.via or "-") for each in shown
+    ]
+    return _section(("TICKET", "VERSION", "OPEN", "WORKER", "VIA"), rows, count - len(rows), ["VERSION", "OPEN"])
 
 
 def _title(queue: QueueSummary) -> str:
@@ -158,12 +165,7 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
     waiting = queue.this_server.waiting_trainers + queue.this_server.waiting_producers
     if pacing := queue.pacing:
         waiting += pacing.waiting_workers
-        tickets = [
-            (each.key, str(each.version), f"{each.seconds:.0f} s", each.worker or "-", each.via or "-")
-            for each in pacing.oldest_tickets
-        ]
-        hidden = pacing.open_tickets - len(tickets)
-        yield from _section(("TICKET", "VERSION", "OPEN", "WORKER", "VIA"), tickets, hidden, ["VERSION", "OPEN"])
+        yield from tickets(pacing.oldest_tickets, pacing.open_tickets)
     waiters = [(each.operation, each.id or "-", f"{each.seconds:.1f} s", each.reason) for each in queue.waiters]
     yield from _section(("WAITING", "WHO", "FOR", "WHY"), waiters, waiting - len(queue.waiters), ["FOR"])
     producers = [

@@ -44,6 +44,8 @@ def queue_spec_of(spec: MixSpec, inputs: Sequence[QueueService]) -> QueueSpec:
         raise InvalidArgument(
             f"{given[0]} cannot be given: a mix's queue has the components of its inputs, and is closed by the mix"
         )
+    if spec.queue_spec.get("pacing") is not None:
+        raise InvalidArgument("a mix gives single records, so its queue cannot have pacing")
     components = list(first.spec.components)
     if spec.tag is not None:
         if any(each.name == spec.tag for each in components):
