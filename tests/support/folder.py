@@ -63,7 +63,7 @@ async def all_that_is_kept(service):
         entries, records = core.index.get(np.concatenate(runs)), []
         if len(entries):
             columns = (await stored.payloads.get(entries)).columns
-            records = [[bytes(row) for row in part.read()] for column in columns for part in column.parts]
+            records = [part.copies() for column in columns for part in column.parts]
         kept[place] = (
             stored.identity,
             await stored.note("statistics"),
