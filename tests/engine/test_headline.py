@@ -56,3 +56,14 @@ async def test_a_job_that_has_committed_all_has_finished_though_it_can_go_back()
     assert (cause, "4 committed ones are kept for going back" in sentence) == ("finished", True)
     summary = await queue._context.backend.summary()
     assert (summary.held, summary.kept, summary.counters.acknowledged) == (0, 4, 4)
+
+
+async def test_a_queue_is_troubled_while_one_subscription_waits_for_a_slower_one():
+    queue = bf.FIFOQueue(NUMBER, subscriptions=["fast", "slow"], capacity=2)
+    fast, slow = queue.subscription("fast"), queue.subscription("slow")
+    producer = await parked(queue, queue.enqueue_many({"x": range(4)}))
+    await slow.dequeue(), await fast.dequeue_many(2), await fast.dequeue()
+    starved = await parked(fast, fast.dequeue())
+    summary = await queue._context.backend.summary()
+    assert (summary.subscription, summary.tone, "'slow' has 2 records" in summary.verdict) == ("fast", "warn", True)
+    await slow.dequeue(), await producer, await starved

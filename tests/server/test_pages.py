@@ -317,3 +317,21 @@ def test_the_page_shows_a_mix_and_the_rank_that_others_wait_for(visit, server, h
     expect(page.locator(".loops tbody tr").first).to_contain_text(f"90%0%{MARKUP}")
     expect(page.locator(".consumers tbody tr").last).to_contain_text("Slow")
     assert http("POST", "q/consumers/run/ack?generation=1&report=%7B").json["code"] == "invalid_argument"
+
+
+def test_the_page_shows_a_paced_queues_version_lags_and_straggler(visit, server, create, container):
+    queue = create(pacing=bf.Pacing(groups_per_version=1, max_lag=0))
+    with queue.reserve() as ticket:
+        ticket.put({"x": [1]})
+    with queue.batches(groups=1) as stream:
+        next(stream)
+        queue.publish(1)
+        with queue.reserve() as ticket:
+            page = visit(server, f"/#{container}/q")
+            expect(page.locator(".pacing td")).to_have_text(["1", "1", "0", "1", "0"])
+            expect(page.locator(".pacing rect")).to_have_text(["0: 1 dealt"])
+            expect(page.locator(".tickets tbody tr")).to_contain_text(ticket.key)
+            expect(page.locator(".waiters")).to_contain_text(ticket.key)
+            page.set_viewport_size({"width": 360, "height": 700})
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+            ticket.put({"x": [2]})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from batchfeed.engine.monitoring.diagnosis import NOTABLE_SHARE
-from batchfeed.schema.activity import QueueSummary, SubscriptionSummary
+from batchfeed.schema.activity import TROUBLED, QueueSummary, SubscriptionSummary
 from batchfeed.schema.status import SubscriptionInfo
 
 # Any other cause is a wait of trainers, and goes before these.
@@ -21,9 +21,12 @@ def headline(rows: Sequence[SubscriptionSummary], slowest: str, keep: bool) -> t
     """The subscription that speaks for the queue, and the queue's verdict."""
     # A queue with `keep` has its default subscription even if it is only ever read through others.
     rows = [row for row in rows if row.id or not keep or _is_read(row) or _holds_up(row, slowest)]
-    row = next((row for row in rows if _holds_up(row, slowest)), None) or max(
-        rows, key=lambda row: (_URGENCY.get(row.cause, len(_URGENCY)), _is_read(row), row.size + row.held)
-    )
+
+    def urgency(row: SubscriptionSummary) -> tuple[int, ...]:
+        by_cause = _URGENCY.get(row.cause, len(_URGENCY))
+        return row.tone in TROUBLED, _holds_up(row, slowest), by_cause, _is_read(row), row.size + row.held
+
+    row = max(rows, key=urgency)
     if row.cause in ("failed", "producer_error"):
         return row.id, row.verdict
     if row.cause == "finished" and len(rows) > 1:

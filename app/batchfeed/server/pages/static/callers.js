@@ -58,7 +58,7 @@ export function loops(queue) {
 }
 
 export function waiters(queue) {
-  const all = queue.this_server.waiting_trainers + queue.this_server.waiting_producers;
+  const all = queue.this_server.waiting_trainers + queue.this_server.waiting_producers + (queue.pacing?.waiting_workers ?? 0);
   const rows = queue.waiters.map((each) => [each.operation, who(each.id), span(each.seconds), visible(each.reason)]);
   const list = rows.length ? table(["Call", "Who", ">For", "Why"], rows) : el("p.faint", "Nobody, right now.");
   return card("waiters", "Who waits", list, more(rows.length, all));

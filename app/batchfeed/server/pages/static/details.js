@@ -5,6 +5,7 @@ import * as charts from "./charts.js";
 import { el } from "./dom.js";
 import { CHART_SECONDS, ratesOf } from "./history.js";
 import * as inputs from "./inputs.js";
+import { pacing } from "./pacing.js";
 import { card, failure, link, pill, placeOf, table, who } from "./parts.js";
 import { count, percent, size, visible } from "./words.js";
 
@@ -24,6 +25,7 @@ export function details(queue, sources, mixes) {
     queue.error !== null && !queue.verdict.includes(queue.error) && card("error", "The error in full", el("p", failure(queue.error))),
     subscriptions(queue),
     tiles(queue),
+    pacing(queue),
     callers.loops(queue),
     el("div.pair", rates(queue), lengths(queue)),
     el("div.pair", callers.producers(queue), callers.consumers(queue)),
