@@ -395,6 +395,20 @@ async def test_only_the_loops_own_wait_is_starvation(scene):
         assert (summary.cause, summary.this_server.starved_share) == (cause, share)
 
 
+@pytest.mark.parametrize(("waits", "cause"), [(0, "none"), (10, "producers")])
+async def test_with_a_supply_in_bursts_the_loops_waits_count_over_the_whole_period(scene, waits, cause):
+    await scene.create()
+    [consumer_rank] = await scene.join()
+    for step in range(4):
+        await scene.put(1)
+        await scene.fetch(consumer_rank, step)
+        await scene.park(scene.queue.fetch(consumer_rank, Fetch(step + 1, prefetch=True), Wait()))
+        for second in range(25):
+            scene.now += 1
+            await scene.report(consumer_rank, seconds=1, data_share=float(second >= 25 - waits))
+            assert step < 2 or (await scene.verdict())[0] == cause
+
+
 async def test_a_loop_that_waits_while_batches_are_ready_is_held_up_by_their_delivery(scene):
     await scene.create()
     await scene.train({"data_share": 0.6})

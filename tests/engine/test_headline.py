@@ -1,5 +1,7 @@
 """Which subscription speaks for a queue."""
 
+import asyncio
+
 import batchfeed as bf
 from tests.support.staging import NUMBER, parked
 
@@ -64,6 +66,8 @@ async def test_a_queue_is_troubled_while_one_subscription_waits_for_a_slower_one
     producer = await parked(queue, queue.enqueue_many({"x": range(4)}))
     await slow.dequeue(), await fast.dequeue_many(2), await fast.dequeue()
     starved = await parked(fast, fast.dequeue())
+    while (await fast._context.backend.summary()).tone != "warn":  # Until the wait is a notable one.
+        await asyncio.sleep(0.01)
     summary = await queue._context.backend.summary()
     assert (summary.subscription, summary.tone, "'slow' has 2 records" in summary.verdict) == ("fast", "warn", True)
     await slow.dequeue(), await producer, await starved

@@ -28,9 +28,11 @@ def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | 
     loops = [loop for job in jobs for loop in job.loops.values()]
     supply_window, demand_window = meters.supply.window(now), meters.demand.window(now)
     starved = meters.share(meters.starved, now, supply_window)
-    # A fetch that reads ahead may wait while its loop does not. A report is too short to judge a supply in bursts.
-    if supply_window == WINDOW_SECONDS and _all_report(calls, jobs, meters, now):
-        starved = min(starved, max(loop.data_share for loop in loops))
+    if _all_report(calls, jobs, meters, now):  # A fetch that reads ahead may wait while its loop does not.
+        waited = [loop.data_share for loop in loops]
+        if supply_window > WINDOW_SECONDS:  # The latest report may have fallen between two waits.
+            waited = [meters.per_second(rank.waited, now, supply_window) for job in jobs for rank in job.ranks.values()]
+        starved = min(starved, max(waited))
     measured = Measured(
         waiting_trainers=len(calls.draws.places),
         waiting_producers=len(calls.enqueues.places),

@@ -1,10 +1,11 @@
 """What the ranks' own reports show: how their loops spend the time, and which one the others wait for."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+from batchfeed.engine.monitoring.rolling_sums import RollingSum
 from batchfeed.engine.monitoring.words import duration
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.status import ConsumerInfo
@@ -24,6 +25,11 @@ class RankMeter:
     sent_before: int = 0  # It has been sent the steps before this.
     report: LoopReport | None = None
     reported_at: float = 0.0
+    waited: RollingSum = field(default_factory=RollingSum)  # For data, by its reports.
+
+    def add(self, report: LoopReport, now: float) -> None:
+        self.waited.add(now, report.data_share * min(report.seconds, now - self.reported_at))
+        self.report, self.reported_at = report, now
 
     def current_report(self, now: float) -> LoopReport | None:
         return self.report if self.report and now - self.reported_at <= self.report.next_in + _GRACE_SECONDS else None
@@ -39,7 +45,7 @@ class Job:
     """One consumer's ranks, of those that have called."""
 
     def __init__(self, consumer: ConsumerInfo, ranks: dict[int, RankMeter], now: float) -> None:
-        self.consumer = consumer
+        self.consumer, self.ranks = consumer, ranks
         self.loops = {rank: report for rank, meter in ranks.items() if (report := meter.current_report(now))}
         # For each rank that has no current report, how long ago it last called.
         self.silent = {rank: now - meter.heard_at for rank, meter in ranks.items() if rank not in self.loops}

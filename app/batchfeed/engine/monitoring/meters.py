@@ -111,7 +111,7 @@ class Meters:
         _remember(self.ranks, consumer_rank, rank := self.ranks.get(consumer_rank) or RankMeter(now))
         rank.heard_at = now
         if report is not None:
-            rank.report, rank.reported_at = report, now
+            rank.add(report, now)
 
     def _delivered(
         self,
