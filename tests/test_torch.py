@@ -121,3 +121,11 @@ def test_a_dataset_takes_replicas_and_the_options_for_fixed_shapes(create):
         assert batch.for_causal_lm()["labels"].flatten().tolist() == [-100, 2, 3, -100, 5, -100]
     with pytest.raises(InvalidArgument, match="data-parallel process group"):
         QueueDataset(queue, 2, distributed=True, **options)
+
+
+@pytest.mark.parametrize(("spec", "options"), [({"pacing": bf.Pacing(1, 0)}, {}), ({}, {"batch_size": 2})])
+def test_a_framework_is_refused_updates_that_it_cannot_follow(create, spec, options):
+    from batchfeed.torch.training import Place, TrainingData
+
+    with pytest.raises(InvalidArgument, match="write that loop yourself"):
+        TrainingData(QueueDataset(create(**spec), groups=1, consumer="job", **options), Place(0, 1), 1)

@@ -84,6 +84,8 @@ async def test_a_rank_without_a_group_in_the_last_update_gets_a_filler(make):
     ranks = [queue.batches(groups=2, consumer="job", world_size=2, rank=rank) for rank in range(2)]
     _, [batch] = await asyncio.gather(*map(drain, ranks))
     assert (batch.groups.tolist(), batch.versions.tolist(), batch.keys, batch.ends_update) == ([-1], [-1], [""], True)
+    real = batch.without_fillers()
+    assert (len(real.groups), len(real.versions), real.keys) == (0, 0, [])
 
 
 async def test_last_leave_leaves_whole_groups(make):

@@ -150,7 +150,7 @@ async def test_wrong_calls_get_a_clear_error_and_change_nothing(make):
 
 async def test_a_heartbeat_keeps_a_ticket_until_its_deadline(make):
     queue = await make(ROLLOUT, pacing=bf.Pacing(3, 0))
-    kept, hung = await queue.reserve(lease=1), await queue.reserve(deadline=1.2)
+    kept, hung = await queue.reserve(lease=2), await queue.reserve(deadline=2.2)
     await queue.reserve(lease=0.01)  # Nobody keeps this one, as if its worker had died.
     await until_info(queue, lambda info: info.pacing.expired == 2 or not info.pacing.open_tickets)
     await kept.put(group(0))

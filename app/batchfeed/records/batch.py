@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -117,11 +116,6 @@ class Batch(_Arrays):
     It is a JAX pytree. One that JAX has rebuilt has no strings, `step`, `epoch` or `skipped`, and nothing of groups.
     """
 
-    groups: Ints = _NO_GROUPS
-    versions: Ints = _NO_GROUPS
-    update: int | None = None
-    ends_update = False
-    update_lengths: Mapping[str, int] = MappingProxyType({})
     _keys: Sequence[str] = ()
 
     def __init__(
@@ -151,6 +145,10 @@ class Batch(_Arrays):
         self.step = step
         self.epoch = epoch
         self.skipped = skipped
+        self.groups = self.versions = _NO_GROUPS
+        self.update: int | None = None
+        self.ends_update = False
+        self.update_lengths: dict[str, int] = {}
         self.segment_ids: dict[str, NDArray[np.int32]] = {}
         self.positions: dict[str, NDArray[np.int32]] = {}
         self.cumulative_lengths: dict[str, NDArray[np.int32]] = {}
@@ -203,6 +201,7 @@ class Batch(_Arrays):
             return self
         batch = copy.copy(self)
         batch.ids = self.ids[:count]
+        batch.groups, batch.versions, batch._keys = self.groups[:count], self.versions[:count], self._keys[:count]
         batch.lengths = {name: lengths[:count] for name, lengths in self.lengths.items()}
         batch.cumulative_lengths = {name: bounds[: count + 1] for name, bounds in self.cumulative_lengths.items()}
         batch._arrays = {name: self._first_records(name, count) for name in self}

@@ -58,6 +58,14 @@ class TrainingData:
         if self._consumer is None:
             raise InvalidArgument("training needs a name under which its place is kept, such as consumer='run-7'")
         info = self._source.info()
+        has_long_updates = self._options.get("groups") and (
+            self._options["batch_size"] or self._options.get("max_tokens")
+        )
+        if info.spec.pacing or has_long_updates:
+            raise InvalidArgument(
+                "a framework reads ahead, and steps its optimizer by a count of batches, so it cannot follow a paced "
+                "queue, or updates of several batches; write that loop yourself, over a QueueDataset"
+            )
         if not info.spec.keep:
             self._options.setdefault("keep_checkpoints", min(checkpoints or MAX_CHECKPOINTS, MAX_CHECKPOINTS))
         self.epochs: int | None = 1  # None where the framework decides.
