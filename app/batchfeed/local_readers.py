@@ -12,14 +12,20 @@ from batchfeed.client.runtime import Tasks, run_blocking
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.streams import cannot_open
 from batchfeed.ingest.readers.registry import Readers
+from batchfeed.ingest.urls.finding import Urls
+from batchfeed.ingest.urls.names import is_url
 from batchfeed.local import _shared
 from batchfeed.protocol import AUTOMATIC_PREFIX, fresh_id
 from batchfeed.schema.base import check_container, check_name
 from batchfeed.schema.reader import SharedReaderSpec
 from batchfeed.storage.catalog.base import MemoryCatalog
 
+_urls = Urls()
+
 
 def _open(name: str) -> IO[bytes]:
+    if is_url(name):
+        return _urls.open(name)
     try:
         return open(name, "rb")
     except (OSError, ValueError) as error:

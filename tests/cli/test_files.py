@@ -209,3 +209,27 @@ def test_a_closed_standard_stream_loses_no_record(run, create, tmp_path, command
     ended = subprocess.run(f"'{sys.executable}' -m batchfeed {command}", shell=True, capture_output=True, text=True)
     assert (ended.returncode, ended.stderr.count("\n")) == ((1, 1) if complaint else (0, 0)), ended.stderr
     assert (complaint in ended.stderr, queue.size()) == (True, size)
+
+
+def test_a_count_with_no_checksum_is_no_position_in_a_file_that_is_now_counted_otherwise(run, client, container):
+    queue = client.create_queue("q", container=container, components=[bf.Component("x", "text")])
+    with queue.writer(producer="p") as writer:
+        writer.put({"x": "a\n2\tb"})
+    with pytest.raises(errors.SpecMismatch, match="unless --quotes is given"):
+        run("load", "q", "a.tsv", "--producer", "p", a_tsv='n\tx\n1\t"a\n2\tb"\n3\tc\n')
+    run("load", "q", "a.tsv", "--producer", "p", "--quotes")
+    assert queue.dequeue_many(2)["x"].tolist() == ["a\n2\tb", "c"]
+
+
+def test_labels_pad_with_minus_100_and_a_load_that_skips_all_fails(run, client, container):
+    printed = run(
+        "load", "q", "a.jsonl", "--pad", "ids=7", a_jsonl='{"ids":[1,2],"labels":[-100,2]}\n{"ids":[1],"labels":[1]}'
+    )
+    batch = client.queue("q", container=container).dequeue_many(2)
+    assert (batch["ids"][1].tolist(), batch["labels"][1].tolist(), "--pad labels=0" in printed) == (
+        [1, 7],
+        [1, -100],
+        True,
+    )
+    with pytest.raises(errors.InvalidArgument, match="every record was skipped"):
+        run("load", "q", "b.jsonl", "--on-error", "skip", b_jsonl='{"ids": "a"}\n')

@@ -70,19 +70,32 @@ def test_arrow_streams_and_files(read, new, options):
     assert read(arrow(TABLE, new, 2, **options), "t.arrow").records == ROWS
 
 
-def test_a_cut_arrow_file_gives_its_whole_batches_and_then_an_error(read):
-    content = arrow(TABLE, pa.ipc.new_file, 2)
-    for size in range(8, len(content), 24):
+@pytest.mark.parametrize("method", ["write_ipc", "write_ipc_stream"])
+def test_what_polars_writes_is_read_back(read, method):
+    polars = pytest.importorskip("polars")
+    rows = [row | {"words": ["a" * 20] * row["n"], "by": "x"} for row in ROWS]
+    getattr(polars.DataFrame(rows).cast({"tag": polars.Categorical}), method)(saved := io.BytesIO())
+    assert read(saved.getvalue()).records == rows
+
+
+def test_a_cut_arrow_stream_gives_its_whole_batches_and_then_an_error(read):
+    content = arrow(TABLE, rows=2)
+    for size in [*range(4, len(content), 24), len(content) - 1]:
         loaded = read(content[:size])
         assert (type(loaded.error), loaded.records) == (DataLoss, ROWS[: len(loaded.records)])
     assert loaded.records == ROWS
-    assert "more follows" in str(read(arrow(TABLE) * 2).error)
+    assert "more follows" in str(read(content * 2).error)
+    assert "cut short" in str(read(arrow(TABLE, pa.ipc.new_file)[:-1]).error)
 
 
 def test_arrow_bombs_are_refused_before_they_inflate(read):
     zeros = {"x": pa.ListArray.from_arrays([0, 2**20], np.zeros(2**20))}
     nulls = {"x": pa.LargeListArray.from_arrays([0, 2**40], pa.Array.from_buffers(pa.null(), 2**40, [None]))}
-    for content in (arrow(zeros, compression="zstd"), arrow(nulls, allow_64bit=True)):
+    for content in (
+        arrow(zeros, compression="zstd"),
+        arrow(zeros, pa.ipc.new_file, compression="zstd"),
+        arrow(nulls, allow_64bit=True),
+    ):
         assert "a batch grows over 1000 times" in str(read(content, max_record_bytes=2**21).error)
 
 

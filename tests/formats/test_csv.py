@@ -167,11 +167,12 @@ def test_a_last_row_of_totals_is_left_out_only_if_it_adds_up(read, monkeypatch, 
     [
         "Go.\tVa\nHi.\tSalut\nRun!\tCours\n",
         "a/cat.jpg,cat\na/dog.jpg,dog\nb/owl.jpg,owl\n",
+        "How was it?,Why so?\nGood.,It was warm.\nBad.,It was cold.\n",
         "id7,cat\nid8,dog\nid10,owl\n",
         "i loved all of this film,good\nit was far too long for me,bad\nnot one that i would see,poor\n",
         "".join(f"{'x' * row},{chr(97 + row % 25)}\n" for row in range(1, 201)),
     ],
-    ids=["sentences", "files", "numbered", "many words", "rare label"],
+    ids=["sentences", "files", "questions", "numbered", "many words", "rare label"],
 )
 def test_a_first_row_of_text_that_is_like_the_others_is_not_lost_to_the_header(read, content):
     assert "--header-line 0" in str(read(content).error)

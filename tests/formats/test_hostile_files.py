@@ -98,7 +98,13 @@ def test_a_cut_gzip_file_gives_data_loss_after_a_prefix_of_its_records(tmp_path,
         assert isinstance(loaded.error, DataLoss), size
         assert loaded.error.details.keys() >= {"file", "offset"}
         assert loaded.records == whole.records[: len(loaded.records)]
-    assert len(loaded.records) >= len(whole.records) - 1 or name in ("t.npz", "t.parquet", "keyed.json", "columns.json")
+    assert len(loaded.records) >= len(whole.records) - 1 or name in (
+        "t.npz",
+        "t.parquet",
+        "t.feather",
+        "keyed.json",
+        "columns.json",
+    )
 
 
 def inflating(start, filler):

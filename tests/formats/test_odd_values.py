@@ -96,6 +96,7 @@ def test_a_stray_value_among_objects_is_no_record_of_absent_keys(read):
         ([[[1], None], [[2]]], ["t.jsonl", "t.parquet"]),
         ([[[0, 4, "A"]], []], ["t.jsonl"]),
         ([1, [2], {"a": None}], ["t.jsonl"]),
+        ([[1], ["a"]], ["t.jsonl"]),
         ([[[{"a": 1}]]], ["t.jsonl"]),
         ([{f"word{n}": n} for n in range(20)], ["t.jsonl"]),
     ],

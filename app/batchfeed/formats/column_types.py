@@ -97,7 +97,13 @@ class SampledColumn:
         if declared == "json" or (declared in STRING_DTYPES and self._ranks[ELIDED]):
             return "text" if declared == "json" else str(declared), ()
         kinds = list(self._counts) if declared in STRING_DTYPES else self._usual_kinds(declared)
-        if (shape := self._shape(kinds, is_filled)) is not None:
+        # Lists of text in some rows and of numbers in others have a shape, and still no dtype.
+        families = {
+            (_is_number(dtype), dtype == "bool")
+            for dtype, shape in kinds
+            if shape and dtype not in (NON_FINITE, DIGITS)
+        }
+        if (declared or len(families) < 2) and (shape := self._shape(kinds, is_filled)) is not None:
             return declared or self._dtype(kinds), shape
         if declared and declared not in STRING_DTYPES:  # Loading will report the cells that are no tensors.
             return declared, max(self._counts or [("", ())], key=lambda kind: self._counts[kind])[1]

@@ -124,7 +124,7 @@ def rules_for(file: DataFile, components: Components) -> list[ColumnRule]:
 
 
 def json_note(name: str) -> str:
-    return f"column {brief(name)} is no tensor, so its values are kept whole, as JSON text; a string stays as it is"
+    return f"column {brief(name)} is no tensor, so it is kept whole, as JSON text; a string or CSV cell stays as it is"
 
 
 def _kept_as_json(file: DataFile, name: str) -> None:

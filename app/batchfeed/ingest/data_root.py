@@ -33,7 +33,7 @@ class DataRoot:
     def open(self, name: str) -> BinaryIO:
         """The regular file of that name. It may block, as all file access does."""
         if is_url(name):
-            return self._urls.open(name)  # type: ignore[no-any-return]
+            return self._urls.open(name)
         try:
             descriptor = self._open_without_links(self._resolve(self._relative(name), name))
         except PermissionError:

@@ -109,7 +109,8 @@ class _Body:
         row, numbers = self._rows[0], self.numbers_in(self._rows[0])
         columns = columns_of([other for other in self._rows[1:] if other.cells != row.cells], len(row.cells))
         texts = [(row.cells[index].strip(), columns[index]) for index in row.filled if row.cells[index] not in numbers]
-        return len(row.filled) > 1 and bool(texts) and all(_is_like(cell, cells) for cell, cells in texts)
+        is_survey = all(cell.endswith("?") for cell, _ in texts)  # Or it has no text at all.
+        return len(row.filled) > 1 and not is_survey and all(_is_like(cell, cells) for cell, cells in texts)
 
     def header_index(self) -> int:
         rows = self._rows

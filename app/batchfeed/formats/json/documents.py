@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.json.layouts import ENVELOPES, Member, envelope_key, layout_of, outline
-from batchfeed.formats.json.levels import path_of, with_parent
+from batchfeed.formats.json.levels import path_of, size_of, with_parent
 from batchfeed.formats.json.rows import row_tables
 from batchfeed.formats.json.scanner import NotJson, Scanner, ValueTooLarge
 from batchfeed.formats.streams import BLOCK_BYTES
@@ -122,7 +122,7 @@ class _Document:
         if tables := [name for name, member in others.items() if member.kind == "array"]:
             self._file.note(f"beside {brief(key)} it has {listing(tables)}, which is left out")
         fields = {name: self._scanner(each.offset).value() for name, each in others.items() if name not in tables}
-        self._repeated = len(repr(fields))
+        self._repeated = size_of(fields)
         for item in self._items(members[key]):
             yield from with_parent(fields, [item], key)
 

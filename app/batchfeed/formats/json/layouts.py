@@ -2,12 +2,11 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from batchfeed.formats.json.scanner import Scanner
-from batchfeed.formats.table_records import is_below
 from batchfeed.schema.queue import MAX_COMPONENTS
 
 Layout = Literal["record", "envelope", "split", "columns", "keyed"]
@@ -88,7 +87,12 @@ def layout_of(members: Mapping[str, Member], components: Mapping[str, Any] | Non
         return "keyed"
     share_fields = 2 * sum(bool(member.first_keys & values[0].first_keys) for member in values) > len(values)
     are_ids = all(re.search(r"\d", key) or _SURELY_AN_ID.search(key) for key in members)
-    return "keyed" if len(values) > 1 and (share_fields or are_ids) else "record"
+    is_keyed = (share_fields or are_ids) if len(values) > 1 else kinds == {"object"} and _are_surely_ids(members)
+    return "keyed" if is_keyed else "record"
+
+
+def _are_surely_ids(keys: Iterable[str]) -> bool:
+    return all(map(_SURELY_AN_ID.search, keys))
 
 
 def _are_columns(members: Mapping[str, Member], kinds: set[str]) -> bool:
@@ -97,17 +101,22 @@ def _are_columns(members: Mapping[str, Member], kinds: set[str]) -> bool:
         return False
     if kinds == {"array"}:
         # Lists of objects are more likely splits of one size, and lists under ids the values of examples.
-        return not all(member.holds_objects for member in values) and not all(map(_SURELY_AN_ID.search, members))
-    # pandas' default has an object for each column, and orient="index" one for each row. Only a column has one type.
+        return not all(member.holds_objects for member in values) and not _are_surely_ids(members)
+    # pandas' default has an object for each column, and orient="index" one for each row. They differ in where the
+    # ids are, or else in that only a column has one type.
+    first = values[0]
+    if first.has_row_numbers or _are_surely_ids(first.first_keys) or first.count > MAX_COMPONENTS:
+        return not _are_surely_ids(members) or (all(map(str.isdecimal, members)) and first.count >= len(members))
     item_kinds = {frozenset(member.item_kinds) for member in values} - {frozenset()}
-    are_typed = len(item_kinds) > 1 and all(len(each) == 1 for each in item_kinds) and values[0].count > 1
-    return values[0].has_row_numbers or values[0].count > MAX_COMPONENTS or are_typed
+    are_typed = len(item_kinds) > 1 and all(len(each) == 1 for each in item_kinds) and first.count > 1
+    are_numbered = first.count > len(members) and all(re.search(r"\d", key) for key in first.first_keys)
+    return are_typed or (are_numbered and not any(re.search(r"\d", key) for key in members))
 
 
 def _is_one_record_of(members: Mapping[str, Member], components: Mapping[str, Any]) -> bool:
+    """Whether a component takes a member's field, or all of its items as one list."""
     return any(
-        any(is_below(name, [key]) for name in components)
-        if member.kind == "object" and not member.item_kinds & {"object", "array"}
-        else member.kind == "array" and bool(components.get(key)) and bool(member.item_kinds - {"array"})
+        any(f"{key}.{name}" in components for name in member.first_keys)
+        or (member.kind == "array" and bool(components.get(key)) and member.item_kinds not in (set(), {"array"}))
         for key, member in members.items()
     )

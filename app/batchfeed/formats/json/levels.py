@@ -23,10 +23,17 @@ def items_at(file: DataFile, rows: Sequence[Any], path: Sequence[str]) -> Iterat
         for record in _items(file, row, path):
             records.append(record)
             parents.append(parent)
-            if (size := size + len(repr(record))) >= BLOCK_BYTES:
+            if (size := size + size_of(record)) >= BLOCK_BYTES:
                 yield records, parents, size
                 records, parents, size = [], [], 0
     yield records, parents, size
+
+
+def size_of(value: Any) -> int:
+    try:
+        return len(repr(value))
+    except (RecursionError, ValueError):  # Its row will be refused, or that part of it is not read.
+        return BLOCK_BYTES
 
 
 def with_parent(fields: dict[str, Any], items: list[Any], level: str) -> Iterator[dict[str, Any]]:

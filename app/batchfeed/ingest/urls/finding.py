@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from batchfeed.errors import InvalidArgument, NotFound, PermissionDenied
 from batchfeed.extras import need
@@ -41,8 +41,8 @@ class Urls:
             return shards
         raise NotFound(f"there is no file or saved dataset {shown(pattern)!r}")
 
-    def open(self, url: str) -> Any:
-        return RemoteFile(self._system(url), url, shown(url))
+    def open(self, url: str) -> BinaryIO:
+        return cast(BinaryIO, RemoteFile(self._system(url), url, shown(url)))
 
     def _check(self, url: str) -> None:
         if self._roots is not None and not lies_below(url, self._roots):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ from batchfeed.errors import Unavailable
 from batchfeed.formats.streams import StoredFile
 from batchfeed.ingest.file_sets import changed
 from batchfeed.ingest.urls.errors import translated
-from batchfeed.ingest.urls.names import is_web
+from batchfeed.ingest.urls.names import is_web, scheme_of
 
 BLOCK_BYTES = 4 * 2**20
 PAUSES = (0.1, 0.5, 2.0, 5.0)
@@ -94,7 +95,7 @@ class RemoteFile(StoredFile):
 
     def _open(self, in_ranges: bool) -> Any:
         if in_ranges:
-            return self._system.open(self._url, "rb", cache_type="none")
+            return self._system.open(self._url, "rb", cache_type="none", size=self.size)
         return self._system.open(self._url, "rb", block_size=0)
 
     def _gives_a_range(self) -> bool:
@@ -104,15 +105,19 @@ class RemoteFile(StoredFile):
         return False
 
     def _stat(self) -> tuple[int | None, int | None]:
-        self._system.invalidate_cache()
-        info = self._system.info(self._url)
+        if scheme_of(self._url) == "hf":  # Without its cache it would list the whole folder again for each file.
+            info = self._system.info(self._url, refresh=True, expand_info=True)
+        else:
+            self._system.invalidate_cache()
+            info = self._system.info(self._url)
         if info["type"] != "file":
             raise FileNotFoundError
         tag = next((info[field] for field in _VERSION_FIELDS if info.get(field)), None)
         return info["size"], tag and int.from_bytes(hashlib.sha256(ascii(tag).encode()).digest()[:6])
 
     def _check_unchanged(self) -> None:
-        if self._stat() != (self.size, self.version):
+        if (now := self._stat()) != (self.size, self.version):
+            self.size, self.version = now
             raise changed(self._name, "it has been written to")
         self._checked_at = time.monotonic()
 
@@ -121,6 +126,7 @@ class RemoteFile(StoredFile):
             with suppress(Unavailable), translated(self._name):
                 return call()
             self._drop_connection()
+            self._checked_at = -math.inf  # The failure may have come from a change.
             time.sleep(pause)
         with translated(self._name):
             return call()
