@@ -1,8 +1,8 @@
 """What a bound on staleness costs a trainer, and how many tickets a durable queue gives.
 
-`busy`: simulated workers take a time in proportion to the length of their group, which is log-normal, and on average
-could just keep the trainer supplied one and a half times over. The trainer sleeps for each update. Its busy share is
-that sleep over the whole time, leaving out the first updates, for which the workers all start at once.
+`busy`: simulated workers take a time in proportion to the length of their group, which is log-normal. On average that
+is as long as an update, for which the trainer sleeps. Its busy share is that sleep over the whole time, leaving out the
+first updates, for which the workers all start at once.
 
 `tickets`: 256 workers in one process reserve a ticket and put a group of four records at once, again and again, while
 a trainer in another takes the updates and publishes. The server is a third process. Workers that have one queue
@@ -16,7 +16,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -28,7 +28,7 @@ from tests.support.server import ServerProcess
 COMPONENTS = [bf.Component("tokens", "int32", [-1]), bf.Component("reward", "float32")]
 GROUP_RECORDS = 4
 LAGS = (0, 1, 2, 4)
-GROUPS, WORKERS, SUPPLY, WARM_UP = 16, 64, 1.5, 5
+GROUPS, WORKERS, WARM_UP = 16, 64, 5
 MEDIAN_LENGTH, SIGMA, LONGEST = 200, 1.0, 4096
 TICKET_WORKERS, TICKET_PACING, TICKET_LENGTH = 256, bf.Pacing(groups_per_version=256, max_lag=2), 128
 
@@ -46,7 +46,7 @@ async def busy_share(
 ) -> tuple[float, float, float, float]:
     """The busy share, the mean lengths of what was trained on and of what was made, and the share that was dropped."""
     random, made, trained, busy = np.random.default_rng(0), [], [], 0.0
-    token_seconds = WORKERS * step_seconds / (SUPPLY * GROUPS) / draw_lengths(random, 10**5).mean()
+    token_seconds = step_seconds / draw_lengths(random, 10**5).mean()
 
     async def work() -> None:
         with suppress(QueueClosed):
@@ -89,7 +89,7 @@ def train(queue: bf.Queue) -> int:
     return len(keys)
 
 
-async def ticket_rate(url: str, pool: ProcessPoolExecutor, seconds: float, is_shared: bool) -> float:
+async def ticket_rate(url: str, pool: Executor, seconds: float, is_shared: bool) -> float:
     group, stored = group_of(TICKET_LENGTH), 0
 
     async def work(queue: bf.AsyncQueue) -> None:
@@ -100,18 +100,19 @@ async def ticket_rate(url: str, pool: ProcessPoolExecutor, seconds: float, is_sh
                     await ticket.put(group)
                 stored += 1
 
-    async with bf.AsyncClient(url) as client, asyncio.TaskGroup() as workers:
+    async with bf.AsyncClient(url) as client:
         queue = await client.create_queue(components=COMPONENTS, pacing=TICKET_PACING)
         with bf.Client(url) as blocking:
             trainer = asyncio.wrap_future(pool.submit(train, blocking.queue(queue.name)))
-        for own in [queue if is_shared else await client.queue(queue.name) for _ in range(TICKET_WORKERS)]:
-            workers.create_task(work(own))
-        while not (await queue.info()).pacing.published and not trainer.done():
-            await asyncio.sleep(0.05)
-        before, began = stored, time.perf_counter()
-        await asyncio.sleep(seconds)
-        rate = (stored - before) / (time.perf_counter() - began)
-        await queue.close()
+        async with asyncio.TaskGroup() as workers:
+            for own in [queue if is_shared else await client.queue(queue.name) for _ in range(TICKET_WORKERS)]:
+                workers.create_task(work(own))
+            while not (await queue.info()).pacing.published and not trainer.done():
+                await asyncio.sleep(0.05)
+            before, began = stored, time.perf_counter()
+            await asyncio.sleep(seconds)
+            rate = (stored - before) / (time.perf_counter() - began)
+            await queue.close()
         trained = await trainer
         await queue.delete()
     if trained != stored:

@@ -113,7 +113,7 @@ class Model:
 
 
 @pytest.mark.parametrize("too_stale", ["wait", "drop"])
-@pytest.mark.parametrize(("size", "lag", "updates"), [(3, 0, 3), (1, 1, 4), (1, 2, 3), (2, 1, 2)])
+@pytest.mark.parametrize(("size", "lag", "updates"), [(3, 0, 3), (1, 1, 4), (1, 2, 3), (2, 1, 3)])
 def test_no_group_is_too_stale_no_wait_is_needless_and_none_is_endless(size, lag, too_stale, updates):
     assert Model(size, lag, too_stale, updates).check() > 100
 
@@ -140,4 +140,4 @@ class Unjudging(Model):
 )
 def test_the_model_finds_the_harm_that_a_wrong_gate_does(gate, lag, harm):
     with pytest.raises(AssertionError, match=harm):
-        Unjudging(1, lag, "wait", 4, gate).check()
+        Unjudging(1, lag, "wait", 3, gate).check()

@@ -4,6 +4,7 @@ import asyncio
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,8 @@ def test_each_kind_of_harm_is_counted():
 def test_the_benchmark_trains_on_all_that_is_made(server):
     busy, trained, made, dropped = asyncio.run(rollouts.busy_share(server.url, bf.Pacing(16, 1), 2, 0.002))
     assert (0 < busy < 1, trained, dropped) == (True, made, 0)
+    with ThreadPoolExecutor(1) as pool:
+        asyncio.run(rollouts.ticket_rate(server.url, pool, 0.01, is_shared=True))  # It checks the counts itself.
 
 
 def test_the_reward_of_the_grpo_example_rises(server):
