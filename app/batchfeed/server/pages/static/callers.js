@@ -13,14 +13,17 @@ export function producers(queue) {
     return each.idle_seconds < 2 ? "sending" : `silent for ${span(each.idle_seconds)}`;
   };
   const rows = queue.producers.map((each) => [who(each.id), count(each.records), state(each)]);
-  const list = rows.length ? table(["Producer", ">Records", "State"], rows) : el("p.faint", "None with a name, and none lately.");
+  const list = rows.length
+    ? table(["Producer", ">Records", "State"], rows)
+    : el("p.faint", "None with a name, and none lately.");
   return card("producers", "Producers", list, more(rows.length, queue.producer_count));
 }
 
 const replicaOf = ({ replica }) => (replica === undefined ? "" : `, replica ${replica}`);
 
 function lag({ lag, lag_seconds, is_slow }, worst) {
-  if (lag_seconds >= 0.5) return el("span.lag", `${some(lag, "step")}, ${span(lag_seconds)}`, bar(lag_seconds / worst, "short"));
+  if (lag_seconds >= 0.5)
+    return el("span.lag", `${some(lag, "step")}, ${span(lag_seconds)}`, bar(lag_seconds / worst, "short"));
   return is_slow ? el("span.pill.warn", "Slow") : el("span.faint", lag ? some(lag, "step") : "in step");
 }
 
@@ -58,7 +61,8 @@ export function loops(queue) {
 }
 
 export function waiters(queue) {
-  const all = queue.this_server.waiting_trainers + queue.this_server.waiting_producers + (queue.pacing?.waiting_workers ?? 0);
+  const all =
+    queue.this_server.waiting_trainers + queue.this_server.waiting_producers + (queue.pacing?.waiting_workers ?? 0);
   const rows = queue.waiters.map((each) => [each.operation, who(each.id), span(each.seconds), visible(each.reason)]);
   const list = rows.length ? table(["Call", "Who", ">For", "Why"], rows) : el("p.faint", "Nobody, right now.");
   return card("waiters", "Who waits", list, more(rows.length, all));

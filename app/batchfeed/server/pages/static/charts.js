@@ -7,7 +7,11 @@ const stretched = (name, label, ...marks) =>
   el(`svg.${name}`, { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label }, marks);
 const block = (name, x, width, height = 100, ...inside) =>
   el(`rect.${name}`, { x, y: 100 - height, width, height }, inside);
-const axis = (...labels) => el("div.axis", labels.map((label) => el("span", label)));
+const axis = (...labels) =>
+  el(
+    "div.axis",
+    labels.map((label) => el("span", label)),
+  );
 
 export const bar = (part, name = "ready") => stretched("bar", `${Math.round(100 * part)}%`, block(name, 0, 100 * part));
 

@@ -22,7 +22,9 @@ export function details(queue, sources, mixes) {
   return [
     title(queue),
     el(`div.verdict.${queue.tone}`, el("b", queue.headline), el("p", visible(queue.verdict))),
-    queue.error !== null && !queue.verdict.includes(queue.error) && card("error", "The error in full", el("p", failure(queue.error))),
+    queue.error !== null &&
+      !queue.verdict.includes(queue.error) &&
+      card("error", "The error in full", el("p", failure(queue.error))),
     subscriptions(queue),
     tiles(queue),
     pacing(queue),
@@ -41,7 +43,10 @@ function title({ name, container, kind, closed, spec }) {
   const shape = (each) => (each.shape?.length === 0 ? "" : ` [${each.shape?.join(", ") ?? "any"}]`);
   const chip = (each) => el("code", `${visible(each.name)}: ${each.dtype}${shape(each)}`);
   const hidden = spec.components.length - COMPONENTS_SHOWN;
-  const chips = [spec.components.slice(0, COMPONENTS_SHOWN).map(chip), hidden > 0 && el("span.faint", `and ${count(hidden)} more`)];
+  const chips = [
+    spec.components.slice(0, COMPONENTS_SHOWN).map(chip),
+    hidden > 0 && el("span.faint", `and ${count(hidden)} more`),
+  ];
   return el("div.title", el("h1", name), el("span.faint", traits), el("div.chips", chips));
 }
 
@@ -76,14 +81,34 @@ function tiles(queue) {
   return el(
     "div.tiles",
     tile("fill", "Ready", count(queue.size), charts.fill(queue), bounds.filter(Boolean).join(" · ")),
-    tile("bytes", "Bytes", size(queue.bytes), queue.max_bytes && charts.bar(queue.bytes / queue.max_bytes),
-      queue.max_bytes ? `of ${size(queue.max_bytes)}` : "no limit of its own"),
-    tile("starved", "Trainers starved", percent(here.starved_share), charts.bar(here.starved_share, "short"),
-      `${count(here.waiting_trainers)} waiting now`),
-    tile("blocked", "Producers blocked", percent(here.blocked_share), charts.bar(here.blocked_share),
-      `${count(here.waiting_producers)} waiting now`),
-    tile("padding", "Padding efficiency", efficiency === null ? "–" : percent(efficiency), charts.bar(efficiency ?? 0),
-      efficiency === null ? "no padded batch yet" : "real elements"),
+    tile(
+      "bytes",
+      "Bytes",
+      size(queue.bytes),
+      queue.max_bytes && charts.bar(queue.bytes / queue.max_bytes),
+      queue.max_bytes ? `of ${size(queue.max_bytes)}` : "no limit of its own",
+    ),
+    tile(
+      "starved",
+      "Trainers starved",
+      percent(here.starved_share),
+      charts.bar(here.starved_share, "short"),
+      `${count(here.waiting_trainers)} waiting now`,
+    ),
+    tile(
+      "blocked",
+      "Producers blocked",
+      percent(here.blocked_share),
+      charts.bar(here.blocked_share),
+      `${count(here.waiting_producers)} waiting now`,
+    ),
+    tile(
+      "padding",
+      "Padding efficiency",
+      efficiency === null ? "–" : percent(efficiency),
+      charts.bar(efficiency ?? 0),
+      efficiency === null ? "no padded batch yet" : "real elements",
+    ),
   );
 }
 
@@ -97,16 +122,31 @@ function rates(queue) {
   const again = returned + queue.this_server.resent;
   const kept = queue.kept ? ` (${count(queue.kept)} kept for going back)` : "";
   const totals = `${count(enqueued)} enqueued · ${count(acknowledged)} acknowledged${kept} · ${count(again)} redelivered`;
-  return card("rates", ["Records a second", legend], charts.rates(ratesOf(queue), CHART_SECONDS), el("p.faint", totals));
+  return card(
+    "rates",
+    ["Records a second", legend],
+    charts.rates(ratesOf(queue), CHART_SECONDS),
+    el("p.faint", totals),
+  );
 }
 
 function lengths(queue) {
   const each = queue.lengths.map((sample) => {
     const about = sample.counts.reduce((sum, records) => sum + records) < sample.records ? "about " : "";
     const facts = `min ${count(sample.min)} · median ${about}${count(sample.median)} · max ${count(sample.max)}`;
-    const caption = el("figcaption.spread", who(visible(sample.component)), el("span.faint", facts, sample.unit === "bytes" && " bytes"));
-    return el("figure", caption, sample.min < sample.max ? charts.histogram(sample) : el("p.faint", "All are equally long."));
+    const caption = el(
+      "figcaption.spread",
+      who(visible(sample.component)),
+      el("span.faint", facts, sample.unit === "bytes" && " bytes"),
+    );
+    return el(
+      "figure",
+      caption,
+      sample.min < sample.max ? charts.histogram(sample) : el("p.faint", "All are equally long."),
+    );
   });
-  const why = queue.counters.enqueued ? "No lengths that vary have come in since the queue was loaded." : "No records yet.";
+  const why = queue.counters.enqueued
+    ? "No lengths that vary have come in since the queue was loaded."
+    : "No records yet.";
   return card("lengths", "Lengths", each.length ? el("div.figures", each) : el("p.faint", why));
 }

@@ -18,11 +18,18 @@ const STEPS = [
     `python -c 'import batchfeed as bf; print(bf.Client("${ADDRESS}").queue("example").dequeue_many(2)["tokens"])'`,
   ],
 ];
-const TOKEN_STEP = ["Give a token that may create, produce and consume", "read -rs BATCHFEED_TOKEN && export BATCHFEED_TOKEN"];
+const TOKEN_STEP = [
+  "Give a token that may create, produce and consume",
+  "read -rs BATCHFEED_TOKEN && export BATCHFEED_TOKEN",
+];
 
 export function guide(isEmpty) {
   const steps = (currentToken() ? [TOKEN_STEP, ...STEPS] : STEPS).map(([title, command]) =>
-    el("li", el("div.spread", title, el("button", { type: "button", "data-action": "copy" }, "Copy")), el("pre", command)),
+    el(
+      "li",
+      el("div.spread", title, el("button", { type: "button", "data-action": "copy" }, "Copy")),
+      el("pre", command),
+    ),
   );
   return card("empty", isEmpty ? "No queues yet" : "Get started", el("ol", steps));
 }

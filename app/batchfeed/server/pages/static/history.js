@@ -10,7 +10,11 @@ function start({ enqueued, delivered }, now) {
   const mean = (counts, end) => counts.slice(end - RATE_SECONDS, end).reduce((sum, each) => sum + each) / RATE_SECONDS;
   const points = [];
   for (let end = RATE_SECONDS; end <= enqueued.length; end++) {
-    points.push({ at: now - (enqueued.length - end) - 0.5, enqueued: mean(enqueued, end), delivered: mean(delivered, end) });
+    points.push({
+      at: now - (enqueued.length - end) - 0.5,
+      enqueued: mean(enqueued, end),
+      delivered: mean(delivered, end),
+    });
   }
   return points;
 }

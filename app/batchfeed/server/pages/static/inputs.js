@@ -11,15 +11,17 @@ const share = (part) => el("span.lag", percent(part), bar(part));
 
 export function sources(queue, all) {
   const own = all.filter((source) => source.spec.queue === queue.name);
-  const rows = own.slice(0, MOST_SHOWN).map((each) => [
-    who(each.name),
-    el(each.error ? "span.complaint" : "span", each.state),
-    each.bytes_total ? share(each.bytes_read / each.bytes_total) : size(each.bytes_read),
-    `${count(each.epoch)} of ${each.spec.num_epochs ?? "∞"}`,
-    count(each.records),
-    count(each.skipped),
-    each.error ? failure(each.error.detail) : el("span.faint", visible(each.current_files.slice(0, 3).join(", "))),
-  ]);
+  const rows = own
+    .slice(0, MOST_SHOWN)
+    .map((each) => [
+      who(each.name),
+      el(each.error ? "span.complaint" : "span", each.state),
+      each.bytes_total ? share(each.bytes_read / each.bytes_total) : size(each.bytes_read),
+      `${count(each.epoch)} of ${each.spec.num_epochs ?? "∞"}`,
+      count(each.records),
+      count(each.skipped),
+      each.error ? failure(each.error.detail) : el("span.faint", visible(each.current_files.slice(0, 3).join(", "))),
+    ]);
   const headings = ["Source", "State", "Read", ">Epochs", ">Records", ">Skipped", "Now"];
   return rows.length > 0 && card("sources", "Sources", table(headings, rows), more(rows.length, own.length));
 }

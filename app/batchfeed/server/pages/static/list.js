@@ -11,7 +11,11 @@ function entry(queue, isChosen, namesContainer) {
   return el(
     "a.entry",
     { href: `#${placeOf(queue)}`, "data-key": placeOf(queue), "aria-current": isChosen ? "true" : null },
-    el("div.spread", el("span", namesContainer && el("span.faint", `${queue.container}/`), el("b", queue.name)), pill(queue)),
+    el(
+      "div.spread",
+      el("span", namesContainer && el("span.faint", `${queue.container}/`), el("b", queue.name)),
+      pill(queue),
+    ),
     fill(queue),
     el(
       "div.spread.faint",

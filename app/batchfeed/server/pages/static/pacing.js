@@ -14,15 +14,26 @@ function versions({ spec, published, next_update, ready, stored, dropped, lags }
     "pacing",
     ["Pacing", el("span.faint", terms)],
     table([">Published", ">Next update", ">Groups ready", ">Stored", ">Dropped"], [figures]),
-    lags.some(Boolean) ? el("figure", el("figcaption.faint", "Groups dealt at each lag"), chart) : el("p.faint", "No group is dealt yet."),
+    lags.some(Boolean)
+      ? el("figure", el("figcaption.faint", "Groups dealt at each lag"), chart)
+      : el("p.faint", "No group is dealt yet."),
   );
 }
 
 function tickets({ oldest_tickets, open_tickets, passed_tickets, discarded, expired }) {
-  const rows = oldest_tickets.map((each) => [who(each.key), count(each.version), span(each.seconds), who(each.worker), who(each.via)]);
+  const rows = oldest_tickets.map((each) => [
+    who(each.key),
+    count(each.version),
+    span(each.seconds),
+    who(each.worker),
+    who(each.via),
+  ]);
   const counts = `${count(open_tickets)} open · ${count(passed_tickets)} passed on · ${count(discarded)} discarded · ${count(expired)} expired`;
-  const list = rows.length ? table(["Oldest", ">Version", ">Open for", "Worker", "Via"], rows) : el("p.faint", "None is open.");
+  const list = rows.length
+    ? table(["Oldest", ">Version", ">Open for", "Worker", "Via"], rows)
+    : el("p.faint", "None is open.");
   return card("tickets", ["Tickets", el("span.faint", counts)], list, more(rows.length, open_tickets));
 }
 
-export const pacing = (queue) => queue.pacing && el("div.pair", { "data-key": "paced" }, versions(queue.pacing), tickets(queue.pacing));
+export const pacing = (queue) =>
+  queue.pacing && el("div.pair", { "data-key": "paced" }, versions(queue.pacing), tickets(queue.pacing));

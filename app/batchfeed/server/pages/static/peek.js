@@ -31,7 +31,12 @@ function records(preview) {
 }
 
 export async function lookAgain() {
-  const look = (looked = { identity: identityOf(queue), counts: countsOf(queue), size: queue.size, at: performance.now() });
+  const look = (looked = {
+    identity: identityOf(queue),
+    counts: countsOf(queue),
+    size: queue.size,
+    at: performance.now(),
+  });
   const view = await readOfQueue(queue, "preview").then(records, (problem) => el("p.faint", problem.message));
   if (look !== looked) return;
   update(byId("records"), view);

@@ -56,7 +56,8 @@ async function refresh() {
   document.title = `${status.troubled_count ? `(${status.troubled_count}) ` : ""}${queue ? `${queue.name} · ` : ""}batchfeed`;
   update(byId("queues"), queueList(status, queue, filter.match || filter.troubled));
   update(byId("details"), view);
-  if (place !== scrolledTo) document.querySelector(".entry[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  if (place !== scrolledTo)
+    document.querySelector(".entry[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   scrolledTo = place;
   await follow(queue);
 }
@@ -88,7 +89,10 @@ async function keepFresh() {
   }
 }
 
-addEventListener("late", () => byId("problem").hidden && showProblem("The server does not answer. These figures are old."));
+addEventListener(
+  "late",
+  () => byId("problem").hidden && showProblem("The server does not answer. These figures are old."),
+);
 addEventListener("hashchange", () => hurry());
 document.addEventListener("visibilitychange", () => hurry());
 document.querySelector("aside").addEventListener("input", () => hurry());
