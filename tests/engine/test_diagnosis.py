@@ -415,6 +415,16 @@ async def test_a_loop_that_waits_while_batches_are_ready_is_held_up_by_their_del
     assert (await scene.verdict())[0] == "delivery"
 
 
+async def test_a_loop_whose_wait_has_timed_out_is_not_waiting_for_a_delivery(scene):
+    await scene.create()
+    [consumer_rank] = await scene.join()
+    with pytest.raises(DeadlineExceeded):
+        await scene.queue.fetch(consumer_rank, Fetch(0), Wait(0))
+    scene.now += 30
+    await scene.report(consumer_rank, steps=0, stuck_seconds=30, data_share=1)
+    assert await scene.verdict() == ("none", "Idle: no trainer is asking for records.")
+
+
 async def test_the_rate_is_what_the_ranks_take(scene):
     await scene.create()
     await scene.put(1600)

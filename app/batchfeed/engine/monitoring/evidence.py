@@ -24,7 +24,7 @@ _SETTLED_SECONDS = 3.0  # A shorter report is mostly of the loop's start.
 
 def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | None) -> QueueMetrics:
     store, now = calls.store, meters.clock()
-    jobs, behind = _running_jobs(status, meters, now), _furthest_behind(status, meters, now)
+    jobs, behind = _running_jobs(calls, status, meters, now), _furthest_behind(status, meters, now)
     loops = [loop for job in jobs for loop in job.loops.values()]
     supply_window, demand_window = meters.supply.window(now), meters.demand.window(now)
     starved = meters.share(meters.starved, now, supply_window)
@@ -52,7 +52,7 @@ def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | 
         enqueue_rate=meters.per_second(meters.incoming, now, supply_window),
         supply_window=supply_window,
         is_delivering=meters.demand.is_active(now),
-        transit_share=_transit_share(meters, now) if loops else 0.0,
+        transit_share=_transit_share(jobs, meters, now) if loops else 0.0,
         head=calls.draws.places[0].call if calls.draws.places else calls.draws.timed_out,
         waiting_consumers=calls.waiting_consumers,
         jobs=jobs,
@@ -66,10 +66,13 @@ def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | 
     )
 
 
-def _running_jobs(status: Status, meters: Meters, now: float) -> list[Job]:
+def _running_jobs(calls: ReadCalls, status: Status, meters: Meters, now: float) -> list[Job]:
     ranks = defaultdict[tuple[str, int], dict[int, RankMeter]](dict)
-    for (consumer, generation, rank, _), meter in meters.ranks.items():
-        ranks[consumer, generation][rank] = meter
+    # A loop reports that it waits until it has a batch, even if it has stopped asking after a timeout.
+    last = None if calls.draws.places else calls.draws.timed_out
+    for each, meter in meters.ranks.items():
+        if last is None or last.prefetch or last.consumer_rank != each:
+            ranks[each.consumer, each.generation][each.rank] = meter
     jobs = (Job(each, ranks[each.id, each.generation], now) for each in status.consumers)
     window = meters.demand.window(now)
     return [job for job in jobs if job.loops or min(job.silent.values(), default=math.inf) < window]
@@ -95,13 +98,14 @@ def _all_report(calls: ReadCalls, jobs: Sequence[Job], meters: Meters, now: floa
     return all(draw.consumer_rank and draw.consumer_rank.consumer in reporting for draw in waiting)
 
 
-def _transit_share(meters: Meters, now: float) -> float:
+def _transit_share(jobs: Sequence[Job], meters: Meters, now: float) -> float:
     """The greatest share of a loop's time in which it waited, beyond what its fetches have waited here."""
     starved = meters.starved.occupied(now).seconds(now, HISTORY_SECONDS)
     return max(
         (
             loop.data_share - sum(starved[-math.ceil(now - rank.reported_at + loop.seconds) - 1 :]) / loop.seconds
-            for rank in meters.ranks.values()
+            for job in jobs
+            for rank in job.ranks.values()
             if (loop := rank.current_report(now)) and loop.seconds >= _SETTLED_SECONDS
         ),
         default=0.0,
