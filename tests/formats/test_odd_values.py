@@ -108,9 +108,11 @@ def test_a_column_that_is_no_tensor_is_kept_whole(tmp_path, values, names):
         assert "'x' is no tensor" in str(loaded.notes)
 
 
-def test_nulls_both_for_lists_and_inside_them_stay_apart(read):
-    loaded = read(column([1, None], None, []))
-    assert (loaded.column("x"), loaded.column("x.present")) == (["[1, null]", "", "[]"], [True, False, True])
+@pytest.mark.parametrize("name", WRITERS)
+def test_nulls_both_for_lists_and_inside_them_stay_apart(read, name):
+    loaded = read(column("[1, null]" if name == "t.csv" else [1, None], None, []), name)
+    assert loaded.column("x") == ["[1, null]", "", "[]"]
+    assert name == "t.csv" or loaded.column("x.present") == [True, False, True]
 
 
 PARTS = [{"type": "text", "text": "What is it?"}, {"type": "image_url", "image_url": {"url": "a.png"}}]

@@ -101,9 +101,9 @@ def test_a_failure_reaches_the_trainers_after_the_good_records(create, start):
 def test_skips_are_counted_and_sources_count_as_producers(create, start):
     queue = create(producers=2)
     info = start("a", files="gap.csv", on_error="skip").wait()
-    assert (info.records, info.skipped, "line 3" in info.first_skipped, queue.is_closed()) == (1, 1, True, False)
+    assert (info.records, info.skipped, "line 3" in info.first_skipped, queue.is_closed()) == (2, 1, True, False)
     assert start("b", files="cut.tfrecord", on_error="skip").wait().skipped_files == 1
-    assert drain(queue) == [1, 0, 1]
+    assert drain(queue) == [1, 3, 0, 1]
 
 
 def test_a_source_is_attached_to_until_it_or_its_queue_is_deleted(create, start):

@@ -129,7 +129,7 @@ class SampledColumn:
         """None if no one tensor and companion can hold all the cells."""
         empty_rank = max(self._ranks[NOTHING], default=0)
         shapes = [shape for _, shape in kinds] or [(VARIABLE,) * empty_rank]
-        rank, nulls = len(shapes[0]), self._ranks[NULL]
+        rank, nulls = len(shapes[0]), self._ranks[NULL] | self._ranks[BLANK]
         if any(dtype == IRREGULAR for dtype, _ in kinds) or any(len(shape) != rank for shape in shapes):
             return None
         if empty_rank > rank or not nulls <= {0, rank} or (len(nulls) > 1 and not is_filled):
