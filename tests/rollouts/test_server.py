@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import safetensors.numpy
@@ -78,6 +80,8 @@ def test_the_status_the_metrics_and_show_have_the_version_tickets_lags_and_drops
     for name, value in [("published_version", 1), ("open_tickets", 1), ("dropped_groups_total", 0)]:
         assert f'batchfeed_queue_{name}{{container="{container}",queue="q"}} {value}.0' in metrics
     assert f'batchfeed_queue_dealt_groups_total{{container="{container}",lag="0",queue="q"}} 1.0' in metrics
+    manual = (Path(__file__).parents[2] / "docs/rollouts.md").read_text()
+    assert all(f'{name}{{container="{container}"' in metrics for name in re.findall(r"batchfeed_queue_\w+", manual))
     assert all(text in shown for text in ("1 published", "1 open", "1 at 0", "0 dropped", slow.key))
 
 
@@ -175,3 +179,17 @@ def test_a_mix_neither_takes_nor_gives_groups(create, client, container):
     with pytest.raises(InvalidArgument, match="cannot have pacing"):
         client.create_mix("mix", {"plain": 1}, container=container, pacing=bf.Pacing(1, 0))
     assert (client.list_mixes(container=container), len(client.list_queues(container=container))) == ([], 2)
+
+
+def test_a_source_or_a_load_is_refused_and_leaves_a_queue_of_groups_open(own_server, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    (root / "a.jsonl").write_text('{"tokens": [1], "prompt": 1}\n')
+    with bf.Client(own_server("--data-root", str(root)).url) as client:
+        grouped, paced = client.create_queue("q", components=ROLLOUT), {"groups_per_version": 1, "max_lag": 0}
+        grouped.enqueue_group(group(0))
+        for queue, spec in (("q", {}), ("new", {"queue_spec": {"pacing": paced}})):
+            with pytest.raises(InvalidArgument, match="takes only groups"):
+                client.create_source("s", files="a.jsonl", queue=queue, **spec)
+        loaded = CliRunner().invoke(app, ["load", "q", str(root / "a.jsonl"), "--close", "--url", client.url])
+        assert "holds groups" in str(loaded.exception)
+        assert [(each.name, each.closed, each.size) for each in client.list_queues()] == [("q", False, 3)]

@@ -98,6 +98,7 @@ class UpdateDealer:
                 ids=ids.tolist(),
             )
         places = choice.places[np.concatenate(list(chain.from_iterable(planned.steps)))]
+        assert len(places) == len(choice.places), "the plan has left a part of a group out"
         shares = [list(map(len, step)) for step in planned.steps]
         return commands.DealUpdate(consumer.name, places.tolist(), shares, planned.totals)
 

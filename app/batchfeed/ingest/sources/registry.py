@@ -6,7 +6,7 @@ from contextlib import suppress
 from anyio import to_thread
 
 from batchfeed.engine.registry import Service
-from batchfeed.errors import NotFound, SpecMismatch, TooLarge
+from batchfeed.errors import InvalidArgument, NotFound, SpecMismatch, TooLarge
 from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.jobs.registry import Jobs
@@ -15,6 +15,7 @@ from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue
 from batchfeed.ingest.sources.runner import SourceRunner
 from batchfeed.ingest.sources.state import READING_RULES, SourceRepository, StoredSource
 from batchfeed.protocol import fresh_id
+from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import Progress, SourceInfo, SourceSpec
 
 _log = logging.getLogger("batchfeed")
@@ -51,9 +52,11 @@ class Sources(Jobs[StoredSource]):
             queue = await self._service.queue(container, spec.queue)
         except NotFound:
             wanted = await to_thread.run_sync(infer_queue, files, spec, spec.queue_spec or {}, notes.setdefault)
+            _check_takes_records(wanted, groups=0)
             await to_thread.run_sync(dry_run, files, spec, wanted, notes.setdefault)
             queue = await self._service.create_queue(container, spec.queue, wanted)
         else:
+            _check_takes_records(queue.identity.spec, (await queue.info()).groups)
             check_given_fields(spec.queue, queue.identity.spec, spec.queue_spec or {})
             await to_thread.run_sync(dry_run, files, spec, queue.identity.spec, notes.setdefault)
         source = StoredSource(
@@ -147,3 +150,9 @@ def _largest_record_asked_for(spec: SourceSpec) -> int:
     """Defaults are left out, since the caller did not choose them. The queue still refuses oversized records."""
     asked = [each for each in (spec, spec.reader) if each and "max_record_bytes" in each.model_fields_set]
     return max((each.max_record_bytes for each in asked), default=0)
+
+
+def _check_takes_records(queue: QueueSpec, groups: int) -> None:
+    """Its first enqueue would be refused too, but a source that fails closes its queue."""
+    if queue.pacing or groups:
+        raise InvalidArgument("a source gives single records, and its queue takes only groups")
