@@ -127,6 +127,23 @@ def test_a_classifier_may_not_attend_across_packed_records(labelled, tmp_path):
         run(classifies, labelled, PACKED, folder=tmp_path)
 
 
+def trains_bloom(queue, options):
+    from transformers import BloomConfig, BloomForCausalLM
+
+    from tests.support.adapters import trainer_of
+    from tests.support.language_models import SIZES
+
+    model = BloomForCausalLM(BloomConfig(**SIZES))
+    return trainer_of(queue, options, {"max_steps": 1, "save_strategy": "no"}, model=model).train().global_step
+
+
+def test_a_causal_model_that_mixes_packed_records_must_be_padded_for(texts, tmp_path):
+    queue = texts(8)
+    with pytest.raises(InvalidArgument, match="BloomForCausalLM would attend across"):
+        run(trains_bloom, queue, PACKED, folder=tmp_path)
+    assert run(trains_bloom, queue, PADDED, folder=tmp_path) == [1]
+
+
 def tags(queue):
     from transformers import BertForTokenClassification
 

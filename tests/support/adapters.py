@@ -1,5 +1,6 @@
 """Jobs on the adapters, as a user writes them. Their language model also counts each token that it is trained on."""
 
+import math
 import os
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def with_trainer(queue, options, arguments, death=None, resume=True):
 
     TrainerState.save_to_json = save_state
     trainer = trainer_of(queue, options, arguments, callbacks=[Points()])
-    trainer.train(resume_from_checkpoint=resume)
+    assert math.isfinite(trainer.train(resume_from_checkpoint=resume).training_loss)
     return {"trained": trainer.model.trained(), "steps": trainer.state.global_step, "planned": trainer.state.max_steps}
 
 
@@ -138,5 +139,5 @@ def with_lightning(queue, options, arguments, death=None, resume=True):
         resume = max(Path("run").glob("*.ckpt"), key=os.path.getmtime, default=None)
     module, trainer = Module(), lightning_trainer(**{"callbacks": [Points()], "plugins": [Writer()]} | arguments)
     trainer.fit(module, datamodule=QueueDataModule(queue, **{"consumer": "job"} | options), ckpt_path=resume)
-    assert all(map(torch.isfinite, torch.tensor(module.losses)))
+    assert all(map(math.isfinite, module.losses))
     return {"trained": module.model.trained(), "steps": trainer.global_step, "planned": module.planned}

@@ -1,7 +1,7 @@
 """Turns a batch into a model's arguments, which is a data collator's job for other datasets."""
 
 import inspect
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import DataCollatorWithPadding, PreTrainedModel, Trainer, default_data_collator
@@ -10,7 +10,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.batch import Batch
 from batchfeed.torch.batch import TensorBatch
-from batchfeed.torch.causal_lm import IGNORED_LABEL
+from batchfeed.torch.causal_lm import IGNORED_LABEL, causal_lm_inputs
 from batchfeed.torch.dataset import QueueDataset
 
 
@@ -18,6 +18,7 @@ class InputBuilder:
     def __init__(self, trainer: Trainer, dataset: QueueDataset) -> None:
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model  # As PEFT's models have.
+        self._trainer, self._can_pack = trainer, False
         self._dataset, self._label_names = dataset, {*trainer.label_names, "labels"}
         self._parameters = {*inspect.signature(self._model.forward).parameters}
         self._keeps_unused = not trainer.args.remove_unused_columns
@@ -35,10 +36,7 @@ class InputBuilder:
         if self._is_causal and "input_ids" in batch:
             return self._for_causal_lm(self._dataset.tensors(batch))
         if self._is_pretrained and batch.segment_ids:
-            raise InvalidArgument(
-                f"{type(self._model).__name__} would attend across the records of a packed row. Use group_by or "
-                "max_tokens in place of pack_to, which suits a causal language model with the component 'input_ids'"
-            )
+            self._refuse_packing()
         return self._padded(self._dataset.tensors(batch.without_fillers()))
 
     def _is_used(self, name: str) -> bool:
@@ -49,11 +47,41 @@ class InputBuilder:
         return dict(collator([dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]))
 
     def _for_causal_lm(self, batch: TensorBatch) -> dict[str, Any]:
-        inputs = batch.for_causal_lm(flash_attention="flash" in str(self._model.config._attn_implementation))
+        inputs = batch.for_causal_lm(flash_attention=self._has_flash_attention)
         del inputs["num_items_in_batch"]  # Trainer counts the labels of a whole update.
-        return {
-            name: value for name, value in batch.items() if self._is_used(name) and name != "attention_mask"
-        } | inputs
+        if "attention_mask" not in inputs:
+            self._check_packing()
+        elif inputs["attention_mask"][:, 0].all():  # Some models count positions in their own way, as over images.
+            del inputs["position_ids"]
+        others = {name: value for name, value in batch.items() if self._is_used(name) and name != "attention_mask"}
+        return others | inputs
+
+    @property
+    def _has_flash_attention(self) -> bool:
+        return "flash" in str(self._model.config._attn_implementation)
+
+    def _check_packing(self) -> None:
+        """No model says whether it keeps packed records apart, so it is shown one record after two different ones."""
+        if self._can_pack:
+            return
+        rows = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4], [1, 2, 3, 4]], device=self._trainer.args.device)
+        segments = rows.new_tensor([1, 1, 2, 2]).expand_as(rows)
+        inputs = causal_lm_inputs(rows, rows, segments, is_packed=True, flash_attention=self._has_flash_attention)
+        del inputs["num_items_in_batch"]
+        with torch.no_grad():  # Trainer puts the model in its training mode again at each step.
+            logits = self._trainer.model_wrapped.eval()(**inputs)["logits"].float()
+        in_first, in_second = (part.mean() for part in (logits[0] - logits[1]).abs().chunk(2))
+        rounding = (logits[0] - logits[2]).abs().mean()  # Equal rows need not give equal bits.
+        if in_second > 10 * rounding + 1e-3 * in_first:
+            self._refuse_packing()
+        self._can_pack = True
+
+    def _refuse_packing(self) -> NoReturn:
+        raise InvalidArgument(
+            f"{type(self._model).__name__} would attend across the records of a packed row, so use group_by or "
+            "max_tokens in place of pack_to. Packing needs the component 'input_ids', and a causal language model that "
+            "finds the records' bounds in position_ids"
+        )
 
     def _padded(self, batch: TensorBatch) -> dict[str, Any]:
         inputs = {}
