@@ -85,10 +85,9 @@ def test_a_finished_job_has_committed_everything_and_trains_no_more(job, texts):
         assert queue.info().bytes == 0
 
 
-@pytest.mark.parametrize(("shape", "count"), [("packed", 1), ("padded", 9)], ids=["in the first step", "later"])
-def test_a_rank_with_only_fillers_adds_no_gradient(job, texts, shape, count):
+def test_a_rank_with_only_fillers_adds_no_gradient(job, texts):
     limits = {"max_steps": 99, "gradient_accumulation_steps": 4, "logging_nan_inf_filter": False}
-    assert job(texts(count), SHAPES[shape], 2, Trainer=limits)["trained"] == each(count)
+    assert job(texts(9), PADDED, 2, Trainer=limits)["trained"] == each(9)
 
 
 def test_the_frameworks_epochs_repeat_a_kept_queue_and_can_be_raised(job, texts):

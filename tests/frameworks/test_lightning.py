@@ -77,6 +77,15 @@ def test_a_checkpoint_from_any_hook_holds_just_what_the_optimizer_has_taken(text
     assert results == [sorted([1, 2, 3, 4, 5] * 2)] * 11
 
 
+def first_gradient(queue):
+    module, *_ = fit(queue, {"accumulate_grad_batches": 1})
+    return module.model.counts.grad[1].item()
+
+
+def test_a_rank_that_starts_with_only_fillers_adds_no_gradient(texts, tmp_path):
+    assert run(first_gradient, texts(1), folder=tmp_path, processes=2) == [0.5, 0.5]  # The mean of 1 and 0.
+
+
 def in_slices(queue):
     return fit(queue, {"limit_train_batches": 4, "max_epochs": -1})[0].model.trained()
 

@@ -1,5 +1,6 @@
 """What is particular to QueueTrainer: the model's inputs, evaluation, and Trainer's other options."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,14 @@ def updates_once(queue, count, options):
     from tests.support.adapters import trainer_of
     from tests.support.language_models import tiny_llama
 
-    arguments = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "save_strategy": "no"}
+    arguments = {
+        "optim": "sgd",
+        "logging_nan_inf_filter": False,
+        "learning_rate": 1.0,
+        "max_grad_norm": 0,
+        "max_steps": 1,
+        "save_strategy": "no",
+    }
     trainer, model = (
         trainer_of(queue, options, arguments | {"gradient_accumulation_steps": 9}, model=tiny_llama()),
         tiny_llama(),
@@ -86,12 +94,12 @@ def updates_once(queue, count, options):
     loss.backward()
     for trained, first in zip(trainer.model.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(trained, first - first.grad, atol=1e-4, rtol=1e-4)
-    assert result.training_loss > 0
+    assert math.isfinite(result.training_loss)
 
 
-@pytest.mark.parametrize("options", [PADDED, PACKED], ids=["padded", "packed"])
-def test_an_update_is_that_of_the_records_run_one_by_one(texts, tmp_path, options):
-    run(updates_once, texts(9), 9, options, folder=tmp_path, processes=2)
+@pytest.mark.parametrize(("count", "options"), [(9, PADDED), (9, PACKED), (1, PACKED)], ids=str)
+def test_an_update_is_that_of_the_records_run_one_by_one(texts, tmp_path, count, options):
+    run(updates_once, texts(count), count, options, folder=tmp_path, processes=2)
 
 
 def classifies(queue, options):
