@@ -1,5 +1,7 @@
 """Components that are tied by `like`, and options that name no component."""
 
+import json
+
 import pytest
 
 import batchfeed as bf
@@ -69,6 +71,7 @@ def test_unequal_lengths_are_refused_by_the_server(create, http):
 
 
 FILES = {
+    "a.jsonl": (lambda rows: "".join(json.dumps(row) + "\n" for row in rows).encode(), "line 2"),
     "a.tfrecord": (lambda rows: tfrecord([make_example(row) for row in rows]), "record 2"),
 }
 

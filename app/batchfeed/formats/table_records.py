@@ -15,7 +15,7 @@ from batchfeed.errors import InvalidArgument
 from batchfeed.formats.data_file import BadRecords, ColumnFault, DataFile
 from batchfeed.formats.tables import PRESENT, BadCells, Cells, ColumnRule, Table
 from batchfeed.records.convert import to_column
-from batchfeed.records.records import Column, Records
+from batchfeed.records.records import Column, Records, not_like
 from batchfeed.records.rows import Ints
 from batchfeed.records.tensors import to_tensor
 from batchfeed.schema.base import brief
@@ -220,6 +220,11 @@ def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Ite
             converted[rule.companion.name] = _companion(file, rule.companion, cells.present(rule)), rows
         if first_bad:
             bad.append((first_bad[0], sources[name], first_bad[1]))
+    for name, (column, rows) in converted.items():
+        if (like := column.component.like) and (causes := _unlike(column, rows, *converted[like])):
+            kept = np.delete(np.arange(len(rows)), list(causes))
+            converted[name] = column.take(kept), rows[kept]
+            bad.append((rows.item(min(causes)), sources.get(name, name), causes[min(causes)]))
     columns = [converted[rule.component.name] for rule in rules]
     if not bad:
         yield Records([column for column, _ in columns])
@@ -232,6 +237,16 @@ def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Ite
     yield records.slice(0, bad[0][0])
     yield BadRecords(error, table.rows - len(records), faults)
     yield records.slice(bad[0][0], len(records))
+
+
+def _unlike(column: Column, rows: Ints, other: Column, other_rows: Ints) -> dict[int, str]:
+    """The column's records that differ in length from the other's of the same row, each with the cause."""
+    _, places, other_places = np.intersect1d(rows, other_rows, assume_unique=True, return_indices=True)
+    own, wanted = column.lengths[places, 0], other.lengths[other_places, 0]
+    return {
+        places.item(at): not_like(column.component, own[at], wanted[at])
+        for at in np.flatnonzero(own != wanted).tolist()
+    }
 
 
 def _companion(file: DataFile, companion: ResolvedComponent, present: Any) -> Column:
