@@ -1,6 +1,7 @@
 """Records that are split over rows, and the count of those that are truncated."""
 
 import asyncio
+import re
 import sys
 from collections import defaultdict
 
@@ -212,6 +213,8 @@ def test_a_truncated_record_is_counted_once_wherever_users_look(create, http, se
     assert len(list(queue.batches(2, consumer="c", **options))) == 2
     assert queue.info().consumers[0].truncated == 3
     assert http("GET", "q/status").json["counters"]["truncated"] == 4
+    metrics = http("GET", f"/metrics?container={container}").body.decode()
+    assert re.search(r'^batchfeed_queue_truncated_records_total{.*queue="q".*} 4', metrics, re.MULTILINE)
     monkeypatch.setattr(sys, "argv", ["batchfeed", "show", "q", "--url", server.url, "--container", container])
     with pytest.raises(SystemExit):
         main()

@@ -71,6 +71,7 @@ _PER_SUBSCRIPTION = [
     _Metric("queue_acknowledged_records_total", "Gone for good.", lambda q, _: q.counters.acknowledged - q.kept),
     _Metric("queue_returned_records_total", "Records put back after being held.", lambda q, _: q.counters.returned),
     _Metric("queue_skipped_records_total", "Records left out as too long.", lambda q, _: q.counters.skipped),
+    _Metric("queue_truncated_records_total", "Records cut short as too long.", lambda q, _: q.counters.truncated),
     _Metric("delivered_records_total", "Records sent to trainers.", lambda _, meters: meters.outgoing.total),
     _Metric("resent_records_total", "Records in steps that a rank was sent again.", lambda _, meters: meters.resent),
     _Metric("waiting_trainers", "Calls that wait for records.", lambda q, _: q.this_server.waiting_trainers),
