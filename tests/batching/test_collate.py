@@ -3,7 +3,8 @@ import pytest
 
 import batchfeed as bf
 from batchfeed.batching.batch_format import BatchFormat
-from batchfeed.batching.collate import Collator, collate
+from batchfeed.batching.collate import batches_of, collate
+from batchfeed.batching.too_long import apply_limits
 from batchfeed.errors import InvalidArgument, TooLarge
 from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import ConsumerSpec
@@ -101,7 +102,7 @@ def test_a_batch_cut_from_a_run_is_the_batch_of_its_records_alone(options):
     components = [*map(ResolvedComponent, TOKENS), ResolvedComponent(bf.Component("name", "text"))]
     records = from_any(components, [[[1 + number] * (number * 5 % 7), number, "é" * number] for number in range(11)])
     records.ids, batch_format = np.arange(11), BatchFormat(ConsumerSpec(batch_size=4, **options), components)
-    collator = Collator(records, batch_format)
-    for start, stop in [(0, 4), (4, 7), (7, 7), (7, 8), (8, 11)]:
-        cut, alone = collator.batch(start, stop, 9), collate(records.slice(start, stop), batch_format, 9)
+    batches = batches_of(apply_limits(records, batch_format)[0], batch_format, [4, 3, 0, 1, 3], [9] * 5, [0] * 5)
+    for cut, (start, stop) in zip(batches, [(0, 4), (4, 7), (7, 7), (7, 8), (8, 11)], strict=True):
+        alone = collate(records.slice(start, stop), batch_format, 9)
         assert json.batch_document(cut) == json.batch_document(alone)

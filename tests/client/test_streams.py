@@ -246,11 +246,12 @@ async def test_the_warning_allows_for_the_floor(make, caplog):
 
 
 def test_a_batch_that_ctrl_c_cuts_off_is_not_counted(create, monkeypatch):
-    with filled(create, 4).batches(2) as stream:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("batchfeed.batching.collate.Collator.batch", Mock(side_effect=KeyboardInterrupt))
-            next(stream)
-        assert (stream.state_dict()["step"], xs(next(stream))) == (0, [0, 1])
+    with filled(create, 8).batches(2, prefetch=4) as stream:
+        for step in range(4):  # They come in one answer, so it is cut off at its start, in its middle and at its end.
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr("batchfeed.batching.collate.Batch", Mock(side_effect=KeyboardInterrupt))
+                next(stream)
+            assert (stream.state_dict()["step"], xs(next(stream))) == (step, [2 * step, 2 * step + 1])
 
 
 async def test_a_stream_has_one_reader_at_a_time_and_a_close_is_final(make):
@@ -277,7 +278,7 @@ def test_what_a_dropped_stream_had_fetched_is_freed_with_no_garbage_collection(c
     with no_garbage_collection():
         with filled(create, 4).batches(1, prefetch=3) as stream:
             next(stream)
-            fetched = weakref.ref(until(lambda: stream._session._cursor._ready)[0].steps.records.ids)
+            fetched = weakref.ref(until(lambda: stream._session._cursor._ready)[0].records.ids)
         stream = None
         until(lambda: fetched() is None)
 

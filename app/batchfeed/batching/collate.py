@@ -1,14 +1,17 @@
 """Records become a batch here, on the server for plain HTTP callers and in the client for its streams."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise, repeat, starmap
+from typing import Any
 
 import numpy as np
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.packing import pack, rows_in_order
-from batchfeed.batching.padding import RowPadder, pad_by_shape
+from batchfeed.batching.padding import pad_by_shape, pad_rows
 from batchfeed.batching.sizes import check_collated, check_transformed
-from batchfeed.batching.too_long import apply_limits
+from batchfeed.batching.too_long import NO_IDS, apply_limits
 from batchfeed.records.batch import FILLER_ID, Batch, Packing, Record, SparseTensor, padded_shape, published_lengths
 from batchfeed.records.records import Column, Records, element_counts
 from batchfeed.records.rows import Ints, detached, positions_in
@@ -35,42 +38,42 @@ def collate(
     limits: Limits | None = None,
 ) -> Batch:
     """Transform the records, apply the limits on length, and pad, pack or sparsify. Only a server has `limits`."""
-    collator = Collator(transformed(records, batch_format, constants, limits), batch_format, limits)
-    return collator.batch(0, len(collator.records), step, records.epoch)
+    kept, skipped = apply_limits(transformed(records, batch_format, constants, limits), batch_format)
+    check_collated(kept, batch_format, limits)
+    return next(batches_of(kept, batch_format, [len(kept)], [step], [records.epoch], skipped))
 
 
-class Collator:
-    """Makes batches from slices of transformed records, doing only once the work that the batches share.
+def batches_of(
+    records: Records,
+    batch_format: BatchFormat,
+    counts: Sequence[int],
+    steps: Iterable[int | None],
+    epochs: Iterable[int],
+    skipped: Ints = NO_IDS,
+) -> Iterator[Batch]:
+    """A batch for each count of records that are transformed and within the limits, made when it is asked for.
 
-    The limit on a batch's size applies to all the records together.
+    The work that the batches share is done once, since a small batch costs more in Python than in copying.
     """
-
-    def __init__(self, records: Records, batch_format: BatchFormat, limits: Limits | None = None) -> None:
-        self.records, self.skipped = apply_limits(records, batch_format)
-        check_collated(self.records, batch_format, limits)
-        assert self.records.ids is not None
-        self._ids, self._batch_format = self.records.ids, batch_format
-        columns = self.records.columns
-        self._builders = {column.component.name: _builder(column, batch_format) for column in columns}
-        self._variable = [column for column in columns if column.component.variable_axes]
-
-    def batch(self, start: int, stop: int, step: int | None, epoch: int = 0) -> Batch:
-        batch_format = self._batch_format
-        rows = max(stop - start, batch_format.least_rows)
-        packed = _packed(self.records.slice(start, stop), batch_format) if batch_format.packed else {}
-        arrays: dict[str, Array | SparseTensor] = {}
-        lengths, packings = {}, {}
-        for name, build in self._builders.items():
-            if name in packed:
-                arrays[name], packings[name] = packed[name]
-            else:
-                arrays[name] = build(start, stop, rows)
-        for column in self._variable:
-            table = _extended(column.lengths[start:stop], rows, 0)
-            lengths[column.component.name] = published_lengths(column.component, table)
-        ids, layout = _extended(self._ids[start:stop], rows, FILLER_ID), batch_format.spec.layout
-        components, left = batch_format.components, batch_format.padded_left
-        return Batch(components, arrays, lengths, ids, layout, step, self.skipped, packings, left, epoch)
+    assert records.ids is not None
+    spans = list(starmap(slice, pairwise(accumulate(counts, initial=0))))
+    rows = [max(count, batch_format.least_rows) for count in counts] if batch_format.least_rows else counts
+    names = [column.component.name for column in records.columns]
+    variable = [column for column in records.columns if column.component.variable_axes]
+    variable_names = [column.component.name for column in variable]
+    arrays_of_each = zip(*[_arrays(column, batch_format, spans, rows) for column in records.columns], strict=True)
+    lengths = [_lengths(column, spans, rows, rows == counts) for column in variable]
+    ids = _per_record(records.ids, spans, rows, rows == counts, FILLER_ID)
+    components, layout, left = batch_format.components, batch_format.spec.layout, batch_format.padded_left
+    for span, step, epoch, values, own_ids, *tables in zip(
+        spans, steps, epochs, arrays_of_each, ids, *lengths, strict=False
+    ):
+        arrays, packings = dict(zip(names, values, strict=True)), {}
+        if batch_format.packed:
+            for name, packed in _packed(records.slice(span.start, span.stop), batch_format).items():
+                arrays[name], packings[name] = packed
+        own_lengths = dict(zip(variable_names, tables, strict=True))
+        yield Batch(components, arrays, own_lengths, own_ids, layout, step, skipped, packings, left, epoch)
 
 
 def collate_one(
@@ -82,9 +85,21 @@ def collate_one(
     return Record(arrays, int(records.ids[0]), records.epoch)
 
 
+def _lengths(column: Column, spans: Sequence[slice], rows: Sequence[int], are_full: bool) -> Iterator[Ints]:
+    component = column.component
+    if component.shape is None:  # Its axes depend on the batch's records.
+        return map(partial(published_lengths, component), _per_record(column.lengths, spans, rows, are_full, 0))
+    return _per_record(published_lengths(component, column.lengths), spans, rows, are_full, 0)
+
+
+def _per_record(
+    array: Ints, spans: Sequence[slice], rows: Sequence[int], are_full: bool, filler: int
+) -> Iterator[Ints]:
+    parts = map(array.__getitem__, spans)
+    return map(np.ndarray.copy, parts) if are_full else map(_extended, parts, rows, repeat(filler))
+
+
 def _extended(array: Ints, rows: int, filler: int) -> Ints:
-    if rows == len(array):
-        return array.copy()
     return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), filler)])
 
 
@@ -97,19 +112,22 @@ def _packed(records: Records, batch_format: BatchFormat) -> dict[str, tuple[Arra
     }
 
 
-def _builder(column: Column, batch_format: BatchFormat) -> Callable[[int, int, int], Array | SparseTensor]:
-    """A function that gives the column's array for the records from `start` to `stop`, with fillers up to `rows`."""
+def _arrays(column: Column, batch_format: BatchFormat, spans: Sequence[slice], rows: Sequence[int]) -> Iterator[Any]:
+    """The column's array for each span of records, with fillers up to its `rows`. None if it is packed."""
     component, layout = column.component, batch_format.spec.layout
+    parts = (column.slice(span.start, span.stop) for span in spans)
+    if component.name in batch_format.packed:
+        return repeat(None, len(spans))
     if component.variable_axes and layout == "sparse":
-        return lambda start, stop, rows: _sparse(column.slice(start, stop), rows)
+        return map(_sparse, parts, rows)
     if component.variable_axes and layout != "padded":
-        return lambda start, stop, rows: detached(column.slice(start, stop).elements())
+        return (detached(part.elements()) for part in parts)
     if component.is_string or component.variable_axes not in ([], [0]):
-        return lambda start, stop, rows: pad_by_shape(column.slice(start, stop), rows, batch_format)
+        return map(pad_by_shape, parts, rows, repeat(batch_format))
     if component.variable_axes or batch_format.least_rows or not column.values.is_packed:
-        return RowPadder(column, batch_format).pad
+        return pad_rows(column, batch_format, spans, rows)
     stacked = column.elements().reshape(len(column.lengths), *component.shape_with(()))
-    return lambda start, stop, rows: detached(stacked[start:stop])
+    return map(detached, map(stacked.__getitem__, spans))
 
 
 def _sparse(column: Column, rows: int) -> SparseTensor:

@@ -1,6 +1,7 @@
 """Pads a column's records to one shape."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -20,26 +21,26 @@ def pad_by_shape(column: Column, rows: int, batch_format: BatchFormat) -> Array:
     return column.padded(shape, left=column.component.name in batch_format.padded_left)
 
 
-class RowPadder:
-    """A faster way to pad numbers that vary in their first axis at most, where a record is one run of bytes."""
+def pad_rows(column: Column, batch_format: BatchFormat, spans: Sequence[slice], rows: Sequence[int]) -> Iterator[Array]:
+    """Each span of records, with fillers up to its `rows`.
 
-    def __init__(self, column: Column, batch_format: BatchFormat) -> None:
-        self._component = component = column.component
-        self._values = column.values
-        self._options = batch_format.length_options.get(component.name)
-        self._is_left = component.name in batch_format.padded_left
-        self._inner_shape = component.shape_with(())[len(component.variable_axes) :]
-
-    def pad(self, start: int, stop: int, rows: int) -> Array:
-        """The records from `start` to `stop`, and fillers up to `rows`."""
-        component, values = self._component, self._values
-        shape, width, sizes = (rows, *self._inner_shape), component.fixed_bytes, values.sizes[start:stop]
+    It is a faster way for numbers that vary in their first axis at most, where a record is one run of bytes.
+    """
+    component, values, unit = column.component, column.values, column.component.fixed_bytes
+    options, is_left = batch_format.length_options.get(component.name), component.name in batch_format.padded_left
+    inner_shape, dtype = component.shape_with(())[len(component.variable_axes) :], component.dtype
+    offset, data = values.offsets.item, values.packed() if values.is_packed else None
+    for span, count in zip(spans, rows, strict=True):
+        sizes, first, last = values.sizes[span], offset(span.start), offset(span.stop)
         if component.variable_axes:
-            longest = sizes.item(sizes.argmax()) // width if stop > start else filler_length(rows)
-            length = longest if self._options is None else self._options.padded(longest)
-            shape, width = (rows, length, *self._inner_shape), width * length
-        if values.offsets.item(stop) - values.offsets.item(start) == rows * width:
-            return detached(np.ndarray(shape, component.dtype, values.slice(start, stop).packed()))
-        padded = allocate(rows * width)
-        pad(values.spans(start, stop), sizes, component.fill_bytes, self._is_left, width, padded)
-        return np.ndarray(shape, component.dtype, padded)
+            length = sizes.item(sizes.argmax()) // unit if len(sizes) else filler_length(count)
+            length = length if options is None else options.padded(length)
+            shape, width = (count, length, *inner_shape), unit * length
+        else:
+            shape, width = (count, *inner_shape), unit
+        if last - first == count * width:
+            yield detached(np.ndarray(shape, dtype, values.slice(span.start, span.stop).packed()))
+        else:
+            pieces = values.spans(span.start, span.stop) if data is None else [data[first:last]]
+            pad(pieces, sizes, component.fill_bytes, is_left, width, padded := allocate(count * width))
+            yield np.ndarray(shape, dtype, padded)

@@ -116,6 +116,9 @@ class Batch(_Arrays):
     It is a JAX pytree. One that JAX has rebuilt has no strings, `step`, `epoch` or `skipped`, and nothing of groups.
     """
 
+    groups = versions = _NO_GROUPS
+    update: int | None = None
+    ends_update = False
     _keys: Sequence[str] = ()
 
     def __init__(
@@ -145,9 +148,6 @@ class Batch(_Arrays):
         self.step = step
         self.epoch = epoch
         self.skipped = skipped
-        self.groups = self.versions = _NO_GROUPS
-        self.update: int | None = None
-        self.ends_update = False
         self.update_lengths: dict[str, int] = {}
         self.segment_ids: dict[str, NDArray[np.int32]] = {}
         self.positions: dict[str, NDArray[np.int32]] = {}

@@ -1,12 +1,15 @@
 """Builds batches in the client: gets or fits the queue's statistics, then transforms and collates records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, islice, repeat
 
 from batchfeed.batching.batch_format import BatchFormat
-from batchfeed.batching.collate import Collator, collate, collate_one, transformed
+from batchfeed.batching.collate import batches_of, collate, collate_one, transformed
+from batchfeed.batching.sizes import check_collated
+from batchfeed.batching.too_long import apply_limits
 from batchfeed.client.context import QueueContext
 from batchfeed.errors import InvalidArgument, SpecMismatch, TooLarge
 from batchfeed.protocol import ConsumerRank, Fetch, Steps, Wait
@@ -20,6 +23,8 @@ from batchfeed.transforms.statistics import fit, needs_fitting, unfitted_error
 
 # Of one fetch, only this much is transformed ahead of the trainer.
 _AHEAD_BYTES = 64 * 2**20
+# A fetch, its next step, and its batches from that step on.
+_NOTHING_UPCOMING: tuple[Steps | None, int, Iterator[Batch]] = None, 0, iter(())
 
 
 async def fitted(context: QueueContext, wait: Wait) -> Statistics:
@@ -62,7 +67,7 @@ class BatchBuilder:
             raise InvalidArgument(f"transform_on is 'client' or 'server', not {brief(side)}")
         self._context = context
         self.format = batch_format
-        self._latest: tuple[Steps | None, Collator | None] = None, None
+        self._upcoming = _NOTHING_UPCOMING
         self._custom = batch_format.transforms and has_custom(context.components, batch_format.training)
         if self._custom and side == "server":
             raise InvalidArgument("a custom step runs only in the client, so transform_on cannot be 'server'")
@@ -123,27 +128,32 @@ class BatchBuilder:
     def _constants(self) -> Constants:
         return Constants(self._context.backend.identity.draw_key, self._context.statistics)
 
-    def step(self, steps: Steps, step: int, start: int) -> Batch:
-        """One step of a fetch, whose records begin at `start`."""
-        if steps is not self._latest[0]:
-            self._latest = steps, self._collator(steps)
-        collator, place = self._latest[1], step - steps.first
-        if place == len(steps.counts) - 1:
-            self._latest = None, None
-        if collator is None:
-            batch = self._collate(steps.records_of(step, start), steps.format_of(step, self.format), step)
-        else:
-            batch = collator.batch(start, start + steps.counts[place], step, steps.epoch_of(step))
-        steps.label(batch, step)
+    def step(self, steps: Steps, step: int) -> Batch:
+        """One step of a fetch. The same one may be asked for again, after an error or an interrupt."""
+        (latest, expected, batches), self._upcoming = self._upcoming, _NOTHING_UPCOMING
+        if steps is not latest or step != expected:
+            batches = self._batches(steps, step - steps.first)
+        batch = next(batches)
+        if steps.updates:
+            steps.label(batch, step)
+        if step + 1 < steps.first + len(steps.counts):
+            self._upcoming = steps, step + 1, batches
         return batch
 
-    def _collator(self, steps: Steps) -> Collator | None:
-        """One collator for a whole fetch. None if a step has transforms, a bucket or an error of its own."""
+    def _batches(self, steps: Steps, place: int) -> Iterator[Batch]:
+        """Those from a place in the fetch on. They share work, unless each has transforms, a bucket or an error."""
         if not (self.format.transforms or self.format.buckets):
             with suppress(TooLarge):
-                if not len((collator := Collator(steps.records, self.format)).skipped):
-                    return collator
-        return None
+                records = steps.records.slice(sum(steps.counts[:place]), len(steps.records))
+                records, skipped = apply_limits(records, self.format)
+                check_collated(records, self.format, None)
+                if not len(skipped):
+                    epochs = steps.epochs[place:] or repeat(0)
+                    return batches_of(records, self.format, steps.counts[place:], count(steps.first + place), epochs)
+        return (
+            self._collate(steps.records_of(step, start), steps.format_of(step, self.format), step)
+            for step, start in islice(steps.starts(), place, None)
+        )
 
     def batch(self, records: Records) -> Batch:
         return self._collate(records, self.format, None)

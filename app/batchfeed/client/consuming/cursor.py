@@ -2,7 +2,6 @@
 
 from bisect import bisect
 from collections import deque
-from typing import NamedTuple
 
 from batchfeed.errors import DataLoss, DeadlineExceeded, Stalled, Unavailable
 from batchfeed.protocol import ConsumerRank, Fetch, Steps
@@ -18,14 +17,6 @@ _LARGE_ANSWER_BYTES = 4 * 2**20
 _UPDATES_KEPT = 4096
 
 
-class Fetched(NamedTuple):
-    """One step of an answer, and where its records start there."""
-
-    steps: Steps
-    step: int
-    start: int
-
-
 class Cursor:
     def __init__(self, consumer_rank: ConsumerRank, step: int, *, auto_ack: bool, prefetch: int | None) -> None:
         self.consumer_rank = consumer_rank
@@ -38,7 +29,7 @@ class Cursor:
         self.auto_ack = auto_ack
         self._has_backlog = False  # The latest answer suggests that the queue has more steps ready.
         self._prefetch = prefetch
-        self._ready: deque[Fetched] = deque()
+        self._ready: deque[Steps] = deque()  # For each fetched step, the answer that has it.
         self._held_off = False
         self._handed_at: float | None = None
         self.pace = PREFETCH_SECONDS  # The trainer's usual time for a batch.
@@ -58,7 +49,7 @@ class Cursor:
             self._handed_at = None
 
     def hand_out(self, now: float) -> None:
-        steps = self._ready.popleft().steps
+        steps = self._ready.popleft()
         self._handed_at = now
         self.step += 1
         if steps.updates:
@@ -81,8 +72,8 @@ class Cursor:
         """All the time in which the trainer has had a batch, and was not asking for the next."""
         return self._worked + now - (self._handed_at or now)
 
-    def upcoming(self) -> Fetched | None:
-        """The next step, or None. After the last fetched step, a fetch's failure is raised, once."""
+    def upcoming(self) -> Steps | None:
+        """The answer with the next step, or None. After the last fetched step, a fetch's failure is raised, once."""
         if self._ready:
             return self._ready[0]
         if self.failure is not None:
@@ -146,7 +137,7 @@ class Cursor:
             self.failure = error  # The queue reports a loss only once, so no later fetch would meet it.
 
     def received(self, fetch: Fetch, steps: Steps) -> None:
-        self._ready.extend([Fetched(steps, step, start) for step, start in steps.starts()])
+        self._ready.extend([steps] * len(steps.counts))
         self.skipped = steps.skipped
         self._held_off = False
         self._has_backlog = len(steps.counts) == fetch.max_steps or (

@@ -73,7 +73,7 @@ class Prefetcher:
                 cursor.asked_at = None
         # The step counts as handed out last of all, so that Ctrl-C while it is being padded does not skip it.
         try:
-            batch = self._builder.step(*upcoming)
+            batch = self._builder.step(upcoming, cursor.step)
         except BatchfeedError:
             self._hand_out()
             raise
