@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _FREED_PER_TURN = 4096
 _MOVED_AT_ONCE_BYTES = 2**20
 _RELEASED_AT_ONCE_BYTES = 32 * 2**20
 
-LargeValues = dict[int, dict[int, Buffer]]  # By location, and then by the number of the part.
+LargeValues = dict[int, dict[int, Buffer]]  # By record, and then by the number of the part.
 
 
 @dataclass
@@ -57,7 +58,7 @@ class MemoryPayloads:
         self._header_bytes = 0 if self._unit_bytes else 8 * numbers
         self._arena = Arena(None if numbers else sum(nbytes for nbytes in fixed if nbytes < LARGE_ROW))
         self.costs = [Cost(memory, self._header_bytes + self._arena.overhead)]
-        self._large: LargeValues = {}
+        self._large: LargeValues = {}  # By location.
         self._spare, self._spare_kept = spare, 0
         self._index: RecordIndex | None = None
         self._is_served = memory.limit is not None  # An in-process caller may never give its event loop a turn.
@@ -96,8 +97,8 @@ class MemoryPayloads:
         pass
 
     async def get(self, entries: Entries) -> Records:
-        locations, counts = entries["location"], self._cell_counts(entries)
-        cells = self._arena.cells_of(locations, counts)
+        counts = self._cell_counts(entries, large := self._large_of(entries))
+        cells = self._arena.cells_of(entries["location"], counts)
         lengths, sizes = _read_header(self._components, self._header(entries, cells, counts))
         small = list(map(_small_sizes, sizes))
         in_cells = [repeated(self._header_bytes, len(entries))] if self._header_bytes else []
@@ -107,12 +108,11 @@ class MemoryPayloads:
         data = buffers[-len(sizes) :]
         parts = []
         for number, (own, (small_sizes, rows), packed) in enumerate(zip(sizes, small, data, strict=True)):
-            parts.append(Rows(small_sizes, packed))
             if rows:
-                pieces = list(parts[-1].pieces())
+                pieces = list(Rows(small_sizes, packed).pieces()) if len(packed) else [packed.data] * len(own)
                 for row in rows:
-                    pieces[row] = self._large[locations.item(row)][number]
-                parts[-1] = Rows(own, pieces)
+                    pieces[row] = large[row][number]
+            parts.append(Rows(own, pieces if rows else packed))
         columns = [
             Column(component, own, *[parts.pop(0) for _ in range(1 + component.is_string)])
             for component, own in zip(self._components, lengths, strict=True)
@@ -128,8 +128,8 @@ class MemoryPayloads:
         return np.empty((len(entries), 0), np.int64)
 
     def free(self, entries: Entries) -> None:
-        freed = self._arena.free(entries["location"], self._cell_counts(entries))
-        self._pop_large(entries)
+        large = self._large_of(entries, remove=True)
+        freed = self._arena.free(entries["location"], self._cell_counts(entries, large))
         if self._index is not None:
             spare = (_OWN_SPARE_BYTES + self._spare_kept + self._spare.nbytes) // self._arena.cell_bytes
             self._arena.pool.shrink(freed, spare, partial(self._sweep, self._index))
@@ -155,21 +155,18 @@ class MemoryPayloads:
             self._shrinking = loop.call_soon(self._shrink_if_quiet) if has_more else None
         self._is_busy = False
 
-    def _with_large(self, entries: Entries) -> list[tuple[int, int]]:
-        """The place among the entries, and the location, of each record that has large values."""
+    def _large_of(self, entries: Entries, remove: bool = False) -> LargeValues:
+        """The entries' large values, by their places among the entries."""
         if not self._large:
-            return []
-        rows = (entries["size"] >= LARGE_ROW).nonzero()[0]
-        places = zip(rows.tolist(), entries["location"][rows].tolist(), strict=True)
-        return [(row, location) for row, location in places if location in self._large]
+            return {}
+        rows, find = (entries["size"] >= LARGE_ROW).nonzero()[0], self._large.pop if remove else self._large.get
+        found = map(find, entries["location"][rows].tolist(), repeat(None))
+        return {row: values for row, values in zip(rows.tolist(), found, strict=True) if values}
 
-    def _pop_large(self, entries: Entries) -> list[tuple[int, dict[int, Buffer]]]:
-        return [(row, self._large.pop(location)) for row, location in self._with_large(entries)]
-
-    def _cell_counts(self, entries: Entries) -> Ints:
+    def _cell_counts(self, entries: Entries, large: LargeValues) -> Ints:
         sizes = entries["size"] + self._header_bytes
-        for row, location in self._with_large(entries):
-            sizes[row] -= sum(map(len, self._large[location].values()))
+        if large:
+            sizes[list(large)] -= [sum(map(len, values.values())) for values in large.values()]
         return self._arena.counts(sizes)
 
     def _sweep(self, index: RecordIndex) -> Iterator[int]:
@@ -188,9 +185,10 @@ class MemoryPayloads:
             stop = start
 
     def _move_down(self, index: RecordIndex, slots: Ints) -> int:
-        counts = self._cell_counts(entries := index.get(slots))
+        entries = index.get(slots)
+        counts = self._cell_counts(entries, large := self._large_of(entries, remove=True))
         index.entries["location"][slots] = locations = self._arena.move_down(entries["location"], counts)
-        self._large.update((locations.item(row), values) for row, values in self._pop_large(entries))
+        self._large.update((locations.item(row), values) for row, values in large.items())
         return int(np.add.reduce(counts))
 
 
