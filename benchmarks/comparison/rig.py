@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -74,7 +75,7 @@ class Rig(ExitStack):
     def __init__(self, system: System, python: Path, folder: Path) -> None:
         super().__init__()
         self.system, self._python, self._folder = system, python, folder
-        self._processes: dict[str, psutil.Process] = {}
+        self.processes: dict[str, psutil.Process] = {}
         self._jobs = itertools.count()
 
     def start(self) -> None:
@@ -87,7 +88,7 @@ class Rig(ExitStack):
             role.until("idle")
 
     def _watch(self, name: str, process: subprocess.Popen) -> None:
-        self._processes[name] = psutil.Process(process.pid)
+        self.processes[name] = psutil.Process(process.pid)
 
     def _role(self, name: str) -> Role:
         role = Role(self._python, f"benchmarks.comparison.drivers.{self.system.driver}", self._folder / f"{name}.log")
@@ -121,7 +122,7 @@ class Rig(ExitStack):
         return server.port
 
     def _cpu_seconds(self) -> dict[str, float]:
-        return {name: _cpu_seconds(process) for name, process in self._processes.items()}
+        return {name: _cpu_seconds(process) for name, process in self.processes.items()}
 
     def _clean_up(self) -> None:
         """So that the files of one run, and their removal, do not slow the next."""
@@ -131,7 +132,10 @@ class Rig(ExitStack):
         if self.system.uses_disk:
             os.sync()
 
-    def measure(self, work: Workload, path: Path, mode: str, thorough: bool = False) -> dict:
+    def measure(
+        self, work: Workload, path: Path, mode: str, thorough: bool = False, around: Callable = nullcontext
+    ) -> dict:
+        """The timed part runs in the context that `around` gives."""
         job = Job(work, self._port, f"job-{next(self._jobs)}", dict(self.system.options), path)
         orders = {"producer": ("produce", job), "trainer": ("train", job, thorough)}
         for name, role in self._roles.items():
@@ -142,12 +146,13 @@ class Rig(ExitStack):
             producer.tell("go")
             producer.until("done")
 
-        before, began = self._cpu_seconds(), time.perf_counter()
-        for role in timed.values():
-            role.tell("go")
-        for role in timed.values():
-            role.until("done")
-        seconds, after = time.perf_counter() - began, self._cpu_seconds()
+        with around():
+            before, began = self._cpu_seconds(), time.perf_counter()
+            for role in timed.values():
+                role.tell("go")
+            for role in timed.values():
+                role.until("done")
+            seconds, after = time.perf_counter() - began, self._cpu_seconds()
 
         for role in self._roles.values():
             role.tell("go")

@@ -13,6 +13,7 @@ from benchmarks.comparison import chart, report
 from benchmarks.comparison.drivers import pad
 from benchmarks.comparison.records import Arrivals, WrongRecords
 from benchmarks.comparison.systems import SYSTEMS
+from benchmarks.cpu_profile import count_samples
 from benchmarks.workloads import WORKLOADS
 
 WORK = WORKLOADS["tokens"]._replace(count=192)
@@ -119,3 +120,13 @@ def test_the_subscriptions_benchmark_gives_every_figure():
     assert done.returncode == 0, done.stderr
     figures = [float(line.split("|")[2].replace(",", "")) for line in done.stdout.splitlines()[2:]]
     assert len(figures) == 9 and min(figures[:6]) > 0
+
+
+def test_a_profiles_samples_are_counted_by_process_and_part():
+    script = """\
+   7 ffffffff81 ([kernel.kallsyms])
+   7 7f01 (/a folder/lib/libpython3.11.so.1.0)
+   7 7f02 (/usr/bin/python3.11)
+   7 7f03 (/lib/python3.11/site-packages/batchfeed/kernels/_compiled.abi3.so)
+  12 7f04 (/usr/lib/libc.so.6)"""
+    assert count_samples(script) == {(7, "system"): 1, (7, "Python"): 2, (7, "compiled"): 1, (12, "compiled"): 1}
