@@ -57,6 +57,21 @@ def test_every_way_of_asking_gives_the_same_values(client, container, create, ht
     assert values.std() == pytest.approx(1)
 
 
+def test_each_epoch_is_augmented_anew_and_alike_for_every_way_of_asking(create):
+    queue = create([cifar()], keep=True)
+    queue.enqueue_many({"x": IMAGES})
+    queue.close()
+
+    results = []
+    for side in ("client", "server"):
+        options = {"training": True, "transform_on": side}
+        streamed, dequeued = (queue.subscribe(f"{way}-{side}", epochs=3) for way in ("streamed", "dequeued"))
+        results.append(np.concatenate([batch["x"] for batch in streamed.batches(5, **options)]))
+        results.append(np.concatenate([dequeued.dequeue_many(6, **options)["x"] for _ in range(6)]))
+    assert len({values.tobytes() for values in results}) == 1
+    assert len({epoch.tobytes() for epoch in np.split(results[0], 3)}) == 3
+
+
 async def test_augmentation_needs_training_to_be_said(make):
     component = image(preprocessing=P().add_image_normalization(), augmentation=A().add_random_crop((4, 4)))
     queue = await filled(make, [component], {"x": IMAGES})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Group(NamedTuple):
 def transform(records: Records, training: bool, constants: Constants) -> Records:
     """The records after their pipelines. The resulting components have none, so a second call changes nothing."""
     assert records.ids is not None
+    if records.epoch:  # A subscription repeats the same ids, and each of its epochs must be augmented anew.
+        constants = replace(constants, key=f"{constants.key}:epoch {records.epoch}")
     columns = []
     for column in records.columns:
         if column.component.pipeline is not None:
