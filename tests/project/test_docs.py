@@ -54,7 +54,8 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.M)
-            assert anchor in [heading.lower().replace(" ", "-").rstrip("?") for heading in headings], (file, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, (file, anchor)
 
 
 def test_the_readme_lists_every_page():
