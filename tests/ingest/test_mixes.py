@@ -285,6 +285,14 @@ def test_a_plain_queue_of_its_name_and_a_bad_weight_are_named(client, container)
         client.create_mix("m", {"web": 1, "code": -1}, container=container)
 
 
+def test_an_in_process_queue_is_not_taken_for_the_servers_queue_of_its_name(client, container):
+    filled(client, container, [3, 0, 0])
+    local = bf.FIFOQueue(TOKENS, container=container, shared_name="web")
+    with pytest.raises(errors.InvalidArgument, match="lives in this process"):
+        client.create_mix("m", {local: 1}, container=container)
+    assert client.list_mixes(container=container) == []
+
+
 def test_the_benchmark_runs():
     command = [sys.executable, "-m", "benchmarks.mixes", "--runs", "1", "--scale", "0.05"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -47,6 +47,8 @@ def _place(key: object, container: str) -> dict[str, Any]:
         return {"queue": queue, "subscription": subscription if slash else None}
     if not isinstance(key, Queue | AsyncQueue | Subscription | AsyncSubscription):
         raise InvalidArgument(f"an input is a queue, its name or a subscription, not {brief(key)}")
+    if key._context.remote is None:
+        raise InvalidArgument(f"the input {key!r} lives in this process; a mix reads queues of its server")
     if key.container != container:
         raise InvalidArgument(f"the input {key!r} is not in the mix's container, {container!r}")
     if isinstance(key, Queue | AsyncQueue):
