@@ -408,3 +408,18 @@ def test_a_load_does_not_take_its_name_back_from_a_later_writer(create, spawn):
             assert "taken over" in process.communicate('{"x": 1}\n')[1]
             writer.put([7])
     assert taken(queue) == [0, 7]
+
+
+@pytest.mark.parametrize(
+    ("late", "advice"),
+    [('{"labels": [1], "b": 2}', ["--column", "labels"]), ('{"labels": [-100]}', ["--pad", "labels=0"])],
+)
+def test_what_the_survey_missed_stops_every_run_until_an_option_allows_it(load, save, monkeypatch, late, advice):
+    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
+    monkeypatch.setattr("batchfeed.formats.text.BLOCK_BYTES", 16)
+    save("a.jsonl", ['{"labels": [1]}'] * 9, [late])
+    for flags in (["--survey-bytes", "1"], []):
+        with pytest.raises(errors.InvalidArgument, match=advice[0]):
+            load("a.jsonl", *flags)
+    assert "Loaded 1 record into 'q', after the 9" in load("a.jsonl", *advice)
+    assert "Loaded 10 records" in load("a.jsonl")  # The queue now is one that exists, and decides what is taken.

@@ -14,10 +14,11 @@ from batchfeed.cli.option_groups import expand_groups
 from batchfeed.errors import BatchfeedError
 from batchfeed.ingest.planning import dry_run, infer_queue
 from batchfeed.ingest.reading import RecordStream
-from tests.support.files import file_set, in_small_reads, load, loader, parquet
+from tests.support.files import file_set, in_small_reads, loader, parquet
 
 ADVICE = re.compile(
     r"--(?:dtype|fill) (?:'[^']*'|[^\s,]+)|--on-error skip|--(?:no-)?quotes|--decimal [.,]|--header-line \d+"
+    r"|--survey-bytes all"
 )
 
 
@@ -73,6 +74,7 @@ def lines(usual, last):
 def test_each_flag_that_an_error_advises_loads_the_file(tmp_path, monkeypatch, name, content):
     """The last row lies beyond the sample, where every kind of odd value is an error."""
     monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
+    monkeypatch.setattr("batchfeed.formats.data_file.SURVEY_BYTES", 1)
     monkeypatch.setattr("batchfeed.formats.csv.tables._HEAD_BYTES", 16)
     monkeypatch.setattr("batchfeed.formats.csv.tables.WINDOW_BYTES", 24)
     in_small_reads(monkeypatch, 16)
@@ -110,13 +112,3 @@ def test_one_error_names_every_column_that_a_queue_lacks(tmp_path):
 def test_skipping_every_record_is_an_error(tmp_path, content):
     loaded = loader(tmp_path, "a.jsonl")(content * 2, components=[bf.Component("a", "string")], on_error="skip")
     assert "every record was skipped. The first: " in str(loaded.error)
-
-
-def test_a_key_beyond_the_sample_is_noted_and_can_be_declared(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
-    in_small_reads(monkeypatch, 16)
-    (path := tmp_path / "a.jsonl").write_text('{"a": 1}\n' * 2000 + '{"a": 1, "late": 2}\n')
-    [note] = load(path).notes
-    assert "no component for 'late'" in note and "--queue-spec, and give it a --fill" in note
-    declared = load(path, components=[bf.Component("a", "int64"), bf.Component("late", "int64")], fill={"late": "0"})
-    assert (declared.column("late"), declared.notes) == ([0] * 2000 + [2], [])

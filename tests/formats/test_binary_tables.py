@@ -195,27 +195,20 @@ def test_a_parquet_column_of_nulls_alone_is_left_out(read):
     assert "'image.path' shows no value" in loaded.notes[0]
 
 
-def test_a_feature_that_goes_missing_beyond_the_sample_names_the_option(read, monkeypatch):
-    monkeypatch.setattr("batchfeed.formats.inference._MAX_EXAMPLES", 2)
-    loaded = read(tfrecord([bf.make_example({"y": 1}), bf.make_example({})]))
-    assert loaded.records == [{"y": 1}]
-    assert "record 2" in str(loaded.error) and "pass --features" in str(loaded.error)
-
-
 @pytest.mark.parametrize("count", [2, 20], ids=["one by one", "in a run"])
 @pytest.mark.parametrize("in_all", [False, True])
 @pytest.mark.parametrize("lists", [{}, {"steps": [1]}], ids=["Example", "SequenceExample"])
-def test_features_beyond_the_sample_get_one_note(tmp_path, monkeypatch, count, in_all, lists):
-    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_FILES", 1)
+def test_late_features_are_found_by_the_survey_and_are_an_error_beyond_it(tmp_path, monkeypatch, count, in_all, lists):
+    monkeypatch.setattr("batchfeed.formats.examples.inference._FIRST_EXAMPLES", 1)
+    monkeypatch.setattr("batchfeed.ingest.scans.MIN_FILES", 1)
     usual = bf.make_sequence_example({"y": 1}, lists)
     odd = bf.make_sequence_example({"y": 1, "late": 2}, lists | {"later": [3]})
     paths = [tmp_path / f"{number}.tfrecord" for number in range(3)]
     for path in paths:
         path.write_bytes(tfrecord([usual] if path == paths[0] else [odd if in_all else usual] * count + [odd]))
     loaded = load(*paths)
-    assert loaded.column("y") == [1] * (2 * count + 3)
-    [note] = loaded.notes
-    assert "no component for 'late', 'later', so" in note and "--features" in note
+    assert (loaded.column("y"), loaded.column("late")[-1], loaded.notes) == ([1] * (2 * count + 3), [2], [])
+    assert "no component for 'late', 'later', of" in str(load(*paths, survey_bytes=1).error)
     assert load(paths[0]).notes == load(*paths, columns=["y"]).notes == []
     features = {"y": bf.FixedLenFeature([], "int64"), "late": bf.VarLenFeature("int64")}
     declared = load(*paths, features=features)
@@ -232,7 +225,7 @@ def test_a_feature_is_noted_beside_a_record_that_is_skipped(read):
 def test_features_are_chosen_as_columns_are(read):
     content = tfrecord([bf.make_example({"a:b": 1, "Label": 2, "y": 3})])
     assert read(content, columns=["a:b", "label"]).records == [{"a_b": 1, "Label": 2}]
-    assert str(read(content, columns=["typo"]).error).endswith("the sample's features: 'Label', 'a:b', 'y'")
+    assert str(read(content, columns=["typo"]).error).endswith("the files' features: 'Label', 'a:b', 'y'")
     assert "cannot be renamed" in str(read(content, columns={"x": "y"}).error)
 
 

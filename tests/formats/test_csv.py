@@ -115,7 +115,7 @@ def test_an_ambiguous_file_is_refused_with_the_option_that_settles_it(read, cont
 
 @pytest.mark.parametrize(("late", "cause"), [("2.5", "2.5 does not fit int64"), ("007", "would lose"), ("x", "'x'")])
 def test_a_type_that_changes_beyond_the_sample_stops_at_that_row(read, monkeypatch, late, cause):
-    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
+    monkeypatch.setattr("batchfeed.formats.data_file.SURVEY_BYTES", 1)
     in_small_reads(monkeypatch, 2**16)
     loaded = read("x\n" + "1234567\n" * 10_000 + f"{late}\n5\n")
     assert len(loaded.records) == 10_000
@@ -288,3 +288,27 @@ def test_what_python_writes_is_read_back(tmp_path, rows, delimiter, encoding, qu
 def test_banking77_is_read_as_python_reads_it():
     with BANKING77_TRAIN.open(newline="", encoding="utf-8") as file:
         assert load(BANKING77_TRAIN).records == list(csv.DictReader(file))
+
+
+def test_a_first_row_with_an_id_like_those_below_is_a_record(read):
+    texts = ["plain one, two", '"Whole."', "in being modern.", "more of it"]
+    assert read("".join(f"LJ001-{n:04}|{text}|{text}\n" for n, text in enumerate(texts))).column("c1") == texts
+
+
+def test_a_row_of_dashes_below_the_header_is_no_record(read):
+    loaded = read("a,b\n-,-\n1,2\n3,4\n")
+    assert loaded.records == [{"a": 1, "b": 2}, {"a": 3, "b": 4}] and "line 2 has only dashes" in loaded.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kept"),
+    [
+        (["[['a'], []]", "[['b']]"], ['[["a"], []]', '[["b"]]']),
+        (["[[1 2] [3]]", "[[1,2]]", "[[oops"], ["[[1, 2], [3]]", "[[1,2]]", "[[oops"]),
+        (["[(0, 4, 'LOC')]", "[]"], ['[[0, 4, "LOC"]]', "[]"]),
+    ],
+)
+def test_lists_that_are_no_tensor_become_json_where_they_parse(read, cells, kept):
+    content = "n,x\n" + "".join(f'1,"{cell}"\n' for cell in cells)
+    assert read(content).column("x") == read(content, components=[bf.Component("x", "text")]).column("x") == kept
+    assert read(content, dtypes={"x": "text"}).column("x") == cells

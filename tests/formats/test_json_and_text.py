@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss
-from tests.support.files import in_small_reads, load, loader, npy, parquet, tfrecord
+from tests.support.files import in_small_reads, loader, npy, parquet, tfrecord
 
 RECORDS = [{"a": 1, "t": "Zoë", "v": [1.5, 2]}, {"a": 2, "t": "b", "v": []}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -158,17 +158,6 @@ def test_the_first_of_several_values_is_no_envelope(read, monkeypatch, size):
 def test_a_column_that_is_both_dotted_and_nested_is_refused(read):
     loaded = read('{"a.b": 1, "a": {"b": 2}}\n')
     assert (loaded.records, "both dotted and nested, as 1 and 2" in str(loaded.error)) == ([], True)
-
-
-def test_a_key_beyond_the_sample_gets_a_note_whose_advice_works(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_FILES", 1)
-    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
-    paths[0].write_text('{"x": 1}\n')
-    paths[1].write_text('{"x": 2, "late": 3}\n')
-    [note] = load(*paths).notes
-    assert "no component for 'late'" in note and "--queue-spec" in note and "--fill" in note
-    components = [bf.Component("x", "int64"), bf.Component("late", "int64")]
-    assert load(*paths, components=components, fill={"late": "0"}).column("late") == [0, 3]
 
 
 INTEGER_FILES = {

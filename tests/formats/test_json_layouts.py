@@ -8,7 +8,7 @@ import pytest
 
 import batchfeed as bf
 from batchfeed.errors import DataLoss
-from tests.support.files import arrow, in_small_reads, loader, parquet
+from tests.support.files import arrow, in_small_reads, load, loader, parquet
 
 ROWS = [
     {"text": "Zoë", "ids": [1, 2], "y": 1.5},
@@ -36,8 +36,8 @@ def test_each_layout_of_pandas_is_a_table(read, orient, index):
     frame = pytest.importorskip("pandas").DataFrame(ROWS, index)
     loaded = read(frame.to_json(orient=orient, indent=1))
     assert loaded.error is None
-    if orient == "index" or (orient in ("columns", "split") and index[0] == "x"):
-        assert [record.pop("key") for record in loaded.records] == list(map(str, index))
+    if orient == "index" or (orient in ("columns", "split") and index != [0, 1, 2]):
+        assert [str(record.pop("key")) for record in loaded.records] == list(map(str, index))
     if orient == "table":
         assert [record.pop("index") for record in loaded.records] == index
     names = ["c0", "c1", "c2"] if orient == "values" else list(ROWS[0])
@@ -113,3 +113,43 @@ def test_one_of_several_lists_is_chosen_as_the_note_says(read):
     assert "'images', which is left out" in loaded.notes[0]
     assert "no records" in str(read(coco, records="typo").error)
     assert "--records is for" in str(read("a,b\n1,2\n", format="csv", records="a").error)
+
+
+WORDS = [first + second for first in "abcdefgh" for second in "abcde"] + ["key", "value"]
+
+
+@pytest.mark.parametrize("rows", [5, 42])
+def test_columns_of_text_under_an_index_of_words_are_not_transposed(read, rows):
+    value = {name: dict.fromkeys(WORDS[:rows], name) for name in ("text", "label")}
+    loaded = read(value)
+    assert loaded.records == [{"key": word, "text": "text", "label": "label"} for word in WORDS[:rows]]
+    assert "--layout keyed" in loaded.notes[0] and len(read(value, layout="keyed").records) == 2
+
+
+def test_words_with_vectors_are_records_and_a_flag_settles_the_unclear(read):
+    short, long = (dict.fromkeys(WORDS, [0.5] * size) for size in (3, 50))
+    assert read(short).records == [{"key": word, "value": [0.5] * 3} for word in WORDS]
+    assert "--layout columns" in read(short).notes[0]
+    assert "--layout keyed" in str(read(long).error) and "--layout columns" in str(read(long).error)
+    assert (read(long, layout="keyed").column("key"), len(read(long, layout="columns").column("aa"))) == (WORDS, 50)
+    assert "as --layout says" in str(read({"a": [1], "b": []}, layout="columns").error)
+
+
+@pytest.mark.parametrize(
+    ("values", "records"),
+    [
+        ([{"a1": {"q": 1}, "a2": {"q": 2}}, {"a3": {"q": 3}}], [{"key": f"a{n}", "q": n} for n in (1, 2, 3)]),
+        ([{"a": [1], "b": [2]}, {"a": [3], "b": []}], [{"a": [1], "b": [2]}, {"a": [3], "b": []}]),
+    ],
+)
+@pytest.mark.parametrize("step", [1, -1])
+def test_all_files_of_a_load_are_read_alike(tmp_path, values, records, step):
+    paths = [tmp_path / f"{n}.json" for n in range(2)]
+    for path, value in zip(paths, values, strict=True):
+        path.write_text(json.dumps(value))
+    assert sorted(load(*paths[::step]).records, key=str) == records
+
+
+@pytest.mark.parametrize("broken", ["{\n{\n", "{\n", "[\n", '[{"a": 0}\n'])
+def test_broken_first_lines_of_json_lines_can_be_skipped(read, broken):
+    assert read(broken + '{"a": 1}\n{"a": 2}\n', name="t.jsonl", on_error="skip").column("a") == [1, 2]

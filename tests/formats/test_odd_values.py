@@ -69,7 +69,9 @@ def test_a_queue_with_no_companion_for_a_null_refuses_it(read):
         bf.Component("x.present", "bool", [-1]),
     )
     for components, value in [([ids], None), ([ids, whole], [None]), ([ids, each], None)]:
-        assert "--fill x=0" in str(read(column([1], value), components=components).error)
+        assert ("--fill x=0" if value else "--fill 'x=[]'") in str(
+            read(column([1], value), components=components).error
+        )
 
 
 def test_a_files_own_column_is_never_taken_for_a_companion(read):
@@ -79,7 +81,7 @@ def test_a_files_own_column_is_never_taken_for_a_companion(read):
 
 
 def test_parquets_footer_shows_nulls_beyond_the_sample(read, monkeypatch):
-    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
+    monkeypatch.setattr("batchfeed.formats.data_file.SURVEY_BYTES", 1)
     assert read(column(1, 2, None), "t.parquet").column("x.present") == [True, True, False]
 
 

@@ -23,7 +23,7 @@ async def ended(folder, name, content, released=True, **options):
     service = Service(FolderStorage(folder / "data", Budget(2**30)))
     await service.start()
     sources = Sources(service, DataRoot(folder))
-    spec = SourceSpec(files=name, queue="q", queue_spec=TEXT, **options)
+    spec = SourceSpec(files=name, queue="q", **{"queue_spec": TEXT} | options)
     stored = await sources._create("c", "s", spec)
     if released:
         changes = {"reading_rules": 1, "spec": stored.spec | {"quotes": True}}
@@ -68,3 +68,11 @@ async def test_a_new_source_has_the_new_rules_and_waits_for_a_file_out_of_reach(
     monkeypatch.setattr(RecordStream, "__next__", failing_once)
     info = await ended(tmp_path, "a.tsv", b'n\tx\n1\t"a\n2\tb"\n3\tc\n', released=False)
     assert (info.state, info.records) == ("finished", 3)
+
+
+async def test_a_new_source_fails_at_a_key_beyond_its_survey(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchfeed.ingest.planning.SAMPLE_BYTES", 1)
+    monkeypatch.setattr("batchfeed.formats.text.BLOCK_BYTES", 16)
+    content = b'{"a": 1}\n' * 9 + b'{"a": 1, "b": 1}\n'
+    info = await ended(tmp_path, "a.jsonl", content, released=False, queue_spec=None, survey_bytes=1)
+    assert (info.state, info.records, "no component for 'b'" in info.error.detail) == ("failed", 9, True)

@@ -46,7 +46,7 @@ def load(*paths, components=None, **options):
         queue = QueueSpec(components=components) if components else infer_queue(files, options, {}, notes.append)
     except BatchfeedError as refusal:
         return Loaded({}, [], refusal, None, notes)
-    with closing(RecordStream(files, options, queue)) as reading:
+    with closing(RecordStream(files, options, queue, inferred=not components)) as reading:
         try:
             for run in reading:
                 records += plain(run)

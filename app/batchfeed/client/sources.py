@@ -27,6 +27,8 @@ class SourceFields(TypedDict, total=False):
     compression: str | None
     columns: Sequence[str] | Mapping[str, str] | None
     records: str | None
+    layout: Literal["keyed", "columns"] | None
+    survey_bytes: int | None
     dtypes: Mapping[str, Any]
     fill: Mapping[str, Any]
     pad: Mapping[str, Any]

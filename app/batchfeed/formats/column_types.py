@@ -1,4 +1,4 @@
-"""The component for one column, from the kinds of cell that a sample of it has."""
+"""The component for one column, from the kinds of cell that a survey finds in it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from batchfeed.formats.tables import (
     BLANK,
     DIGITS,
     ELIDED,
+    IGNORED,
     IRREGULAR,
     NON_FINITE,
     NOTHING,
@@ -40,29 +41,36 @@ class Ambiguous(Exception):
 
 
 class _Cell(NamedTuple):
-    """A cell of the sample, kept so that a message can point to it."""
+    """A cell that is kept so that a message can point to it."""
 
     file: DataFile
     place: Place
     value: object
 
 
-class SampledColumn:
+class SurveyedColumn:
     def __init__(self, first_file: DataFile, name: str) -> None:
         self.has_objects = False
+        self.has_own_values = False  # Whether it has had a value in a table that names it as a column.
         self._file, self._options, self._name = first_file, first_file.options, name
         self._counts = Counter[tuple[str, Shape]]()  # Of the cells that have a value.
         self._first: dict[tuple[str, Shape], _Cell] = {}
-        self._ranks: dict[str, set[int]] = {kind: set() for kind in (NULL, NOTHING, BLANK, UNREADABLE, ELIDED)}
+        self._ranks = {kind: set[int]() for kind in (NULL, NOTHING, BLANK, UNREADABLE, ELIDED, IGNORED)}
 
     @property
     def has_values(self) -> bool:
         return bool(self._counts or self._ranks[BLANK] or self._ranks[UNREADABLE])
 
+    @property
+    def has_ignored(self) -> bool:
+        return bool(self._ranks[IGNORED])
+
     def add(self, file: DataFile, table: Table, source: str) -> None:
         if source in table.has_nulls:
             self._ranks[NULL].add(0)
-        for group in table.cells(source).summarize():
+        groups = table.cells(source).summarize()
+        self.has_own_values |= source in table.names and any(group.dtype not in (NULL, NOTHING) for group in groups)
+        for group in groups:
             if group.dtype in self._ranks:
                 self._ranks[group.dtype].add(len(group.shape))
                 continue
@@ -75,7 +83,7 @@ class SampledColumn:
         """The column's component, and its companion if it needs one. Nothing if the column shows no value."""
         name, declared = self._name, setting_for(self._name, self._options.dtypes)
         if not self.has_values and not declared:
-            self._file.note(f"column {brief(name)} shows no value, so it is left out; {self._retype('text')} keeps it")
+            self._file.note(f"column {brief(name)} shows no value, so it is left out; {self._retype('json')} keeps it")
             return []
         is_filled = setting_for(name, self._options.fill) is not None
         dtype, shape = self._type(declared, is_filled)

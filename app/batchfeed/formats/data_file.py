@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import IO, NamedTuple, TypeVar
 
@@ -10,12 +10,24 @@ from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.streams import BLOCK_BYTES, Stream
 from batchfeed.schema.base import printable
-from batchfeed.schema.source import FileOptions
+from batchfeed.schema.source import FileOptions, SourceSpec
 
 # Archives hold numbers, or data that is compressed already. Only a decompression bomb grows by more than this.
 _MAX_ARCHIVE_RATIO = 200
 
+SURVEY_BYTES = 2**30
+_SHORT_SURVEY_BYTES = 128 * 2**20
+
+SURVEY_ALL = "--survey-bytes all"
+
 Error = TypeVar("Error", bound=BatchfeedError)
+
+
+def survey_limit(options: FileOptions, is_remote: bool) -> int:
+    """The default is lower where the bytes must be fetched, or where a request to a server waits for the survey."""
+    return options.survey_bytes or (
+        _SHORT_SURVEY_BYTES if is_remote or isinstance(options, SourceSpec) else SURVEY_BYTES
+    )
 
 
 class Place(NamedTuple):
@@ -60,6 +72,10 @@ class DataFile:
     components: Mapping[str, tuple[int, ...] | None] | None
     on_note: Callable[[str], None]
     on_departure: Callable[[str], None]
+    reopen: Callable[[], AbstractContextManager["DataFile"]]
+    # Whether this load inferred the queue. Then nobody has chosen to leave out what the queue cannot hold.
+    inferred: bool = False
+    layouts: tuple[str, ...] = ()  # For a JSON object: the layout in which it is read, and the others that it fits.
     parsed_bytes: int = 0  # About how much has become records, uncompressed.
     fraction_read: float | None = None  # Set by formats that do not read `stream` from start to end.
 
@@ -75,6 +91,15 @@ class DataFile:
 
     def note(self, text: str) -> None:
         self.on_note(f"{self.name!r}: {text}")
+
+    def leave_out(self, what: str, keep: str = SURVEY_ALL) -> None:
+        """For columns that the queue lacks. The note names no file, so that a thousand shards give one note."""
+        if self.inferred:
+            raise self.refusal(
+                f"the queue has no component for {what}, of which the survey saw no value. To keep that, delete the "
+                f"queue and pass {keep}; to go on without, pass --column NAME for each of the queue's components"
+            )
+        self.on_note(f"the queue has no component for {what}, so that is left out; a new queue would have it")
 
     def departs_from_release(self, how: str, in_skipping: bool = False) -> None:
         """Say that 0.1.0 may have counted this file's records otherwise, so that its counts are no positions here.

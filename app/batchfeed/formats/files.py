@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from batchfeed.extras import need
 from batchfeed.formats.arrow.messages import CONTINUATION, FILE_MAGIC
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.csv.layout import looks_delimited
 from batchfeed.formats.data_file import BadRecords, DataFile, Place, place_in
-from batchfeed.formats.examples.files import example_records
 from batchfeed.formats.json.tables import json_tables
+from batchfeed.formats.labels import check_label_pads
 from batchfeed.formats.line_tables import text_tables
 from batchfeed.formats.numpy.tables import NPY_MAGIC, npy_tables, npz_tables
 from batchfeed.formats.record_kinds import chunks_of, compression_of, key_of
@@ -52,12 +53,14 @@ def open_file(
     queue: QueueSpec | None,
     on_note: Callable[[str], None],
     on_departure: Callable[[str], None] = lambda _: None,
+    inferred: bool = False,
 ) -> Iterator[DataFile]:
     reader = options.reader
     compression = (reader and compression_of(reader)) or options.compression
     components = None if queue is None else {component.name: component.shape for component in queue.components}
     with opener(name) as stored, open_stream(stored, compression, name=name) as stream:
-        yield DataFile(stored, stream, options, components, on_note, on_departure)
+        reopen = partial(open_file, opener, name, options, queue, on_note)
+        yield DataFile(stored, stream, options, components, on_note, on_departure, reopen, inferred)
 
 
 def format_of(file: DataFile) -> Format | None:
@@ -161,11 +164,20 @@ def _raw_table(file: DataFile, reader: ReaderSpec, chunk: Chunk) -> Table:
 
 def records_in(file: DataFile, queue: QueueSpec) -> Generator[Records | BadRecords | None, None, None]:
     """Raises damage that ends the file. It yields None between runs, so the caller gets control even with no record."""
+    for item in _items_in(file, queue):
+        if isinstance(item, Records):
+            check_label_pads(file, queue.components, item)
+        yield item
+
+
+def _items_in(file: DataFile, queue: QueueSpec) -> Iterator[Records | BadRecords | None]:
     format = format_of(file)
     check_settings(file.options, [component.name for component in queue.components])
     check_pads(queue.components, file.options)
     rules = rules_for(file, resolve_components(queue))
     if holds_examples(file, format):
+        from batchfeed.formats.examples.files import example_records  # protobuf is slow to import.
+
         yield from example_records(file, queue, chunks_in(file))
         return
     for table in tables_in(file, format):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.data_file import BadRecords, ColumnFault, DataFile
-from batchfeed.formats.tables import PRESENT, BadCells, Cells, ColumnRule, Table
+from batchfeed.formats.data_file import SURVEY_ALL, BadRecords, ColumnFault, DataFile
+from batchfeed.formats.tables import BLANK, NOTHING, NULL, PRESENT, BadCells, Cells, ColumnRule, Table, flag
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column, Records, not_like
 from batchfeed.records.rows import Ints
@@ -54,10 +54,10 @@ def check_settings(options: FileOptions, components: Sequence[str]) -> None:
         "--fill": options.fill,
         "--pad": options.pad,
     }
-    for flag, settings in given.items():
+    for option, settings in given.items():
         for name in settings:
             if find_name(name, components) is None:
-                raise InvalidArgument(f"{flag} {brief(name)} names no component; they are {brief(list(components))}")
+                raise InvalidArgument(f"{option} {brief(name)} names no component; they are {brief(list(components))}")
 
 
 def is_below(name: str, parents: Iterable[str]) -> bool:
@@ -69,7 +69,13 @@ def is_companion(component: str, components: Collection[str], columns: Collectio
     return component.endswith(PRESENT) and component.removesuffix(PRESENT) in components and component not in columns
 
 
-def match_columns(file: DataFile, names: Sequence[str], named: bool = True, sparse: bool = False) -> dict[str, str]:
+def match_columns(
+    file: DataFile,
+    names: Sequence[str],
+    named: bool = True,
+    sparse: bool = False,
+    has_values: Callable[[str], bool] = lambda _: True,
+) -> dict[str, str]:
     """The column for each component but companions. Until there are components, each wanted column stands for one."""
     chosen = file.options.columns or {}
     if file.components is None and not chosen:
@@ -90,17 +96,16 @@ def match_columns(file: DataFile, names: Sequence[str], named: bool = True, spar
         )
     taken = set(sources.values())
     others = (name for name in names if name not in taken and not is_below(name, taken))
-    if not chosen and (unused := [name for name in others if not any(is_below(each, [name]) for each in taken)]):
-        fill = ", and give it a --fill" if sparse else ""
-        note_left_out(file, unused, f"list it with the other components in --queue-spec{fill}")
+    unused = [] if chosen else [name for name in others if not any(is_below(each, [name]) for each in taken)]
+    if unused := list(filter(has_values, unused)) if file.inferred else unused:
+        top = unused[0].partition(".")[0]
+        is_one_object = sparse and all(is_below(name, [top]) for name in unused)
+        file.leave_out(listing(unused), SURVEY_ALL + f" or {flag('--dtype', top, 'json')}" * is_one_object)
     return sources
 
 
-def note_left_out(file: DataFile, names: Sequence[str], how: str) -> None:
-    """The note names no file, so that a thousand shards give one note and do not crowd out the others."""
-    file.on_note(
-        f"the queue has no component for {listing(names)}, so that is left out; to have it in a new queue, {how}"
-    )
+def _has_values(table: Table, name: str) -> bool:
+    return any(group.dtype not in (NULL, NOTHING, BLANK) for group in table.cells(name).summarize())
 
 
 def listing(names: Sequence[str]) -> str:
@@ -119,12 +124,13 @@ def rules_for(file: DataFile, components: Components) -> list[ColumnRule]:
             if component.shape or "." in name:
                 file.departs_from_release(f"--fill {name} fills lists and objects by other rules", in_skipping=True)
         companion = by_name.get(name + PRESENT)
-        rules.append(ColumnRule(component, fill, dtype is not None, companion, partial(_kept_as_json, file, name)))
+        on_json_text = partial(_kept_as_json, file, name)
+        rules.append(ColumnRule(component, fill, dtype is not None, companion, on_json_text, dtype == "json"))
     return rules
 
 
 def json_note(name: str) -> str:
-    return f"column {brief(name)} is no tensor, so it is kept whole, as JSON text; a string or CSV cell stays as it is"
+    return f"column {brief(name)} is no tensor, so it is kept whole, as JSON text; a string stays as it is"
 
 
 def _kept_as_json(file: DataFile, name: str) -> None:
@@ -196,7 +202,7 @@ def unfit_cells(faults: Iterable[ColumnFault], can_skip: bool = True) -> Invalid
     for file, place, column, cause in others:
         where = f"{place.unit} {place.number}" + ("" if file.name == first.file.name else f" of {file.name!r}")
         text += f". Also column {brief(column)}, {where}: {cause}"
-    if can_skip:
+    if can_skip and first.file.options.on_error == "fail":
         joint = ". Or pass" if others else ", or" if "; pass --" in first.cause else "; pass"
         text += f"{joint} --on-error skip to leave such rows out"
     return first.file.error(InvalidArgument, first.place, text)
@@ -206,7 +212,7 @@ def records_of(file: DataFile, table: Table, rules: Sequence[ColumnRule]) -> Ite
     """The records before the first row that does not fit, one fault for all such rows, and the other records."""
     if not table.rows:
         return
-    sources = match_columns(file, table.names, table.named, table.sparse)
+    sources = match_columns(file, table.names, table.named, table.sparse, partial(_has_values, table))
     converted: dict[str, tuple[Column, Ints]] = {}
     bad: list[tuple[int, str, str]] = []
     for rule in rules:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from batchfeed.formats.data_file import BadRecords, Place
+from batchfeed.formats.data_file import SURVEY_ALL, BadRecords, Place
 from batchfeed.records.records import Column
 from batchfeed.records.rows import Ints
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.dtypes import Array, cast_array, cast_exactly, is_float
+from batchfeed.schema.shapes import VARIABLE
 
 # Besides dtypes, `Cells.summarize` can report these kinds of cell.
 DIGITS = "digits"  # Looks like a number, but would not survive as one: 007, or 30 digits.
@@ -24,7 +25,9 @@ NULL = "null"  # A null or an absent key. With a shape, a list that holds nulls.
 IRREGULAR = "irregular"  # No tensor: an object, ragged lists, or text and numbers in one list.
 UNREADABLE = "unreadable"  # No component takes it, so it has no say in the type.
 ELIDED = "elided"  # A list that was printed with "..." for most of its items.
+IGNORED = "ignored"  # A list that holds IGNORE_INDEX. It is in the group of its dtype as well.
 
+IGNORE_INDEX = -100  # PyTorch's losses leave out a target with this value.
 PRESENT = ".present"  # Ends the name of a component's companion, which is false where the file had no value.
 
 
@@ -52,6 +55,7 @@ class ColumnRule:
     declared: bool = False
     companion: ResolvedComponent | None = None
     on_json_text: Callable[[], None] = lambda: None  # Called when values that are no text are kept as JSON text.
+    declared_json: bool = False
 
     @property
     def takes_json(self) -> bool:
@@ -81,10 +85,13 @@ class ColumnRule:
             return fill
         return np.full([max(size, 0) for size in self.component.shape], fill, object).tolist()
 
-    def empty(self, shown: str) -> str:
+    def empty(self, shown: str, is_item: bool = False) -> str:
         """The message for an empty cell. Like those of `inexact` and `unfit`, it ends in advice."""
         example = "" if self.component.is_string else "nan" if self._is_float else json.dumps(self.neutral)
-        return f"{shown}; pass {flag('--fill', self.component.name, example)} to give such cells a value"
+        if not is_item and self.component.shape == (VARIABLE,):
+            example = "[]"
+        fill = flag("--fill", self.component.name, example)
+        return f"{shown}; pass {fill} to give such cells a value, or {SURVEY_ALL} for a new queue that marks them"
 
     def inexact(self, cause: object) -> str:
         keep, allow = (flag("--dtype", self.component.name, dtype) for dtype in ("text", "float64"))

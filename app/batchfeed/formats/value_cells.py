@@ -11,6 +11,8 @@ import numpy as np
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.tables import (
+    IGNORE_INDEX,
+    IGNORED,
     IRREGULAR,
     NON_FINITE,
     NOTHING,
@@ -69,6 +71,8 @@ class ValueCells:
             if _NONE in (kinds := set(map(type, leaves))):
                 rows.setdefault((NULL, rank), []).append(row)
                 leaves = [leaf for leaf in leaves if leaf is not None]
+            if rank and IGNORE_INDEX in leaves:
+                rows.setdefault((IGNORED, rank), []).append(row)
             if value is not None:
                 dtype = IRREGULAR if is_ragged else _dtype_of(leaves, kinds - {_NONE})
                 rows.setdefault((dtype, rank), []).append(row)
@@ -215,7 +219,7 @@ def _cell_error(value: Any, rule: ColumnRule) -> str | InvalidArgument | None:
     leaves, rank, is_ragged = _leaves(value)
     kinds = set(map(type, leaves))
     if _NONE in kinds and kinds.isdisjoint((list, dict)) and not is_ragged and rank == len(rule.component.shape or ()):
-        return rule.empty("it holds a null")
+        return rule.empty("it holds a null", is_item=True)
     try:
         to_tensor(rule.component, value)
     except RoundedInteger as error:

@@ -1,84 +1,96 @@
 """What happens before files are loaded: their queue's spec is inferred or checked, and a sample is tried."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+import math
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
-from batchfeed.errors import DataLoss, InvalidArgument, SpecMismatch, TooLarge
-from batchfeed.formats.data_file import BadRecords, ColumnFault
-from batchfeed.formats.files import open_file, records_in
-from batchfeed.formats.inference import Sample
+from batchfeed.errors import InvalidArgument, SpecMismatch
+from batchfeed.formats.data_file import SURVEY_ALL, BadRecords, ColumnFault, survey_limit
+from batchfeed.formats.files import records_in
+from batchfeed.formats.inference import Survey, parts_in
+from batchfeed.formats.labels import with_label_pads
 from batchfeed.formats.table_records import padded, unfit_cells
 from batchfeed.formats.text import Undecodable
 from batchfeed.ingest.file_sets import FileSet
-from batchfeed.ingest.padding import with_label_pads
+from batchfeed.ingest.scans import Scan
+from batchfeed.ingest.urls.names import is_url
 from batchfeed.records.records import Records
 from batchfeed.schema.base import MAX_RECORDS
 from batchfeed.schema.queue import QueueSpec
-from batchfeed.schema.source import FileOptions
+from batchfeed.schema.source import FileOptions, SourceSpec
 
 SAMPLE_BYTES = 8 * 2**20
-SAMPLE_FILES = 8
+# A client waits 30 s for a source to be created, which takes two to five passes over its files.
+_SOURCE_PASS_SECONDS = 4.0
 # The default capacity with endless epochs, which would otherwise fill the server. It is enough to keep trainers busy.
 ENDLESS_CAPACITY = 10_000
 # Trainers wait for no more than this to be loaded, to have it shuffled.
 MAX_SHUFFLE_RECORDS, MAX_SHUFFLE_BYTES = 2**24, 4 * 2**30
 # A sample may be far from typical, above all that of a sorted file.
 _ESTIMATE_MARGIN = 4
-_MAX_FAULTS = 100  # The sample of a file ends after this many, since it may hold nothing else.
 
 _COMPONENT_FIELDS = ("components", "component_types", "features", "sequence_features")
 
 
-def _sampled(files: FileSet) -> Iterator[tuple[str, int]]:
-    """Files from all over the set, and how many bytes to sample of each."""
-    stats = [stat for stat in files.stats if stat.size != 0] or files.stats
-    chosen = stats[:: -(-len(stats) // SAMPLE_FILES)]
-    for stat in chosen:
-        yield stat.name, SAMPLE_BYTES // len(chosen)
+def needs_inference(fields: Mapping[str, Any]) -> bool:
+    return not any(fields.get(key) for key in _COMPONENT_FIELDS)
 
 
-def _sampled_items(
-    files: FileSet, options: FileOptions, queue: QueueSpec, on_note: Callable[[str], None] = lambda _: None
-) -> Generator[Records | BadRecords | int, None, None]:
-    """The sample's records and faults. Damage ends a file's sample, and then comes how many of its bytes were read."""
-    for name, nbytes in _sampled(files):
-        with open_file(files.opener, name, options, queue, on_note) as file, closing(records_in(file, queue)) as items:
-            damaged = 0
-            try:
-                for item in items:
-                    if item is not None:
-                        yield item
-                    damaged += isinstance(item, BadRecords)
-                    if damaged > _MAX_FAULTS or (item is None and file.parsed_bytes >= nbytes):
-                        break
-            except (DataLoss, TooLarge) as error:
-                yield BadRecords(error, records=0)
-            yield file.bytes_read
+def _seconds_for(options: FileOptions) -> float:
+    return _SOURCE_PASS_SECONDS if isinstance(options, SourceSpec) else math.inf
+
+
+def _runs(scan: Scan, options: FileOptions, queue: QueueSpec) -> Generator[Records, None, None]:
+    with closing(scan.items(partial(records_in, queue=queue), options, queue)) as items:
+        yield from (item for _, item in items if isinstance(item, Records))
+
+
+def _survey(scan: Scan, options: FileOptions, on_note: Callable[[str], None]) -> tuple[Survey, dict[str, Any]]:
+    """The notes are held back, since those of a reading that is given up would mislead."""
+    notes: dict[str, None] = {}
+    read = partial(scan.items, parts_in, queue=None, on_note=notes.setdefault)
+    try:
+        survey = Survey(options, read)
+        if agreed := survey.agreed_options():
+            notes.clear()
+            survey = Survey(agreed, read)
+        return survey, survey.fields()
+    finally:
+        for note in notes:
+            on_note(note)
 
 
 def infer_queue(
-    files: FileSet, options: FileOptions, fields: Mapping[str, Any], on_note: Callable[[str], None]
+    files: FileSet,
+    options: FileOptions,
+    fields: Mapping[str, Any],
+    on_note: Callable[[str], None],
+    on_progress: Callable[[int], None] = lambda _: None,
 ) -> QueueSpec:
     """`fields` are the parts of the spec that the caller has given."""
-    fields = dict(fields)
+    fields, survey = dict(fields), None
     if options.shuffle:
         fields.setdefault("kind", "random_shuffle")
-    if is_inferred := not any(fields.get(key) for key in _COMPONENT_FIELDS):
-        sample = Sample(options)
-        for name, nbytes in _sampled(files):
-            with open_file(files.opener, name, options, None, on_note) as file:
-                sample.add(file, nbytes)
-        fields |= sample.fields()
+    limit = survey_limit(options, any(is_url(stat.name) for stat in files.stats))
+    if files.nbytes is None:  # A pipe may be slow, and must be copied for as long as it is surveyed.
+        limit = options.survey_bytes or SAMPLE_BYTES
+    scan = Scan(files, limit, _seconds_for(options), on_progress)
+    if needs_inference(fields):
+        survey, found = _survey(scan, options, on_note)
+        fields |= found
+        if scan.is_partial:
+            on_note(f"the components are inferred from a part of the input; {SURVEY_ALL} looks at all of it")
     spec, defaults = QueueSpec.parse(fields), dict[str, Any]()
-    if is_inferred or options.pad:
+    if survey or options.pad:
         fields.pop("component_types", None)
         fields["components"] = [padded(component, options) for component in spec.components]
         spec = QueueSpec.parse(fields)
-    if is_inferred:
-        with closing(_sampled_items(files, options, spec)) as items:
-            runs = (item for item in items if isinstance(item, Records))
-            fields["components"] = with_label_pads(spec.components, runs, options, on_note)
+    if survey:
+        names = [component.name for component in spec.components if survey.may_hold_ignored(component.name)]
+        with closing(_runs(scan, options, spec)) as runs:
+            fields["components"] = with_label_pads(spec.components, names, runs, options, on_note)
         spec = QueueSpec.parse(fields)
     if options.shuffle and spec.kind == "random_shuffle":
         if not (spec.seed or spec.seed2):
@@ -96,21 +108,19 @@ def _shuffle_records(files: FileSet, options: FileOptions, queue: QueueSpec) -> 
     """More than an epoch is likely to have, within the limits. The size of a pipe is not known."""
     if files.nbytes is None:
         return ENDLESS_CAPACITY
-    records = record_bytes = file_bytes = 0
-    for item in _sampled_items(files, options, queue):
-        if isinstance(item, Records):
-            records, record_bytes = records + len(item), record_bytes + item.nbytes
-        elif isinstance(item, int):
-            file_bytes += item
-    estimate = _ESTIMATE_MARGIN * records * files.nbytes // max(1, file_bytes)
+    scan, records, record_bytes = Scan(files, SAMPLE_BYTES, _seconds_for(options)), 0, 0
+    for run in _runs(scan, options, queue):
+        records, record_bytes = records + len(run), record_bytes + run.nbytes
+    estimate = _ESTIMATE_MARGIN * records * files.nbytes // max(1, scan.bytes_read)
     return max(1, min(estimate, MAX_SHUFFLE_RECORDS, MAX_SHUFFLE_BYTES * records // max(1, record_bytes)))
 
 
 def check_given_fields(name: str, existing: QueueSpec, fields: Mapping[str, Any]) -> None:
     """Refuse a part of a spec that the queue does not have. Fields that it leaves out may be anything."""
     fields = {key: value for key, value in fields.items() if value or key not in _COMPONENT_FIELDS}
-    declares = any(key in fields for key in _COMPONENT_FIELDS)
-    others = {"kind": existing.kind, **fields} | ({} if declares else {"components": existing.components})
+    others = {"kind": existing.kind, **fields} | (
+        {"components": existing.components} if needs_inference(fields) else {}
+    )
     given = {"components" if key == "component_types" else key for key in fields}
     differences = existing.differences(QueueSpec.parse(others))
     if differences := {key: how for key, how in differences.items() if key in given}:
@@ -119,12 +129,15 @@ def check_given_fields(name: str, existing: QueueSpec, fields: Mapping[str, Any]
         )
 
 
-def dry_run(files: FileSet, options: FileOptions, queue: QueueSpec, on_note: Callable[[str], None]) -> None:
+def dry_run(
+    files: FileSet, options: FileOptions, queue: QueueSpec, on_note: Callable[[str], None], inferred: bool = False
+) -> None:
     """Raise the errors that an option would fix, before a queue is made or half filled. The load reports damage."""
     faults: list[ColumnFault] = []
     fitting = 0
-    with closing(_sampled_items(files, options, queue, on_note)) as items:
-        for item in items:
+    scan = Scan(files, SAMPLE_BYTES, _seconds_for(options))
+    with closing(scan.items(partial(records_in, queue=queue), options, queue, on_note, inferred)) as items:
+        for _, item in items:
             if isinstance(item, Records):
                 fitting += len(item)
             elif isinstance(item, BadRecords) and options.on_error == "fail":

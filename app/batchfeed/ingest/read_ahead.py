@@ -31,6 +31,7 @@ class ReadContext:
     queue: QueueSpec
     on_note: Callable[[str], None]
     on_departure: Callable[[str], None]
+    inferred: bool
     pool: Executor
     interrupted: threading.Event
 
@@ -54,8 +55,8 @@ class PrefetchedFile:
 
     def _read(self, records: int, skipped: int) -> Generator[tuple[Item, int], None, None]:
         context = self._context
-        listeners = context.on_note, context.on_departure
-        with open_file(context.opener, self.stat.name, context.options, context.queue, *listeners) as file:
+        more = context.on_note, context.on_departure, context.inferred
+        with open_file(context.opener, self.stat.name, context.options, context.queue, *more) as file:
             try:
                 check_unchanged(self.stat, file.stored)
                 with closing(records_in(file, context.queue)) as items:

@@ -65,7 +65,7 @@ class RecordStream:
     """Iterates over runs of records, each of one epoch.
 
     After any run, `state()` is plain data from which another stream can go on. `start` counts from the beginning of
-    the whole stream, and the records before it are dropped.
+    the whole stream, and the records before it are dropped. `inferred` is as for a `DataFile`.
     """
 
     def __init__(
@@ -76,6 +76,7 @@ class RecordStream:
         state: Mapping[str, Any] | None = None,
         start: int = 0,
         run_bytes: int | None = None,
+        inferred: bool = False,
     ) -> None:
         if state and state["version"] > STATE_VERSION:
             raise DataLoss("this position was saved by a later release of batchfeed")
@@ -87,7 +88,7 @@ class RecordStream:
         self.departures: set[str] = set()
         pool = ThreadPoolExecutor(options.parallel, thread_name_prefix="batchfeed-read")
         self._context = ReadContext(
-            files.opener, options, queue, self.note, self.departures.add, pool, threading.Event()
+            files.opener, options, queue, self.note, self.departures.add, inferred, pool, threading.Event()
         )
         self._open_files = [self._open(*position) for position in self._state.lanes]
         self._order = file_order(len(files.stats), options, self._state.epoch)

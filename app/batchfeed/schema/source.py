@@ -17,6 +17,7 @@ from batchfeed.schema.queue import Seed
 from batchfeed.schema.reader import Compression, ReaderSpec
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "tar", "npy", "npz", "text", "tfrecord"]
+JsonLayout = Literal["keyed", "columns"]
 SourceState = Literal["running", "finished", "stopped", "failed"]
 
 MAX_PARALLEL = 64
@@ -71,6 +72,12 @@ class FileOptions(Spec):
     ] = Field(None, description="The columns to take: their names, or {component: column}.")
     records: Annotated[_Text, Field(min_length=1)] | None = Field(
         None, exclude_if=is_absent, description="The nested list whose items are the records, such as `paragraphs.qas`."
+    )
+    layout: JsonLayout | None = Field(
+        None, exclude_if=is_absent, description="Whether the members of one JSON object are records or columns."
+    )
+    survey_bytes: Positive | None = Field(
+        None, exclude_if=is_absent, description="How much is read first, to infer a new queue and a table's quoting."
     )
     dtypes: dict[_Text, Annotated[Literal[DType, "json"], BeforeValidator(_column_type)]] = Field(
         {}, description="By component: its column's type, in place of an inferred one. `json` keeps values whole."

@@ -44,7 +44,8 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
     with reports.with_error_codes(), closing(LocalFiles()) as local:
         files, notes = local.find(patterns), dict[str, None]()
         try:
-            spec = infer_queue(files, options, {}, notes.setdefault)
+            with reports.progress_bar(files.nbytes) as show:
+                spec = infer_queue(files, options, {}, notes.setdefault, show)
         except BatchfeedError:
             reports.print_notes(notes)
             raise
@@ -52,11 +53,12 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
         local.stop_copying_pipes()
         summary, complete, failure = _Summary(shown), False, None
         total = files.nbytes if whole else None
-        with closing(RecordStream(files, options, spec)) as stream, reports.progress_bar(total) as show:
+        with closing(RecordStream(files, options, spec, inferred=True)) as stream, reports.progress_bar(total) as show:
             try:
                 for run in stream:
                     summary.add(run)
-                    show(stream.progress())
+                    progress = stream.progress()
+                    show(progress.bytes_read, reports.counted(progress.records, "record"))
                     if not whole and summary.nbytes > 2 * SAMPLE_BYTES and len(summary.records) == shown:
                         break
                 else:

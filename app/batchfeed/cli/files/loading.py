@@ -7,7 +7,7 @@ from typing import Any
 
 from batchfeed.cli.files import reports
 from batchfeed.cli.files.resuming.fingerprints import FingerprintedStream
-from batchfeed.cli.files.resuming.matching import start_load
+from batchfeed.cli.files.resuming.matching import is_unfinished_by_its_creator, start_load
 from batchfeed.cli.files.resuming.producer import LoadProducer
 from batchfeed.cli.terminal import exit_on_signals
 from batchfeed.client.clients import Client
@@ -15,7 +15,7 @@ from batchfeed.client.queues import Queue
 from batchfeed.errors import BatchfeedError, NotFound, QueueClosed, SpecMismatch
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.local_files import LocalFiles
-from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue
+from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue, needs_inference
 from batchfeed.schema.base import check_name
 from batchfeed.schema.source import FileOptions
 
@@ -38,12 +38,12 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
         files = local.find(patterns)
         notes: dict[str, None] = {}
         try:
-            queue = _queue_for(to, files, options, notes)
+            queue, inferred = _queue_for(to, files, options, notes)
         finally:
             reports.print_notes(notes)
         if options.num_epochs == 1:
             local.stop_copying_pipes()
-        with closing(FingerprintedStream(files, options, queue.spec)) as stream:
+        with closing(FingerprintedStream(files, options, queue.spec, inferred)) as stream:
             producer = start_load(queue._context, stream, to.producer, to.from_start)
             if producer.start:
                 count = reports.counted(producer.start, "record")
@@ -61,7 +61,8 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
             producer.mark_done()
 
 
-def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
+def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> tuple[Queue, bool]:
+    """The queue, and whether this load inferred its components."""
     try:
         queue = to.client.queue(to.name, container=to.container)
     except NotFound:
@@ -69,19 +70,23 @@ def _queue_for(to: Destination, files: FileSet, options: FileOptions, notes: dic
     return _checked(to, queue, files, options, notes)
 
 
-def _created(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
-    spec = infer_queue(files, options, to.fields, notes.setdefault)
-    dry_run(files, options, spec, notes.setdefault)
+def _created(to: Destination, files: FileSet, options: FileOptions, notes: dict[str, None]) -> tuple[Queue, bool]:
+    with reports.progress_bar(files.nbytes) as show:
+        spec = infer_queue(files, options, to.fields, notes.setdefault, show)
+    inferred = needs_inference(to.fields)
+    dry_run(files, options, spec, notes.setdefault, inferred)
     try:
         queue = to.client.create_queue(to.name, container=to.container, **spec.model_dump())
     except SpecMismatch:  # Another load has just created the queue, from other files.
         return _checked(to, to.client.queue(to.name, container=to.container), files, options, notes)
     print(f"Created queue {to.name!r}:")
     reports.print_components(spec, {})
-    return queue
+    return queue, inferred
 
 
-def _checked(to: Destination, queue: Queue, files: FileSet, options: FileOptions, notes: dict[str, None]) -> Queue:
+def _checked(
+    to: Destination, queue: Queue, files: FileSet, options: FileOptions, notes: dict[str, None]
+) -> tuple[Queue, bool]:
     check_given_fields(to.name, queue.spec, to.fields)
     if error := queue.info().error:
         raise QueueClosed(
@@ -91,7 +96,7 @@ def _checked(to: Destination, queue: Queue, files: FileSet, options: FileOptions
     # A pipe may be slow, and its first records should not wait for a sample to fill.
     if files.nbytes is not None:
         dry_run(files, options, queue.spec, notes.setdefault)
-    return queue
+    return queue, is_unfinished_by_its_creator(queue._context)
 
 
 def _send(to: Destination, queue: Queue, stream: FingerprintedStream, producer: LoadProducer) -> None:
@@ -100,7 +105,8 @@ def _send(to: Destination, queue: Queue, stream: FingerprintedStream, producer: 
         with reports.progress_bar(epochs * nbytes if epochs and nbytes else None) as show:
             for run in stream:
                 producer.send(run)
-                show(stream.reading.progress())
+                progress = stream.reading.progress()
+                show(progress.bytes_read, reports.counted(progress.records, "record"))
     except BaseException as error:
         producer.stop()
         if isinstance(error, QueueClosed) and epochs is None and producer.loaded:

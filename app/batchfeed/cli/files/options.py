@@ -14,6 +14,8 @@ from batchfeed.errors import InvalidArgument
 if TYPE_CHECKING:
     from batchfeed.schema.source import FileOptions
 
+_ALL_BYTES = 2**52
+
 
 def _option(metavar: str, help: str, **more: Any) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False, **more)
@@ -35,6 +37,17 @@ class FileFlags:
     compression: Annotated[str | None, _option("KIND", "gzip, zlib, zstd, xz, bz2 or none. Default: detected.")] = None
     records: Annotated[
         str | None, _option("PATH", "A record for each item of this nested list, such as paragraphs.qas.")
+    ] = None
+    layout: Annotated[
+        str | None, _option("keyed|columns", "Whether one JSON object's members are records or columns.")
+    ] = None
+    survey_bytes: Annotated[
+        int | None,
+        _option(
+            "SIZE|all",
+            "How much to read first, to infer a new queue. Default: 1GiB, but 128MiB of URLs and 8MiB of a pipe.",
+            parser=lambda text: _ALL_BYTES if text == "all" else parse_size(text),
+        ),
     ] = None
     column: Annotated[
         list[str] | None, _option("[NAME=]COLUMN", "Take this column, as the component NAME. Repeatable.")
@@ -62,7 +75,7 @@ class FileFlags:
 _FLAG_OF_FIELD = {"columns": "column", "dtypes": "dtype", "num_epochs": "epochs", "sequence_features": "features"}
 _PLAIN = (
     "format", "compression", "records", "encoding", "delimiter", "decimal", "header_line", "quotes",
-    "max_record_bytes", "on_error",
+    "max_record_bytes", "on_error", "layout", "survey_bytes",
 )  # fmt: skip
 
 

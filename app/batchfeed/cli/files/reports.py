@@ -47,12 +47,12 @@ def with_error_codes() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(total: int | None) -> Iterator[Callable[[Progress], None]]:
-    """The bar is shown only on a terminal."""
+def progress_bar(total: int | None) -> Iterator[Callable[..., None]]:
+    """The bar is shown only on a terminal. It is given the bytes that have been read, and what to say."""
     console = terminal.console(stderr=True)
     columns = (bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TextColumn("{task.description}"))
     with bars.Progress(
         *columns, bars.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("", total=total)
-        yield lambda done: bar.update(task, completed=done.bytes_read, description=counted(done.records, "record"))
+        yield lambda nbytes, text="surveying": bar.update(task, completed=nbytes, description=text)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import IRREGULAR, NOTHING, NULL, CellGroup, ColumnRule
+from batchfeed.formats.tables import IGNORE_INDEX, IGNORED, IRREGULAR, NOTHING, NULL, CellGroup, ColumnRule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.records import Column, check_lengths
 from batchfeed.records.rows import Ints
@@ -90,6 +90,9 @@ class ArrowCells:
             level, rows = level.flatten(), np.repeat(rows, sizes) if rank < len(shape) else rows
             if level.null_count:
                 groups.append(CellGroup(NULL, shape[:rank], level.null_count, 0, shown))
+        is_signed = shape and (pa.types.is_signed_integer(level.type) or pa.types.is_floating(level.type))
+        if is_signed and IGNORE_INDEX in level.to_numpy(zero_copy_only=False):
+            groups.append(CellGroup(IGNORED, shape, 1, 0, shown))
         return [*groups, CellGroup(dtype or NOTHING, shape, len(cells), 0, shown)]
 
     def present(self, rule: ColumnRule) -> Any:

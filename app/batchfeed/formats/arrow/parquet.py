@@ -1,7 +1,6 @@
 """Parquet, a few rows at a time and only the columns that are wanted."""
 
 import io
-from contextlib import suppress
 from typing import IO
 
 import pyarrow as pa
@@ -14,6 +13,7 @@ from batchfeed.formats.arrow.cells import is_list
 from batchfeed.formats.arrow.tables import ERRORS, batch_tables, columns_of, wanted_columns
 from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.streams import BLOCK_BYTES
+from batchfeed.formats.table_records import is_below
 from batchfeed.formats.tables import Tables
 from batchfeed.schema.base import brief
 
@@ -31,10 +31,12 @@ def parquet_tables(file: DataFile) -> Tables:
             parquet = _open(stored, coerce_int96_timestamp_unit="us")
             names = wanted_columns(file, parquet.schema_arrow)
             # Arrow reads whole top-level fields. Their names may hold dots, so a column's name cannot just be split.
-            tops = [top for top in parquet.schema_arrow.names if any(_is_below(name, [top]) for name in names)]
+            tops = [top for top in parquet.schema_arrow.names if any(_is_in(name, [top]) for name in names)]
             metadata, done = parquet.metadata, 0
-            leaves = [i for i in range(metadata.num_columns) if _is_below(metadata.schema.column(i).path, tops)]
-            has_nulls = _columns_with_nulls(parquet, leaves) if file.components is None else set()
+            leaves = [i for i in range(metadata.num_columns) if _is_in(metadata.schema.column(i).path, tops)]
+            has_nulls, footer_tells_all = (
+                _nulls_by_footer(parquet, leaves) if file.components is None else (set(), False)
+            )
             for index in range(metadata.num_row_groups):
                 place = place._replace(unit="row", number=done + 1)
                 group, chunks = metadata.row_group(index), _chunks(parquet, index, leaves)
@@ -52,6 +54,8 @@ def parquet_tables(file: DataFile) -> Tables:
                     done += batch.num_rows
                     file.fraction_read = done / max(metadata.num_rows, done, 1)
                     yield from batch_tables(file, batch, names, place, has_nulls)
+                    if footer_tells_all and not file.options.records and _shows_every_column(batch):
+                        return  # A survey would learn nothing from the other rows.
                     place = place._replace(number=done + 1)
                 if done != end:
                     raise file.damage(place, f"a row group should end at row {end}")
@@ -66,8 +70,8 @@ def _open(stored: IO[bytes], **options: object) -> pq.ParquetFile:
     return pq.ParquetFile(stored, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True, **options)
 
 
-def _is_below(name: str, tops: list[str]) -> bool:
-    return any(name == top or name.startswith(f"{top}.") for top in tops)
+def _is_in(name: str, tops: list[str]) -> bool:
+    return name in tops or is_below(name, tops)
 
 
 def _chunks(parquet: pq.ParquetFile, index: int, leaves: list[int]) -> ColumnChunks:
@@ -76,15 +80,24 @@ def _chunks(parquet: pq.ParquetFile, index: int, leaves: list[int]) -> ColumnChu
     return list(map(parquet.metadata.row_group(index).column, leaves))
 
 
-def _columns_with_nulls(parquet: pq.ParquetFile, leaves: list[int]) -> set[str]:
-    """By the footer, so that nulls beyond the sample are known. It counts empty lists too, so lists are left out."""
+def _nulls_by_footer(parquet: pq.ParquetFile, leaves: list[int]) -> tuple[set[str], bool]:
+    """The columns with nulls, and whether all are known. The footer counts empty lists too, so lists are left out."""
     flat = [leaf for leaf in leaves if not parquet.metadata.schema.column(leaf).max_repetition_level]
-    found: set[str] = set()
-    with suppress(*ERRORS):  # Damage is reported when its row group is reached.
+    found, is_complete = set(), flat == leaves
+    try:
         for index in range(parquet.metadata.num_row_groups if flat else 0):
-            chunks = _chunks(parquet, index, flat)
-            found |= {chunk.path_in_schema for chunk in chunks if chunk.is_stats_set and chunk.statistics.null_count}
-    return found
+            for chunk in _chunks(parquet, index, flat):
+                if not (chunk.is_stats_set and chunk.statistics.has_null_count):
+                    is_complete = False
+                elif chunk.statistics.null_count:
+                    found.add(chunk.path_in_schema)
+    except ERRORS:  # Damage is reported when its row group is reached.
+        return found, False
+    return found, is_complete
+
+
+def _shows_every_column(batch: pa.RecordBatch) -> bool:
+    return all(cells.null_count < len(cells) for column in batch.columns for _, cells in columns_of("", column))
 
 
 def _with_int96_as_text(micro: pa.RecordBatch, nano: pa.RecordBatch) -> pa.RecordBatch:

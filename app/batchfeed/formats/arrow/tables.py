@@ -53,7 +53,8 @@ def wanted_columns(file: DataFile, schema: pa.Schema) -> list[str]:
     kinds = {name: cells.type for field in schema for name, cells in columns_of(field.name, pa.nulls(0, field.type))}
     # pandas adds this column for the row numbers of a filtered or shuffled frame. It is read only on request.
     offered = [name for name in kinds if name != "__index_level_0__" or file.options.columns]
-    names = offered if path_of(file) else list(dict.fromkeys(match_columns(file, offered).values()))
+    reads_all = path_of(file) or (file.inferred and not file.options.columns)
+    names = offered if reads_all else list(dict.fromkeys(match_columns(file, offered).values()))
     if unusable := [name for name in names if describe(kinds[name])[0] is None]:
         raise file.refusal(
             f"no component can have the type of {listing(unusable)}, such as {brief(str(kinds[unusable[0]]))}; "

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.arrow.cells import string_column
 from batchfeed.formats.csv import number_spelling as spelling
-from batchfeed.formats.csv.list_spelling import as_list, without_ellipsis
+from batchfeed.formats.csv.arrays import as_numpy, taken
+from batchfeed.formats.csv.list_spelling import as_list, json_spelling, without_ellipsis
 from batchfeed.formats.csv.number_spelling import AMBIGUOUS, MISSING, NON_FINITE_WORD, UNSEEN
 from batchfeed.formats.tables import (
     BLANK,
@@ -43,16 +44,16 @@ _SIMPLE_FLOAT = r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][+-]?\d\d?)?"
 
 
 def _matching(cells: pa.Array, pattern: str) -> Mask:
-    mask: Mask = pc.match_substring_regex(cells, f"^(?:{pattern})$").to_numpy(zero_copy_only=False)
+    mask: Mask = as_numpy(pc.match_substring_regex(cells, f"^(?:{pattern})$"))
     return mask
 
 
 class CsvCells:
-    def __init__(self, cells: pa.Array, mark: str) -> None:
-        self._cells, self._mark = cells, mark
+    def __init__(self, cells: pa.Array, mark: str, holds_json: bool) -> None:
+        self._cells, self._mark, self._holds_json = cells, mark, holds_json
 
     def take(self, rows: Ints) -> "CsvCells":
-        return CsvCells(self._cells.take(rows), self._mark)
+        return CsvCells(taken(self._cells, rows), self._mark, self._holds_json)
 
     def _are_simple(self, pattern: str) -> bool:
         points_are_plain = pattern == _SIMPLE_INTEGER or self._mark in (".", UNSEEN)
@@ -110,15 +111,18 @@ class CsvCells:
             return self._lists(rule).convert(rule)
         lengths = np.tile(np.array(component.lengths_of(()), np.int64), (count, 1))
         if component.is_string:
+            if self._holds_json and (rule.declared_json or not rule.declared):
+                cells = [json_spelling(cell) if cell or rule.fill is None else None for cell in self._cells.to_pylist()]
+                return ValueCells(cells).convert(rule)
             if rule.fill is None:
                 return string_column(component, lengths, self._cells)
             return ValueCells([cell or None for cell in self._cells.to_pylist()]).convert(rule)
         if component.dtype.kind == "b" and _matching(self._cells, _BOOL).all():
-            flags = pc.cast(self._cells, pa.bool_()).to_numpy(zero_copy_only=False)
+            flags = as_numpy(pc.cast(self._cells, pa.bool_()))
             return Column.of_numbers(component, lengths, flags)
         with suppress(InvalidArgument):
             if self._are_simple(_SIMPLE_FLOAT if is_float(component.dtype) else _SIMPLE_INTEGER):
-                wide = pc.cast(self._cells, pa.float64() if is_float(component.dtype) else pa.int64()).to_numpy()
+                wide = as_numpy(pc.cast(self._cells, pa.float64() if is_float(component.dtype) else pa.int64()))
                 return Column.of_numbers(component, lengths, _narrowed(self._cells, wide, component.dtype))
         return Column.of_numbers(component, lengths, self._convert_numbers(rule))
 
@@ -173,7 +177,7 @@ class CsvCells:
         result[words] = _matching(cells, "(?i:true)")[words]
         rows = np.flatnonzero(numbers)
         try:
-            result[rows] = _cast(plain.take(rows), rule)
+            result[rows] = _cast(taken(plain, rows), rule)
         except BadCells as bad:
             raise BadCells(rows[bad.rows], bad.cause) from None
         return result
@@ -195,20 +199,20 @@ def _summarize_lists(cells: pa.Array, filled: Mask) -> list[CellGroup]:
 def _narrowed(cells: pa.Array, wide: Array, dtype: np.dtype[Any]) -> Array:
     """Cast `wide` to `dtype`. A cell that is written as a float may be rounded, but one written as an integer not."""
     if is_float(dtype) and len(large := np.flatnonzero(np.abs(wide) > first_gap(dtype))):
-        cast_exactly(wide[large[_matching(cells.take(large), _INTEGER)]].astype(np.int64), dtype)
+        cast_exactly(wide[large[_matching(taken(cells, large), _INTEGER)]].astype(np.int64), dtype)
     return cast_array(wide, dtype)
 
 
 def _cast(cells: pa.Array, rule: ColumnRule) -> Array:
     """Convert plainly written numbers. Those that a float may not hold exactly are read one by one."""
-    wide = pc.cast(cells, pa.float64()).to_numpy()
+    wide = as_numpy(pc.cast(cells, pa.float64()))
     dtype, gap = rule.component.dtype, first_gap(wide.dtype)
     if not (np.abs(wide) >= gap).any():
         with suppress(InvalidArgument):
             return _narrowed(cells, wide, dtype)
     large = np.flatnonzero(np.abs(wide) >= (first_gap(dtype) if is_float(dtype) else gap))
     values: list[Any] = wide.tolist()
-    for row, cell in zip(large.tolist(), cells.take(large).to_pylist(), strict=True):
+    for row, cell in zip(large.tolist(), taken(cells, large).to_pylist(), strict=True):
         if re.fullmatch(r"[+-]?\d{1,300}", cell):
             values[row] = int(cell)
         elif np.isinf(wide[row]) and not re.fullmatch(NON_FINITE_WORD, cell):

@@ -105,12 +105,13 @@ class _Body:
         return None
 
     def starts_with_a_record(self) -> bool:
-        """Whether each cell of the first row is like those below it. Numbers alone may be names, as years are."""
+        """Whether the first row has an id, or only cells like those below. Numbers alone may be names, as years are."""
         row, numbers = self._rows[0], self.numbers_in(self._rows[0])
         columns = columns_of([other for other in self._rows[1:] if other.cells != row.cells], len(row.cells))
         texts = [(row.cells[index].strip(), columns[index]) for index in row.filled if row.cells[index] not in numbers]
         is_survey = all(cell.endswith("?") for cell, _ in texts)  # Or it has no text at all.
-        return len(row.filled) > 1 and not is_survey and all(_is_like(cell, cells) for cell, cells in texts)
+        has_id = any(_is_id(cell, cells) for cell, cells in texts) and len(numbers) == len(self._numeric)
+        return len(row.filled) > 1 and not is_survey and (has_id or all(_is_like(*each) for each in texts))
 
     def header_index(self) -> int:
         rows = self._rows
@@ -138,6 +139,11 @@ class _Body:
         seen = columns_of(self._rows[:index], self.width), columns_of(below, self.width)
         new_labels = [i for i in self._labels if set(seen[1][i]).isdisjoint([*seen[0][i], *row.cells[i : i + 1]])]
         return bool(new_labels) or not _are_names(rival)
+
+
+def _is_id(cell: str, cells: Sequence[str]) -> bool:
+    """Whether the cell has a long number, and differs from all of its column in the digits alone."""
+    return bool(re.search(r"\d{3}", cell)) and set(map(_without_digits, cells)) == {_without_digits(cell)}
 
 
 def _is_like(cell: str, cells: Sequence[str]) -> bool:

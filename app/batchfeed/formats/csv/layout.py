@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from batchfeed.formats.csv.header import Row, columns_of, find_header, usual_width
+from batchfeed.formats.csv.list_spelling import as_list
 from batchfeed.formats.csv.number_spelling import decimal_marks
 from batchfeed.formats.csv.quoting import opening_quote
 from batchfeed.formats.data_file import DataFile
+from batchfeed.formats.tables import IRREGULAR
 from batchfeed.formats.text import Piece
+from batchfeed.formats.value_cells import ValueCells
 
 _DELIMITERS = "\t;,|"
 _MAX_ROWS = 500
@@ -27,6 +30,7 @@ class Layout:
     header: list[str]  # As it is spelled; empty if there is none.
     width: int
     marks: list[str]
+    json_columns: list[bool]  # Whether each holds lists, which are spelled as JSON if its component is text.
     quotes: bool | None  # None unless the options or the header say whether quotation marks enclose cells.
 
 
@@ -63,18 +67,32 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
     width = usual_width(rows)
     if width < len(first.cells) or any(row.filled[-1] >= len(first.cells) for row in body if len(row.cells) == width):
         width = max(len(first.cells) if width >= len(first.cells) else width, first.filled[-1] + 1)
-    line = lines[first.start]
+    header_lines = first.stop if has_header else skipped
+    if has_header and body and len(body[0].filled) > 1 and re.fullmatch(r"[\s-]+", "".join(body[0].cells)):
+        file.note(f"line {body[0].start + 1} has only dashes, as a row of units may, and is left out")
+        file.departs_from_release("a row of dashes below its header is now left out")
+        header_lines, body = body[0].stop, body[1:]
+    columns, line = columns_of(body, width), lines[first.start]
     spaced = delimiter != " " and 0 < line.count(delimiter) == line.count(f"{delimiter} ")
     shows_quoting = spaced or (has_header and opening_quote(delimiter).search(line.encode()))
     return Layout(
         delimiter,
         spaced,
-        header_lines=first.stop if has_header else skipped,
+        header_lines=header_lines,
         header=first.cells if has_header else [],
         width=width,
-        marks=decimal_marks(columns_of(body, width), delimiter, options.decimal),
+        marks=decimal_marks(columns, delimiter, options.decimal),
+        json_columns=[_holds_json(file, cells) for cells in columns],
         quotes=True if options.quotes is None and shows_quoting else options.quotes,
     )
+
+
+def _holds_json(file: DataFile, cells: Sequence[str]) -> bool:
+    """A queue that was not inferred may mean to have plain lists as they are written."""
+    lists = [value for cell in cells if cell.startswith("[") and isinstance(value := as_list(cell), list)]
+    if 2 * len(lists) <= sum(map(bool, cells)):
+        return False
+    return file.inferred or any(group.dtype == IRREGULAR for group in ValueCells(lists).summarize())
 
 
 def _is_short(line: bytes) -> bool:

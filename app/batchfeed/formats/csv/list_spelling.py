@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_TOKEN = re.compile(rf"{_STRING}|[][]|[^][\s,]+")
+_TOKEN = re.compile(rf"{_STRING}|[][()]|[^][()\s,]+")
 _ESCAPES = re.compile(r"""(?:[^\\]|\\['"\\nrtxuU])*+""")
 _WORDS = {"True": "true", "False": "false", "None": "null", "nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_TUPLES = {"(": "[", ")": "]"}
 _BARE_POINT = re.compile(r"(?<=\d)\.(?!\d)")
 # Matches an item left out, or commas in only some gaps, as in [1,5 2,5], where they are decimal marks.
 _ODD_COMMAS = re.compile(r"[\[,]\s*,|[^\s,\[]\s+[^\s,\]]")
@@ -36,9 +37,20 @@ def as_list(cell: str) -> Any:
     return cell
 
 
+def json_spelling(cell: str) -> str:
+    """The cell as JSON if it holds a list in another spelling, and else as it is."""
+    with suppress(ValueError, RecursionError):
+        json.loads(cell)
+        return cell
+    with suppress(ValueError, RecursionError):
+        if cell.lstrip().startswith("[") and isinstance(value := as_list(cell), list):
+            return json.dumps(value, ensure_ascii=False)
+    return cell
+
+
 def _as_json(token: str) -> str:
     if token[0] not in "'\"":
-        return _WORDS.get(token) or _BARE_POINT.sub(".0", token)
+        return _WORDS.get(token) or _TUPLES.get(token) or _BARE_POINT.sub(".0", token)
     # `literal_eval` would only warn of an unknown escape, so the escapes are checked first.
     if not (re.fullmatch(_STRING, token) and _ESCAPES.fullmatch(token)):
         raise ValueError(token)

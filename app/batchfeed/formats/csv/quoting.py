@@ -1,7 +1,13 @@
 """Whether quotation marks enclose cells, or are characters like any other, as in tables written with no quoting."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
+
+from batchfeed.errors import DataLoss, TooLarge
+from batchfeed.formats.data_file import DataFile, survey_limit
+from batchfeed.formats.streams import StoredFile
+from batchfeed.formats.text import Text, whole_lines
 
 # A possessive repeat takes no memory for backtracking. Before Python 3.11.5 it works only around an atomic group.
 QUOTED = rb'"(?>[^"]+|"")*+'
@@ -18,6 +24,30 @@ class Quoting(NamedTuple):
 def opening_quote(delimiter: str) -> re.Pattern[bytes]:
     """Matches a mark at the start of a cell. Up to the first of them, both readings are the same."""
     return re.compile(rb'"(?<![^%b\r\n]")' % re.escape(delimiter.encode()))
+
+
+def later_marked_lines(file: DataFile, first: int) -> tuple[bytes, int]:
+    """The lines from number `first` on that have a mark, up to a window's worth, and the first line not looked at."""
+    found, left = bytearray(), survey_limit(file.options, isinstance(file.stored, StoredFile))
+    with suppress(DataLoss, TooLarge), file.reopen() as again:
+        for piece in Text(again).lines():
+            data, left = piece.data[: whole_lines(piece.data[:left] + b" ")], left - len(piece.data)
+            if b'"' in data:
+                for line in data.splitlines(keepends=True)[max(first - piece.line, 0) :]:
+                    found += line if b'"' in line else b""
+                    first = max(first, piece.line) + 1
+                    if len(found) > WINDOW_BYTES:
+                        return bytes(found), first
+            first = max(first, piece.place(len(data)).number)
+            if left <= 0:
+                break
+    return bytes(found), first
+
+
+def swallows_rows(row: bytes, delimiter: str, width: int) -> bool:
+    """Whether what is one row with quoting is several whole ones without."""
+    lines = [line for line in row.splitlines() if line.strip()]
+    return len(lines) > 1 < width and all(line.count(delimiter.encode()) == width - 1 for line in lines)
 
 
 def judge_quoting(rows: bytes, delimiter: str, width: int, earlier_marks: bool) -> Quoting:
@@ -38,6 +68,8 @@ def judge_quoting(rows: bytes, delimiter: str, width: int, earlier_marks: bool) 
     loose = earlier_marks + sum(b'"' in line for line in rest)
     doubled = sum(b'""' in each or not each for each in enclosed)
     is_csv = delimiter in ",;" or width == 1  # Text has commas, so these are seldom written with no quoting.
+    if not is_csv and not uneven and any(b"\n" in each for each in enclosed):
+        return Quoting(False, is_certain=broken > 0)  # Lines inside a cell would hardly be whole rows by chance.
     may_be_cut = is_csv and loose == 1 and any(line.count(b'"') == 1 for line in rest[-1:])
     if loose and not may_be_cut:
         return Quoting(loose < min(doubled, 2), is_certain=broken > uneven)

@@ -1,9 +1,8 @@
 """CSV and TSV. Arrow parses runs of whole rows, which are cut here so that every row's place is known."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -11,10 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from batchfeed.errors import BatchfeedError, DataLoss, TooLarge
-from batchfeed.formats.csv.cells import CsvCells
+from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, TooLarge
+from batchfeed.formats.csv.arrays import as_numpy, taken
+from batchfeed.formats.csv.cells import CsvCells, Mask
 from batchfeed.formats.csv.layout import Layout, find_layout
-from batchfeed.formats.csv.quoting import QUOTED, WINDOW_BYTES, judge_quoting, opening_quote
+from batchfeed.formats.csv.quoting import (
+    QUOTED,
+    WINDOW_BYTES,
+    judge_quoting,
+    later_marked_lines,
+    opening_quote,
+    swallows_rows,
+)
 from batchfeed.formats.csv.totals import MAX_SUMMED_BYTES, ends_in_sums, labelled_total
 from batchfeed.formats.data_file import BadRecords, DataFile, Place
 from batchfeed.formats.tables import Table, Tables
@@ -67,7 +74,9 @@ class _Parser:
     def __init__(self, file: DataFile, layout: Layout) -> None:
         self._file, self._layout = file, layout
         self._names = _names(layout.header, layout.width)
+        self._indices = {name: index for index, name in enumerate(self._names)}
         self._is_judged, self._has_seen_marks = layout.quotes is not None, False
+        self._doubtful_from: int | None = None  # If quoting was a guess: the first line that had no say in it.
         self._use_quotes(layout.quotes is not False)
 
     def _use_quotes(self, quotes: bool) -> None:
@@ -85,7 +94,7 @@ class _Parser:
         self._spaces = re.compile(rb"(%b)|(?<=%b) " % (quoted, delimiter))
 
     def _judge_quotes(self, text: Text) -> None:
-        """Decide at the first cell that starts with a mark, by a fixed number of bytes, so that reads do not matter."""
+        """Decide at the first cell that starts with a mark, by fixed numbers of bytes, so that reads do not matter."""
         layout = self._layout
         if not (found := opening_quote(layout.delimiter).search(text.data)):
             self._has_seen_marks |= b'"' in text.data[: whole_lines(text.data)]
@@ -93,7 +102,13 @@ class _Parser:
         start = whole_lines(text.data[: found.end()])
         rows = text.fill(start + WINDOW_BYTES)[start : start + WINDOW_BYTES]
         earlier_marks = self._has_seen_marks or b'"' in text.data[:start]
-        quoting = judge_quoting(rows[: whole_lines(rows)], layout.delimiter, layout.width, earlier_marks)
+        rows, has_more = rows[: whole_lines(rows)], len(rows) == WINDOW_BYTES
+        quoting = judge_quoting(rows, layout.delimiter, layout.width, earlier_marks)
+        end = text.ahead().place(start + len(rows)).number
+        if has_more and not quoting.is_certain and self._file.stream.stored_size is not None:
+            later, end = later_marked_lines(self._file, end)
+            quoting = judge_quoting(rows + later, layout.delimiter, layout.width, earlier_marks)
+        self._doubtful_from = end if quoting.encloses and not quoting.is_certain else None
         self._is_judged = True
         self._use_quotes(quoting.encloses)
         if not quoting.encloses:
@@ -105,24 +120,34 @@ class _Parser:
                 f"{'--no-quotes' if quoting.encloses else '--quotes'} gives the other reading"
             )
 
+    def _check_guess(self, piece: Piece) -> None:
+        """A guess that marks enclose cells must not swallow rows that it never saw."""
+        if self._doubtful_from is None or b'"' not in piece.data:
+            return
+        for row in self._row.finditer(piece.data):
+            is_swallowing = swallows_rows(row[0], self._layout.delimiter, self._layout.width)
+            if is_swallowing and (place := piece.place(row.start())).number >= self._doubtful_from:
+                cause = "a quotation mark here would make one row of several; pass --quotes if it does, or delete the "
+                raise self._file.error(InvalidArgument, place, cause + "queue and pass --no-quotes")
+
     def tables(self, text: Text) -> Tables:
-        last, taken, earlier = None, 0, list[Table]()
+        last, done, earlier = None, 0, list[Table]()
         while True:
             if not self._is_judged:
                 self._judge_quotes(text)
             data = text.data[: whole_lines(text.data)]
             # Only the end of the file shows whether a total is its last row.
-            if taken + len(text.data) <= MAX_SUMMED_BYTES and labelled_total(data):
+            if done + len(text.data) <= MAX_SUMMED_BYTES and labelled_total(data):
                 with suppress(DataLoss, TooLarge):  # These are raised again, after the rows before them.
                     if text.more():
                         continue
             invalid = first_invalid(data)
             size = self._whole_rows(data if invalid is None else data[:invalid])
             if size:
-                piece = text.take(size)
-                last, taken, parsed = labelled_total(piece.data), taken + size, list(self._parse(piece))
+                self._check_guess(piece := text.take(size))
+                last, done, parsed = labelled_total(piece.data), done + size, list(self._parse(piece))
                 earlier += [table for table in parsed if isinstance(table, Table)]
-                if taken > MAX_SUMMED_BYTES:
+                if done > MAX_SUMMED_BYTES:
                     earlier.clear()
                 elif last and text.ended and not text.data and earlier[-1].rows and ends_in_sums(earlier):
                     self._file.note(f"its last row, {_shown(last)}, holds the sums of the others, and is left out")
@@ -183,20 +208,24 @@ class _Parser:
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
         )
-        kept = np.flatnonzero(~self._hold_no_record(table))
+        columns = [column.combine_chunks() for column in table.columns]
+        kept = np.flatnonzero(~self._hold_no_record(columns))
         if len(kept) < table.num_rows - 1 and _EMPTY_CELLS.search(data):
             self._file.note("rows in which every cell is empty are left out")
         numbers = np.delete(np.arange(table.num_rows + len(uneven)), uneven)[kept] - 1
-        whole = table.slice(1) if len(kept) == table.num_rows - 1 else table.take(kept)
-        marks = dict(zip(names, layout.marks, strict=True))
+
+        def cells(name: str) -> CsvCells:
+            index = self._indices[name]
+            own = columns[index][1:] if len(kept) == table.num_rows - 1 else taken(columns[index], kept)
+            return CsvCells(own, layout.marks[index], layout.json_columns[index])
 
         def place(number: int) -> Place:
             return piece.place(next(islice(self._row.finditer(piece.data), number, None)).start())
 
         rows = Table(
             len(kept),
-            [name for index, name in enumerate(names) if self._is_column(index, whole)],
-            lambda name: CsvCells(whole[name].combine_chunks(), marks[name]),
+            [name for index, name in enumerate(names) if self._is_column(index, columns[index])],
+            cells,
             lambda row: place(int(numbers[row])),
             len(piece.data),
             named=bool(layout.header),
@@ -217,27 +246,39 @@ class _Parser:
         cause = f"the row has {counts}, but the table has {row.expected_columns}: {brief(row.text)}{advice}"
         return self._file.damage(place, cause)
 
-    def _hold_no_record(self, table: pa.Table) -> np.typing.NDArray[np.bool_]:
+    def _hold_no_record(self, columns: list[pa.Array]) -> Mask:
         """Which rows are blank, or repeat the header as happens where files were concatenated."""
-        blank = np.ones(table.num_rows, bool)
-        for column in table.columns:
-            blank &= pc.or_(pc.equal(pc.binary_length(column), 0), pc.utf8_is_space(column)).to_numpy()
-            if not blank[1:].any():
-                break
         header = self._layout.header
-        if len(header) < 2 or not pc.any(pc.equal(table.column(0), header[0])).as_py():
+        blank = _in_all(map(_are_blank, columns))
+        if len(header) < 2:
             return blank
-        again = reduce(pc.and_, map(pc.equal, table.columns, header)).to_numpy()
-        if again.any():
+        again = _in_all(
+            as_numpy(pc.starts_with(column, name)) & (as_numpy(pc.binary_length(column)) == len(name.encode()))
+            for column, name in zip(columns, header, strict=False)
+        )
+        if again[1:].any():
             self._file.note("rows that repeat the header are left out")
-        return blank | again  # type: ignore[no-any-return]
+        return blank | again
 
-    def _is_column(self, index: int, table: pa.Table) -> bool:
+    def _is_column(self, index: int, cells: pa.Array) -> bool:
         """False for a column with no name and no values, which a delimiter at the end of each row makes."""
         header = self._layout.header
         if not header or "".join(header[index : index + 1]).strip():
             return True
-        return bool(pc.max(pc.binary_length(pc.utf8_trim_whitespace(table.column(index)))).as_py())
+        return not _are_blank(cells).all()
+
+
+def _are_blank(cells: pa.Array) -> Mask:
+    blank: Mask = (as_numpy(pc.binary_length(cells)) == 0) | as_numpy(pc.utf8_is_space(cells))
+    return blank
+
+
+def _in_all(masks: Iterator[Mask]) -> Mask:
+    """The rows that every mask has. The first row is the blank one that was put there, and so settles nothing."""
+    rows = next(masks)
+    while rows[1:].any() and (mask := next(masks, None)) is not None:
+        rows &= mask
+    return rows
 
 
 def _shown(line: bytes) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.chunks import Chunk
 from batchfeed.formats.data_file import BadRecords, DataFile, place_in
+from batchfeed.formats.examples.inference import FeatureSurvey
 from batchfeed.formats.examples.records import ExampleDecoder, without_record
-from batchfeed.formats.table_records import note_left_out
+from batchfeed.formats.table_records import listing
 from batchfeed.records.records import Records
 from batchfeed.schema.feature import component_name
 from batchfeed.schema.queue import QueueSpec
@@ -46,16 +47,20 @@ def example_records(file: DataFile, queue: QueueSpec, chunks: Iterable[Chunk]) -
             else:
                 errors = {error.details["record"]: error}
                 records = decoder.decode(chunk.values[: error.details["record"]], others)
-        if others:
-            names = sorted(name.decode(errors="backslashreplace") for name in others)
-            note_left_out(file, names, "list it with the other --features")
+        names = {name.decode(errors="backslashreplace") for name in others or ()}
+        if names and file.inferred:  # A feature that never has a value is no loss.
+            (survey := FeatureSurvey()).add(chunk.values)
+            names &= {name for features in survey.features() for name in features}
+        if names:
+            file.leave_out(listing(sorted(names)))
         if not errors:
             yield records
             continue
         first = min(errors)
         cause = without_record(errors[first])
         if "feature" in errors[first].details:
-            cause += "; pass --features for a new queue, or --on-error skip to leave such records out"
+            cause += "; pass --features for a new queue"
+            cause += ", or --on-error skip to leave such records out" * (options.on_error == "fail")
         yield records.slice(0, first)
         yield BadRecords(file.error(InvalidArgument, place_in(chunk, first), cause), len(errors))
         yield records.slice(first, len(records))

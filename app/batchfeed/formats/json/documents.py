@@ -2,7 +2,7 @@
 
 import codecs
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import repeat
 from typing import IO, Any
 
@@ -90,7 +90,7 @@ class _Document:
             return self._values()  # The object is only the first of several, and was too large to see past.
         if self._path and self._path[0] in members and members[self._path[0]].kind == "array":
             return self._level(members, self._path.pop(0))
-        layout = layout_of(members, file.components)
+        layout = layout_of(file, members)
         if layout == "record":
             lists = [key for key, member in members.items() if member.holds_objects]
             if not self._path and (lists or all(member.kind in ("array", "object") for member in members.values())):
@@ -101,15 +101,17 @@ class _Document:
             key = str(envelope_key(members))
             file.note(f"its records are taken from {brief(key)}; --records . takes the object for one record")
             return self._items(members[key])
-        file.note(f"its object is read as {_AS_TABLE[layout]}; --records . takes it for one record")
+        other = next((each for each in ("keyed", "columns") if each != layout and each in file.layouts), None)
+        advice = f", and --layout {other} reads it as {_AS_TABLE[other]}" if other else ""
+        file.note(f"its object is read as {_AS_TABLE[layout]}; --records . takes it for one record{advice}")
         file.departs_from_release("its object is now a table, unless --records . is given")
-        return (
-            self._split(members)
-            if layout == "split"
-            else self._keyed()
-            if layout == "keyed"
-            else self._columns(members)
-        )
+        if layout == "keyed":
+            return self._keyed()
+        return self._split(members) if layout == "split" else self._columns(members)
+
+    def _keeps(self, index: Member, columns: Collection[str]) -> bool:
+        """Whether pandas' index becomes `key`. Row numbers do if the queue has it, as for a later shard."""
+        return not index.counts_from_zero or ("key" in (self._file.components or ()) and "key" not in columns)
 
     def _values(self) -> Iterator[Any]:
         scanner = self._scanner()
@@ -135,7 +137,7 @@ class _Document:
 
     def _columns(self, members: dict[str, Member]) -> Iterator[Any]:
         first = next(iter(members.values()))
-        has_labels = first.kind == "object" and not first.has_row_numbers
+        has_labels = first.kind == "object" and self._keeps(first, members)
         for entries in zip(*(self._scanner(member.offset).entries() for member in members.values()), strict=True):
             row = {name: value for name, (_, value) in zip(members, entries, strict=True)}
             yield from with_parent({"key": entries[0][0]}, [row], "") if has_labels else [row]
@@ -146,7 +148,7 @@ class _Document:
             raise self._file.refusal(f"two of its columns have one name: {listing(names)}")
         if index and index.count != members["data"].count:
             raise NotJson(f"its index has {index.count} labels for {members['data'].count} rows")
-        has_labels = index is not None and not index.has_row_numbers
+        has_labels = index is not None and self._keeps(index, names)
         labels = self._items(members["index"]) if has_labels else repeat(None)
         for cells, label in zip(self._items(members["data"]), labels, strict=False):
             if not isinstance(cells, list) or len(cells) != len(names):

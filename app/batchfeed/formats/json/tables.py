@@ -19,8 +19,10 @@ from batchfeed.formats.text import Piece, Text, first_invalid, undecodable
 from batchfeed.schema.base import brief
 from batchfeed.wire.json import may_hold_long_integer
 
+_HEAD_BYTES = 2**16
 _SECOND_LINE = re.compile(rb"\s*(\S[^\r\n]*)[\r\n]\s*\S")
-_SPANS_LINES = re.compile(rb"\s*(\[\s*\{|[\[{][ \t]*[\r\n])")
+# The start of a value that goes on in the next line, as against a broken line that is followed by other records.
+_SPANS_LINES = re.compile(rb'\s*(?!\[\s*\{.*\}[ \t]*[\r\n]+\{)(\[\s*\{|\[[ \t]*[\r\n]|\{[ \t]*[\r\n]\s*+(["}]|\Z))')
 _PUNCTUATION = {("start", "["): "first", ("first", "]"): "end", ("comma", ","): "item", ("comma", "]"): "end"}
 _NUMBER_GOES_ON = ("", ".", "e", "E", "e+", "e-", "E+", "E-")
 
@@ -47,7 +49,7 @@ def _has_a_value_a_line(text: Text, declared: bool) -> bool:
         if found:
             _parse(found[1])
             return True
-    return declared and not _SPANS_LINES.match(text.data)
+    return declared and not (_SPANS_LINES.match(text.data) and _SPANS_LINES.match(text.fill(_HEAD_BYTES)))
 
 
 def _parse(line: bytes) -> Any:

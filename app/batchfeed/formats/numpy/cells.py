@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.tables import BadCells, CellGroup, ColumnRule
+from batchfeed.formats.tables import IGNORE_INDEX, IGNORED, BadCells, CellGroup, ColumnRule
 from batchfeed.formats.value_cells import ValueCells
 from batchfeed.records.convert import to_column
 from batchfeed.records.records import Column
@@ -24,7 +24,9 @@ class ArrayCells:
 
     def summarize(self) -> list[CellGroup]:
         array = self._array
-        return [CellGroup(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")]
+        group = CellGroup(str(dtype_name(array.dtype)), array.shape[1:], len(array), 0, f"<{array.dtype}>")
+        has_ignored = array.ndim > 1 and array.dtype.kind in "if" and (array == IGNORE_INDEX).any()
+        return [group, group._replace(dtype=IGNORED)] if has_ignored else [group]
 
     def present(self, rule: ColumnRule) -> Array:
         return np.ones(self._array.shape if rule.companion and rule.companion.shape else len(self._array), bool)

@@ -73,16 +73,18 @@ def _samples(file: DataFile) -> Iterator[_Sample]:
         sample.nbytes += member.size
         if sample.nbytes > file.options.max_record_bytes or len(sample.values) > MAX_COMPONENTS:
             raise file.oversized(sample.place)
-        _add(file, sample, member, column.lower(), archive.content(member))
+        _add(file, sample, member, column.lower(), archive)
     if sample is not None:
         yield _checked(file, sample, seen)
 
 
-def _add(file: DataFile, sample: _Sample, member: Member, column: str, content: bytes) -> None:
+def _add(file: DataFile, sample: _Sample, member: Member, column: str, archive: Archive) -> None:
+    is_text = column.split(".")[-1] in _TEXT
+    content = archive.content(member) if is_text or file.components is not None else b""  # A survey needs no bytes.
     try:
         if fault := member.fault or ((column == "key" or column in sample.values) and f"is a second {brief(column)}"):
             raise file.damage(sample.place, f"the member {brief(member.path)} {fault}")
-        sample.values[column] = decoded(file, content, sample.place) if column.split(".")[-1] in _TEXT else content
+        sample.values[column] = decoded(file, content, sample.place) if is_text else content
     except DataLoss as error:
         sample.error = sample.error or error.with_traceback(None)
 

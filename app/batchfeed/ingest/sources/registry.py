@@ -11,7 +11,7 @@ from batchfeed.ingest.data_root import DataRoot
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.jobs.registry import Jobs
 from batchfeed.ingest.patterns import MAX_FILES
-from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue
+from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue, needs_inference
 from batchfeed.ingest.sources.runner import SourceRunner
 from batchfeed.ingest.sources.state import READING_RULES, SourceRepository, StoredSource
 from batchfeed.protocol import fresh_id
@@ -51,11 +51,13 @@ class Sources(Jobs[StoredSource]):
         try:
             queue = await self._service.queue(container, spec.queue)
         except NotFound:
+            inferred = needs_inference(spec.queue_spec or {})
             wanted = await to_thread.run_sync(infer_queue, files, spec, spec.queue_spec or {}, notes.setdefault)
             _check_takes_records(wanted, groups=0)
-            await to_thread.run_sync(dry_run, files, spec, wanted, notes.setdefault)
+            await to_thread.run_sync(dry_run, files, spec, wanted, notes.setdefault, inferred)
             queue = await self._service.create_queue(container, spec.queue, wanted)
         else:
+            inferred = False
             _check_takes_records(queue.identity.spec, (await queue.info()).groups)
             check_given_fields(spec.queue, queue.identity.spec, spec.queue_spec or {})
             await to_thread.run_sync(dry_run, files, spec, queue.identity.spec, notes.setdefault)
@@ -69,6 +71,7 @@ class Sources(Jobs[StoredSource]):
             files=len(files.stats),
             nbytes=files.nbytes or 0,
             reading_rules=READING_RULES,
+            inferred=inferred,
             progress=Progress(notes=list(notes)),
         )
         return source if await self._repository.create(source, list(files.stats)) else None

@@ -45,7 +45,9 @@ class SourceRunner(JobRunner[StoredSource]):
         files = FileSet(self._opener, await with_retries(lambda: self._repository.stats(source)))
         if self._checkpoint and self._checkpoint["records"] > offset:
             self._checkpoint = None
-        stream = RecordStream(files, self._spec, queue.identity.spec, self._checkpoint, offset)
+        stream = RecordStream(
+            files, self._spec, queue.identity.spec, self._checkpoint, offset, inferred=source.inferred
+        )
         for note in self.progress.notes:
             stream.note(note)
         try:

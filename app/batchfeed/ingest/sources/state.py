@@ -22,6 +22,7 @@ class StoredSource(StoredJob):
     files: int
     nbytes: int
     reading_rules: int = 1  # Those under which it began.
+    inferred: bool = False  # Whether it inferred its queue's components.
     checkpoint: dict[str, Any] | None = None
     progress: Progress = Progress()
 

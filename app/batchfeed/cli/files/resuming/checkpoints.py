@@ -17,7 +17,7 @@ from batchfeed.ingest.file_sets import FileSet
 from batchfeed.schema.source import FileOptions
 
 _PREFIX = "load1."
-_LAYOUT = struct.Struct(">B 5s Q Q6s Q6s 6s 6s 6s6s 24s")  # 90 bytes, all that fits in a key.
+_LAYOUT = struct.Struct(">B ? 4s Q Q6s Q6s 6s 6s 6s6s 24s")  # 90 bytes, all that fits in a key.
 _KEY = re.compile(re.escape(_PREFIX) + f"([A-Za-z0-9_-]{{{_LAYOUT.size * 4 // 3}}})")
 
 
@@ -42,6 +42,7 @@ class Command(NamedTuple):
 
 class Checkpoint(NamedTuple):
     state: int
+    inferred: bool  # Whether the load's first run inferred the queue.
     owner: bytes  # Random, for each process.
     base: int  # The producer's offset at the load's first record.
     before: Prefix  # The queue has at least these records.
@@ -54,7 +55,7 @@ class Checkpoint(NamedTuple):
     @property
     def key(self) -> str:
         paths = b"".join(self.paths)
-        packed = _LAYOUT.pack(*self[:3], *self.before, *self.after, self.first, self.head, *self.command, paths)
+        packed = _LAYOUT.pack(*self[:4], *self.before, *self.after, self.first, self.head, *self.command, paths)
         return _PREFIX + urlsafe_b64encode(packed).decode()
 
     @classmethod
@@ -62,7 +63,8 @@ class Checkpoint(NamedTuple):
         """Gives None for a key that no load has written."""
         if not (found := _KEY.fullmatch(key or "")):
             return None
-        state, owner, base, *prefixes, first, head, names, sizes, joined = _LAYOUT.unpack(urlsafe_b64decode(found[1]))
+        fields = _LAYOUT.unpack(urlsafe_b64decode(found[1]))
+        state, inferred, owner, base, *prefixes, first, head, names, sizes, joined = fields
         paths = tuple(path for (path,) in struct.iter_unpack("6s", joined))
         before, after = Prefix(*prefixes[:2]), Prefix(*prefixes[2:])
-        return cls(state, owner, base, before, after, first, head, Command(names, sizes), paths)
+        return cls(state, inferred, owner, base, before, after, first, head, Command(names, sizes), paths)

@@ -91,12 +91,12 @@ class Run:
 class FingerprintedStream:
     """An error in the files looks like their end to `skip_to` and `peek_prefix`. Iterating raises it."""
 
-    def __init__(self, files: FileSet, options: FileOptions, queue: QueueSpec) -> None:
-        self.files, self.options, self._queue = files, options, queue
+    def __init__(self, files: FileSet, options: FileOptions, queue: QueueSpec, inferred: bool) -> None:
+        self.files, self.options, self._queue, self.inferred = files, options, queue, inferred
         self._columns = _data_columns(queue, options)
         shuffles = options.shuffle and len(files.stats) > 1
         self._order = (options.seed, options.parallel, options.block_length, len(files.stats)) if shuffles else ()
-        self.reading = RecordStream(files, options, queue, run_bytes=RUN_BYTES)
+        self.reading = RecordStream(files, options, queue, run_bytes=RUN_BYTES, inferred=inferred)
         self.position = Fingerprint(0, {})
         self.failure: BatchfeedError | None = None
         self.first = self.head = b""  # The digests of 1 and of HEAD_RECORDS records, once those have been read.
@@ -146,7 +146,9 @@ class FingerprintedStream:
             if epoch * size > at:
                 self.close()
                 state = start_of_epoch(epoch, size)
-                self.reading = RecordStream(self.files, self.options, self._queue, state, run_bytes=RUN_BYTES)
+                self.reading = RecordStream(
+                    self.files, self.options, self._queue, state, run_bytes=RUN_BYTES, inferred=self.inferred
+                )
                 self.position = replace(self.position, records=epoch * size)
                 self._ahead.clear()
 

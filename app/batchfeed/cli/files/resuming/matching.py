@@ -86,6 +86,11 @@ def _resume(context: QueueContext, stream: FingerprintedStream, name: str, seen:
     return producer
 
 
+def is_unfinished_by_its_creator(context: QueueContext) -> bool:
+    """Whether the load that inferred the queue has yet to finish. A run that may go on from it keeps to its rules."""
+    return any(each.checkpoint.inferred and each.checkpoint.state != State.DONE for each in _loads(context))
+
+
 def _loads(context: QueueContext) -> list[_EarlierLoad]:
     saved = ((each, Checkpoint.read(each.writer)) for each in named_producers(context))
     return [_EarlierLoad(each.id, found, each.next_offset - found.base) for each, found in saved if found]

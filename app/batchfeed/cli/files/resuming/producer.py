@@ -30,7 +30,7 @@ class LoadProducer:
         self.count_is_known = True
         self._context, self._stream, self._base = context, stream, base
         self._command = Command.of(stream.files, stream.options)
-        self._owner = secrets.token_bytes(5)
+        self._owner = secrets.token_bytes(4)
         self._producer = Producer(name, base)
         self._run: Run | None = None
 
@@ -90,8 +90,9 @@ class LoadProducer:
             position = ProducerOffset(producer.id, 0, producer.writer)
             self._call(lambda: context.backend.enqueue(nothing, position, Wait(POLL_SECONDS)))
         identity = stream.first, stream.head, self._command, stream.paths_read()
-        if self._claim(Checkpoint(state, self._owner, self._base, before, after, *identity).key) != producer.offset:
-            self._owner = secrets.token_bytes(5)  # The offset is no longer this load's to report.
+        checkpoint = Checkpoint(state, stream.inferred, self._owner, self._base, before, after, *identity)
+        if self._claim(checkpoint.key) != producer.offset:
+            self._owner = secrets.token_bytes(4)  # The offset is no longer this load's to report.
             raise OffsetGap(f"producer {producer.id!r} has been taken over by another writer")
 
     def _checkpoint(self, deadline: Deadline | None = None) -> Checkpoint | None:
