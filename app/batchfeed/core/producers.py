@@ -4,12 +4,16 @@ from collections import OrderedDict
 from typing import Any
 
 from batchfeed.errors import InvalidArgument, OffsetGap, ResourceExhausted
-from batchfeed.protocol import AUTOMATIC_PREFIX, ProducerOffset
+from batchfeed.protocol import AUTOMATIC_PREFIX, MIX_PRODUCER, ProducerOffset
 from batchfeed.schema.status import ProducerInfo
 
 MAX_NAMED = 100_000
 MAX_AUTOMATIC = 10_000
 MAX_REPORTS = 4
+ONLY_ITS_MIX = (
+    "the queue is that of a running mix, and other records would count towards no share; send them to one of the "
+    "mix's inputs"
+)
 
 
 class Producers:
@@ -21,6 +25,7 @@ class Producers:
         self._writers: dict[str, str] = {}
         self.finished: set[str] = set()
         self.reports: dict[str, str] = {}
+        self._mix: str | None = None  # The producer of the mix whose queue this is.
 
     def _offsets(self, producer: str) -> dict[str, int]:
         return self._automatic if producer.startswith(AUTOMATIC_PREFIX) else self.named
@@ -64,6 +69,10 @@ class Producers:
                 f"{AUTOMATIC_PREFIX!r} so that it may be forgotten"
             )
 
+    def check_not_beside_mix(self, producer: str | None) -> None:
+        if self._mix not in (None, producer) and self._mix not in self.finished:
+            raise InvalidArgument(ONLY_ITS_MIX)
+
     def advance(self, producer: str, count: int) -> None:
         offsets = self._offsets(producer)
         offsets[producer] = offsets.pop(producer, 0) + count
@@ -74,6 +83,8 @@ class Producers:
     def claim(self, producer: str, writer: str) -> None:
         self.named.setdefault(producer, 0)
         self._writers[producer] = writer
+        if MIX_PRODUCER.match(producer):
+            self._mix = producer
 
     def finish(self, producer: str) -> None:
         self.advance(producer, 0)
@@ -93,4 +104,6 @@ class Producers:
     def restore(self, snapshot: dict[str, Any]) -> None:
         for producer, offset in snapshot["offsets"].items():
             self.advance(producer, offset)
-        self._writers, self.finished, self.reports = snapshot["writers"], set(snapshot["finished"]), snapshot["reports"]
+        for producer, writer in snapshot["writers"].items():
+            self.claim(producer, writer)
+        self.finished, self.reports = set(snapshot["finished"]), snapshot["reports"]

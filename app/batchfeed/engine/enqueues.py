@@ -69,6 +69,8 @@ class Enqueue:
 
     async def _append_all(self) -> None:
         calls, pending, wait = self._calls, self._pending, self._wait
+        if not self._store.core.closed:  # Before the line, in which the mix itself usually waits for room.
+            self._store.core.producers.check_not_beside_mix(pending.producer)
         self._store.limits.check_each_fits(self._entries["size"])
         if self._store.payloads.is_remote and self._adds_records():
             waiter = wait.waiter or waiter_key()

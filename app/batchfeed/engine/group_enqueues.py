@@ -25,6 +25,8 @@ class GroupEnqueue:
     async def run(self, reason_of: Callable[[Place[PendingEnqueue]], str], wait: Wait) -> Enqueued:
         calls, store, waiter = self._calls, self._store, wait.waiter or waiter_key()
         async with calls.call(settle=False):
+            if not store.core.closed:
+                store.core.producers.check_not_beside_mix(None)
             group_rules.check_group_size(store.core, len(self._entries))
             store.limits.check_all_fit(self._entries["size"])
             self._came_before_close = calls.came_before_close(wait.waiter)

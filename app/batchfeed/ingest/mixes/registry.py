@@ -85,6 +85,7 @@ class Mixes(Jobs[StoredMix]):
             mix.durable = next(each for each in (True, None, False) if each in durable)
             later = undo.pop_all()  # If the store gives no answer, the mix may exist, and needs its consumers.
         if await self._repository.add(mix):
+            await output.claim_producer(mix.producer, fresh_id())  # From now on, the queue takes no other records.
             return mix
         await later.aclose()
         return None

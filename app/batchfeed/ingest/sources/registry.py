@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from anyio import to_thread
 
+from batchfeed.core.producers import ONLY_ITS_MIX
 from batchfeed.engine.registry import Service
 from batchfeed.errors import InvalidArgument, NotFound, SpecMismatch, TooLarge
 from batchfeed.ingest.data_root import DataRoot
@@ -14,9 +15,10 @@ from batchfeed.ingest.patterns import MAX_FILES
 from batchfeed.ingest.planning import check_given_fields, dry_run, infer_queue, needs_inference
 from batchfeed.ingest.sources.runner import SourceRunner
 from batchfeed.ingest.sources.state import READING_RULES, SourceRepository, StoredSource
-from batchfeed.protocol import fresh_id
+from batchfeed.protocol import MIX_PRODUCER, fresh_id
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import Progress, SourceInfo, SourceSpec
+from batchfeed.schema.status import QueueInfo
 
 _log = logging.getLogger("batchfeed")
 
@@ -53,12 +55,12 @@ class Sources(Jobs[StoredSource]):
         except NotFound:
             inferred = needs_inference(spec.queue_spec or {})
             wanted = await to_thread.run_sync(infer_queue, files, spec, spec.queue_spec or {}, notes.setdefault)
-            _check_takes_records(wanted, groups=0)
+            _check_takes_records(wanted)
             await to_thread.run_sync(dry_run, files, spec, wanted, notes.setdefault, inferred)
             queue = await self._service.create_queue(container, spec.queue, wanted)
         else:
             inferred = False
-            _check_takes_records(queue.identity.spec, (await queue.info()).groups)
+            _check_takes_records(queue.identity.spec, await queue.info())
             check_given_fields(spec.queue, queue.identity.spec, spec.queue_spec or {})
             await to_thread.run_sync(dry_run, files, spec, queue.identity.spec, notes.setdefault)
         source = StoredSource(
@@ -155,7 +157,9 @@ def _largest_record_asked_for(spec: SourceSpec) -> int:
     return max((each.max_record_bytes for each in asked), default=0)
 
 
-def _check_takes_records(queue: QueueSpec, groups: int) -> None:
+def _check_takes_records(queue: QueueSpec, info: QueueInfo | None = None) -> None:
     """Its first enqueue would be refused too, but a source that fails closes its queue."""
-    if queue.pacing or groups:
+    if info and not info.closed and any(MIX_PRODUCER.match(each.id) and not each.finished for each in info.producers):
+        raise InvalidArgument(ONLY_ITS_MIX)
+    if queue.pacing or (info and info.groups):
         raise InvalidArgument("a source gives single records, and its queue takes only groups")
