@@ -228,14 +228,13 @@ def _uncommitted(queue: QueueMetrics) -> Diagnosis | None:
     """A named consumer has no lease, so what it holds keeps a closed queue from finishing for good."""
     status, is_running = queue.status, queue.is_delivering or bool(queue.jobs)
     named = [each for each in status.consumers if each.spec.lease is None and not MIX_PRODUCER.match(each.id)]
-    named = [each for each in named if each.held > each.kept]
-    holder = max(named, key=lambda each: each.held - each.kept, default=None)
+    holder = max((each for each in named if each.held), key=lambda each: each.held, default=None)
     if not status.sealed or holder is None or (is_running and not holder.ended and (status.ready or queue.more_epochs)):
         return None
     return _because(
         "uncommitted",
         f"Closed, with {counted(status.ready + status.uncommitted, 'record')} left: {holder.id!r} holds "
-        f"{holder.held - holder.kept:,} that it has not committed. They stay until it commits, or is deleted.",
+        f"{holder.held:,} that it has not committed. They stay until it commits, or is deleted.",
         tone="plain" if is_running else None,
     )
 

@@ -160,8 +160,7 @@ class StatusReporter:
                 for rank in ranks
             ]
         return activity.ConsumerStatus(
-            **consumer.model_dump(include={"id", "step", "next_step", "held_bytes", "ended"}),
-            held=consumer.held - consumer.kept,
+            **consumer.model_dump(include={"id", "step", "next_step", "held", "held_bytes", "ended"}),
             world_size=consumer.spec.world_size,
             ranks=ranks,
         )
