@@ -107,6 +107,22 @@ def test_a_column_that_the_queue_lacks_is_refused(create):
         create(COMPONENTS[::2]).enqueue_many(dataset(ROWS))
 
 
+@pytest.mark.parametrize("form", [None, "numpy"])
+def test_the_columns_of_a_data_set_go_in(create, form):
+    queue, rows = create(COMPONENTS[::2]), dataset(ROWS).select(ORDER).with_format(form)
+    queue.enqueue_many({"ids": rows["ids"], "text": rows["text"]})
+    batch = queue.peek(100)
+    assert [row.tolist() for row in batch.rows("ids")] == [ROWS[row]["ids"] for row in ORDER]
+    assert batch["text"].tolist() == [ROWS[row]["text"] for row in ORDER]
+
+
+def test_a_data_set_with_splits_is_refused_for_one_of_them(create):
+    queue, rows = create(COMPONENTS), dataset(ROWS)
+    for splits in datasets.DatasetDict(train=rows), datasets.IterableDatasetDict(train=rows.to_iterable_dataset()):
+        with pytest.raises(InvalidArgument, match=r"give one, as in dataset\['train'\]"):
+            queue.enqueue_many(splits)
+
+
 def test_a_timeout_counts_the_rows_of_all_runs(create, short_runs):
     with pytest.raises(PartlyAccepted) as timeout:
         create(COMPONENTS, capacity=95).enqueue_many(chunked(ROWS), timeout=0.3)

@@ -94,6 +94,8 @@ def to_column(component: ResolvedComponent, values: Any) -> Column:
     with errors_at(component):
         if is_array(values):
             values = as_array(values)
+        elif isinstance(values, Sequence) and not isinstance(values, list | tuple | range | str | bytes | bytearray):
+            values = list(values)  # Such as a data set's column, which is slow to index.
         if not isinstance(values, list | tuple | range | np.ndarray) or getattr(values, "ndim", 1) == 0:
             raise InvalidArgument(f"expected one value for each record, got {brief(values)}")
         if isinstance(values, np.ndarray) and not len(values) and values.ndim > 1:

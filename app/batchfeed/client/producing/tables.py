@@ -28,6 +28,7 @@ _MOST_GROWTH = 8  # Later rows may be larger than the first.
 _FRAME = "pandas", "DataFrame"
 # Many programs have a `datasets` module of their own, with a `Dataset` in it.
 _DATASET, _ITERABLE_DATASET = ("datasets.arrow_dataset", "Dataset"), ("datasets.iterable_dataset", "IterableDataset")
+_SPLITS = ("datasets.dataset_dict", "DatasetDict"), ("datasets.dataset_dict", "IterableDatasetDict")
 
 Slicer = Callable[[int, int], Any]  # Gives a table of the rows from a start to a stop.
 
@@ -35,7 +36,7 @@ Slicer = Callable[[int, int], Any]  # Gives a table of the rows from a start to 
 def is_table(given: object) -> bool:
     if type(given) in (dict, list):
         return False
-    return _is_arrow(given) or any(_is_a(given, *kind) for kind in (_FRAME, _DATASET, _ITERABLE_DATASET))
+    return _is_arrow(given) or any(_is_a(given, *kind) for kind in (_FRAME, _DATASET, _ITERABLE_DATASET, *_SPLITS))
 
 
 def _is_arrow(given: object) -> bool:
@@ -49,6 +50,9 @@ def _is_a(given: object, module: str, name: str) -> bool:
 
 def runs_of(components: Components, table: Any, max_bytes: int | None) -> Iterator[Records]:
     """A table that has a length is read twice, so that a bad record refuses it before any run is given."""
+    if any(_is_a(table, *kind) for kind in _SPLITS):
+        first = next(iter(table), "train")
+        raise InvalidArgument(f"the data set has the splits {brief(list(table))}; give one, as in dataset[{first!r}]")
     if isinstance(table, Sized):
         count, only = 0, []
         for count, run in enumerate(_Reader(components, max_bytes).runs(table), 1):
