@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import pyarrow as pa
 import pytest
@@ -173,3 +174,28 @@ def test_reading_csv_imports_neither_pandas_nor_protobuf(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "t.csv"], text=True)
     assert "3 records" in output and output.endswith("set()\n")
+
+
+def test_a_note_that_every_file_has_is_given_for_a_few(tmp_path):
+    paths, notes = [tmp_path / f"{n}.json" for n in range(30)], {}
+    for path in paths:
+        path.write_text('{"a": [1, 2]}')
+    infer_queue(file_set(*paths), FileOptions(), {}, notes.setdefault)
+    assert len(notes) == 9 and "more files have notes like these" in notes
+
+
+def test_minus_100_beyond_the_survey_gets_a_note_in_a_list_of_another_name(tmp_path):
+    path = saved(tmp_path, "t.jsonl", [{"tags": [1], "audio": [1]}] * 9 + [{"tags": [-100], "audio": [-100, -3]}])
+    assert re.findall(r"column '(\w+)' holds -100", str(load(path, survey_bytes=1).notes)) == ["tags"]
+
+
+def test_a_surveys_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
+    in_small_reads(monkeypatch, 2**14)
+    peaks = []
+    for count in (100, 1000):
+        path = saved(tmp_path, "t.jsonl", [{"a": "x" * 2000}] * count + [{"late": 1}])
+        tracemalloc.start()
+        assert len(components_of(path)) == 4
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 2**18

@@ -14,9 +14,10 @@ from batchfeed.schema.source import FileOptions, SourceSpec
 
 # Archives hold numbers, or data that is compressed already. Only a decompression bomb grows by more than this.
 _MAX_ARCHIVE_RATIO = 200
+BOMB_RATIO = 1000  # For one column or batch, which may well be all one value.
 
 SURVEY_BYTES = 2**30
-_SHORT_SURVEY_BYTES = 128 * 2**20
+SHORT_SURVEY_BYTES = 128 * 2**20
 
 SURVEY_ALL = "--survey-bytes all"
 
@@ -26,7 +27,7 @@ Error = TypeVar("Error", bound=BatchfeedError)
 def survey_limit(options: FileOptions, is_remote: bool) -> int:
     """The default is lower where the bytes must be fetched, or where a request to a server waits for the survey."""
     return options.survey_bytes or (
-        _SHORT_SURVEY_BYTES if is_remote or isinstance(options, SourceSpec) else SURVEY_BYTES
+        SHORT_SURVEY_BYTES if is_remote or isinstance(options, SourceSpec) else SURVEY_BYTES
     )
 
 
@@ -131,6 +132,11 @@ class DataFile:
         stored = self.stream.stored_size or self.stream.stored_position
         if size > max(self.options.max_record_bytes, _MAX_ARCHIVE_RATIO * stored):
             raise self.oversized(Place(size), f"it must be unpacked, grows over {_MAX_ARCHIVE_RATIO} times, and")
+
+    def check_growth(self, place: Place, what: str, size: int, stored: int) -> None:
+        """Refuse a part of the file by the size that it claims to unpack to."""
+        if size > max(self.options.max_record_bytes, BOMB_RATIO * stored):
+            raise self.oversized(place, f"{what} grows over {BOMB_RATIO} times, and")
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:

@@ -41,6 +41,7 @@ _SUFFIXES: dict[str, Format] = {
 # It may be followed by a shard's number, a compression's suffix and a URL's query.
 _SUFFIX = re.compile(r"\.([a-z]+)(?:-\d+-of-\d+)?(?:\.(?:gz|gzip|z|zz|zlib|zst|zstd|xz|bz2))?(?:\?.*)?$")
 _UNSUPPORTED = {b"\xd0\xcf\x11\xe0": "an Excel workbook", b"FEA1": "a Feather 1 file", b"\x89HDF": "an HDF5 file"}
+_READ_BY_ARROW = {"csv": "CSV", "tsv": "CSV", "parquet": "Parquet", "arrow": "Arrow"}
 _SNIFFED_BYTES = 2**12
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
@@ -125,18 +126,17 @@ def tables_in(file: DataFile, format: Format | None) -> Tables:
     if reader := file.options.reader:
         chunks = chunks_in(file)
         return (BadRecords(each.skipped) if each.skipped else _raw_table(file, reader, each) for each in chunks)
+    if format in _READ_BY_ARROW:
+        need("pyarrow", "tables", f"reading {_READ_BY_ARROW[format]}")
     if format in ("csv", "tsv"):
-        need("pyarrow", "tables", "reading CSV")
         from batchfeed.formats.csv.tables import csv_tables
 
         return csv_tables(file, "\t" if format == "tsv" else ",")
     if format == "parquet":
-        need("pyarrow", "tables", "reading Parquet")
         from batchfeed.formats.arrow.parquet import parquet_tables
 
         return parquet_tables(file)
     if format == "arrow":
-        need("pyarrow", "tables", "reading Arrow")
         from batchfeed.formats.arrow.ipc import arrow_tables
 
         return arrow_tables(file)

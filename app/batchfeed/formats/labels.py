@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from batchfeed.formats.data_file import DataFile
 from batchfeed.formats.table_records import setting_for
 from batchfeed.formats.tables import IGNORE_INDEX, flag
-from batchfeed.records.records import Records
+from batchfeed.records.records import Column, Records
 from batchfeed.schema.base import brief
 from batchfeed.schema.component import Component
 from batchfeed.schema.shapes import VARIABLE
@@ -24,10 +24,10 @@ def with_label_pads(
     found = set()
     for records in runs if unsure else ():
         for index in list(unsure):
-            values = records.columns[index].elements()
-            if (values == IGNORE_INDEX).any():
+            has_ignored, may_be_labels = _evidence(components[index], records.columns[index])
+            if has_ignored:
                 found.add(index)
-            if not _is_named_labels(components[index]) and ((values < 0) & (values != IGNORE_INDEX)).any():
+            if not may_be_labels:
                 unsure.remove(index)
         if all(index in found and _is_named_labels(components[index]) for index in unsure):
             break
@@ -40,17 +40,24 @@ def with_label_pads(
 
 
 def check_label_pads(file: DataFile, components: Sequence[Component], records: Records) -> None:
+    """Only a name is proof enough for an error, since the survey may have seen other negative values."""
     for component, column in zip(components, records.columns, strict=True):
-        is_at_risk = _is_named_labels(component) and _may_be_labels(component, file.options)
-        if is_at_risk and (column.elements() == IGNORE_INDEX).any():
+        if _may_be_labels(component, file.options) and all(_evidence(component, column)):
             right, allow = (flag("--pad", component.name, value) for value in ("-100", "0"))
             cause = (
                 f"column {brief(component.name)} holds -100, but the queue pads it with 0, a real class. To pad with "
                 f"-100, delete the queue and pass {right}; to go on with 0, pass {allow}"
             )
-            if file.inferred:
+            if file.inferred and _is_named_labels(component):
                 raise file.refusal(cause)
             file.on_note(cause)
+
+
+def _evidence(component: Component, column: Column) -> tuple[bool, bool]:
+    """Whether the values hold -100, and whether they could be labels."""
+    negative = (values := column.elements())[values < 0]
+    is_ignored = negative == IGNORE_INDEX
+    return bool(is_ignored.any()), _is_named_labels(component) or bool(is_ignored.all())
 
 
 def _is_named_labels(component: Component) -> bool:

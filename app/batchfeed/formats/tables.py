@@ -27,6 +27,7 @@ UNREADABLE = "unreadable"  # No component takes it, so it has no say in the type
 ELIDED = "elided"  # A list that was printed with "..." for most of its items.
 IGNORED = "ignored"  # A list that holds IGNORE_INDEX. It is in the group of its dtype as well.
 
+MAX_TABLE_ROWS = 2**16
 IGNORE_INDEX = -100  # PyTorch's losses leave out a target with this value.
 PRESENT = ".present"  # Ends the name of a component's companion, which is false where the file had no value.
 
@@ -150,13 +151,6 @@ class Table:
             place=lambda row: self.place(int(rows[row])),
             nbytes=self.nbytes * len(rows) // max(self.rows, 1),
         )
-
-    def around(self, row: int, fault: BadRecords | None) -> Iterator["Table | BadRecords"]:
-        """The rows before `row`, the fault, and the rest."""
-        if fault is None:
-            yield self
-        else:
-            yield from (self.take(np.arange(row)), fault, self.take(np.arange(row, self.rows)))
 
 
 Tables = Iterator[Table | BadRecords]

@@ -1,10 +1,12 @@
 """Reading files before they are loaded: all of them if they fit a limit, and else parts from all over the set."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from batchfeed.errors import DataLoss, TooLarge
@@ -15,6 +17,7 @@ from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import FileOptions
 
 MIN_FILES = 8
+_FILES_FOR_A_NOTE = 8
 _MAX_FAULTS = 100  # A file's scan ends after this many in a row, since it may hold nothing else.
 
 Item = TypeVar("Item")
@@ -28,6 +31,7 @@ class Scan:
     on_progress: Callable[[int], None] = lambda _: None  # It is given `bytes_read`.
     bytes_read: int = 0  # Of the files as they are stored.
     is_partial: bool = False
+    _noted: dict[str, set[str]] = field(default_factory=dict)  # For each kind of note, the files that have had it.
 
     def items(
         self,
@@ -43,11 +47,19 @@ class Scan:
             if (left <= 0 and not is_needed) or (left < self.limit and time.monotonic() > deadline):
                 self.is_partial = True
                 continue
-            with open_file(self.files.opener, name, options, queue, on_note, inferred=inferred) as file:
+            note = partial(self._note, on_note, name)
+            with open_file(self.files.opener, name, options, queue, note, inferred=inferred) as file:
                 yield file, None
                 with closing(self._until(file, read(file), min(share, left), deadline)) as items:
                     yield from ((file, item) for item in items)
                 self.bytes_read, left = self.bytes_read + file.bytes_read, left - file.parsed_bytes
+
+    def _note(self, on_note: Callable[[str], None], name: str, text: str) -> None:
+        """A thousand shards that have the same note must not crowd out the others."""
+        names = self._noted.setdefault(re.sub(r"\d+", "", text.removeprefix(repr(name))), set())
+        if len(names) < _FILES_FOR_A_NOTE:
+            names.add(name)
+        on_note(text if name in names or not text.startswith(repr(name)) else "more files have notes like these")
 
     def _shares(self) -> Iterator[tuple[str, int, bool]]:
         """The files to read, each with its share of the limit and whether it is begun even if the limit is used up."""

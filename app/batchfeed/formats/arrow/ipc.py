@@ -11,10 +11,9 @@ from batchfeed.formats.arrow.messages import FILE_MAGIC, CheckedStream, blocks_o
 from batchfeed.formats.arrow.tables import ERRORS, batch_tables, columns_of, wanted_columns
 from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.streams import BLOCK_BYTES
-from batchfeed.formats.tables import Tables
+from batchfeed.formats.tables import MAX_TABLE_ROWS, Tables
 from batchfeed.schema.base import brief
 
-_MAX_RUN_ROWS = 2**16
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 Batches = Generator[tuple[int, pa.RecordBatch], None, None]  # Each with its offset.
@@ -32,7 +31,7 @@ def arrow_tables(file: DataFile) -> Tables:
             row_bytes = max(_plain_bytes(batch) // max(batch.num_rows, 1), 1)
             if row_bytes > file.options.max_record_bytes:
                 raise file.oversized(place)
-            rows = max(1, min(BLOCK_BYTES // row_bytes, _MAX_RUN_ROWS))
+            rows = max(1, min(BLOCK_BYTES // row_bytes, MAX_TABLE_ROWS))
             for start in range(0, batch.num_rows, rows):
                 yield from batch_tables(file, batch.slice(start, rows), names, place.after(start))
             place = place.after(batch.num_rows)

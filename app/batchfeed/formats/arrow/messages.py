@@ -10,7 +10,6 @@ from batchfeed.formats.data_file import DataFile, Place
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
 
-_BOMB_RATIO = 1000
 _MAX_BATCH_RECORDS = 16  # A batch is held whole. It may take this many times the largest record.
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 
@@ -102,10 +101,8 @@ def _check_batch(file: DataFile, place: Place, header: bytes, body_bytes: int, b
 
 
 def _check_size(file: DataFile, place: Place, size: int, stored: int) -> None:
-    limit = file.options.max_record_bytes
-    if size > limit and size > _BOMB_RATIO * stored:
-        raise file.oversized(place, f"a batch grows over {_BOMB_RATIO} times, and")
-    if size > _MAX_BATCH_RECORDS * limit:
+    file.check_growth(place, "a batch", size, stored)
+    if size > _MAX_BATCH_RECORDS * file.options.max_record_bytes:
         raise file.oversized(place, f"a batch is read whole, and 1/{_MAX_BATCH_RECORDS} of this one")
 
 

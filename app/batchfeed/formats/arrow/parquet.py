@@ -11,15 +11,13 @@ from batchfeed.errors import BatchfeedError
 from batchfeed.formats.arrow import int96
 from batchfeed.formats.arrow.cells import is_list
 from batchfeed.formats.arrow.tables import ERRORS, batch_tables, columns_of, wanted_columns
-from batchfeed.formats.data_file import DataFile, Place
+from batchfeed.formats.data_file import BOMB_RATIO, DataFile, Place
 from batchfeed.formats.streams import BLOCK_BYTES
 from batchfeed.formats.table_records import is_below
-from batchfeed.formats.tables import Tables
+from batchfeed.formats.tables import MAX_TABLE_ROWS, Tables
 from batchfeed.schema.base import brief
 
-_MAX_RUN_ROWS = 2**16
 _WORST_RUN_BYTES = 64 * BLOCK_BYTES
-_BOMB_RATIO = 1000
 
 ColumnChunks = list[pq.ColumnChunkMetaData]
 
@@ -112,8 +110,7 @@ def _rows_in_a_run(
     total = 0
     for chunk in chunks:
         size = max(chunk.total_uncompressed_size, 8 * (chunk.num_values - rows))
-        if size > limit and size > _BOMB_RATIO * chunk.total_compressed_size:
-            raise file.oversized(place, f"column {brief(chunk.path_in_schema)} grows over {_BOMB_RATIO} times, and")
+        file.check_growth(place, f"column {brief(chunk.path_in_schema)}", size, chunk.total_compressed_size)
         total += max(size, 8 * rows)
     if total > limit * rows:
         raise file.oversized(place)
@@ -123,9 +120,9 @@ def _rows_in_a_run(
         if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
             longest = _longest_entry(stored, metadata, index, chunk.path_in_schema)
             worst += longest * -(-chunk.num_values // rows)
-    if worst > _BOMB_RATIO * limit:
+    if worst > BOMB_RATIO * limit:
         raise file.oversized(place)
-    return int(max(1, min(BLOCK_BYTES * rows // total, _WORST_RUN_BYTES // worst, _MAX_RUN_ROWS)))
+    return int(max(1, min(BLOCK_BYTES * rows // total, _WORST_RUN_BYTES // worst, MAX_TABLE_ROWS)))
 
 
 def _longest_entry(stored: IO[bytes], metadata: pq.FileMetaData, index: int, path: str) -> int:

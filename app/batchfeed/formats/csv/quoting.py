@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from batchfeed.errors import DataLoss, TooLarge
-from batchfeed.formats.data_file import DataFile, survey_limit
+from batchfeed.formats.data_file import SHORT_SURVEY_BYTES, DataFile, survey_limit
 from batchfeed.formats.streams import StoredFile
 from batchfeed.formats.text import Text, whole_lines
+from batchfeed.schema.source import SourceSpec
 
 # A possessive repeat takes no memory for backtracking. Before Python 3.11.5 it works only around an atomic group.
 QUOTED = rb'"(?>[^"]+|"")*+'
@@ -29,6 +30,8 @@ def opening_quote(delimiter: str) -> re.Pattern[bytes]:
 def later_marked_lines(file: DataFile, first: int) -> tuple[bytes, int]:
     """The lines from number `first` on that have a mark, up to a window's worth, and the first line not looked at."""
     found, left = bytearray(), survey_limit(file.options, isinstance(file.stored, StoredFile))
+    if isinstance(file.options, SourceSpec):  # No clock may end this, since every reading must judge alike.
+        left = min(left, SHORT_SURVEY_BYTES)
     with suppress(DataLoss, TooLarge), file.reopen() as again:
         for piece in Text(again).lines():
             data, left = piece.data[: whole_lines(piece.data[:left] + b" ")], left - len(piece.data)

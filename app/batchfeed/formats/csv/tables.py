@@ -231,10 +231,11 @@ class _Parser:
             named=bool(layout.header),
         )
         if not damaged:
-            return rows.around(0, None)
+            return iter([rows])
         number = damaged[0].number - 2
+        before, after = np.split(np.arange(rows.rows), [np.searchsorted(numbers, number)])
         fault = BadRecords(self._uneven(place(number), damaged[0]), len(damaged))
-        return rows.around(int(np.searchsorted(numbers, number)), fault)
+        return iter([rows.take(before), fault, rows.take(after)])
 
     def _uneven(self, place: Place, row: pyarrow.csv.InvalidRow) -> BatchfeedError:
         advice = ""

@@ -32,8 +32,8 @@ class Member:
     item_kinds: set[str] = field(default_factory=set)  # Null is left out.
     first_keys: set[str] = field(default_factory=set)
     keys_checksum: int = 0
-    has_row_numbers: bool = True  # Whether all its keys are numbers, or all its items are integers.
-    counts_from_zero: bool = True  # Whether those are 0, 1, 2 and so on, and so say nothing of their rows.
+    has_row_numbers: bool = True  # Whether all its keys are numbers.
+    counts_from_zero: bool = True  # Whether its keys or items are 0, 1, 2 and so on, and so say nothing of their rows.
 
     def read(self, scanner: Scanner) -> None:
         if (start := scanner.peek()) not in ("{", "["):
@@ -44,8 +44,8 @@ class Member:
             self.counts_from_zero &= item == self.count if key is None else key == str(self.count)
             self.count += 1
             self.item_kinds.add(_KINDS[type(item)])
-            self.has_row_numbers &= type(item) is int if key is None else bool(_ROW_LABEL.fullmatch(key))
             if key is not None:
+                self.has_row_numbers &= bool(_ROW_LABEL.fullmatch(key))
                 self.keys_checksum = zlib.crc32(ascii(key).encode(), self.keys_checksum)
                 if self.count <= 32:
                     self.first_keys.add(key)

@@ -18,14 +18,13 @@ from batchfeed.formats.data_file import DataFile, Place
 from batchfeed.formats.numpy.cells import ArrayCells
 from batchfeed.formats.streams import BLOCK_BYTES
 from batchfeed.formats.table_records import match_columns
-from batchfeed.formats.tables import Table, Tables
+from batchfeed.formats.tables import MAX_TABLE_ROWS, Table, Tables
 from batchfeed.schema.base import brief
 from batchfeed.schema.dtypes import Array
 
 NPY_MAGIC = b"\x93NUMPY"
 
 _MAX_HEADER_BYTES = 2**16
-_MAX_RUN_ROWS = 2**16
 # zipfile passes on whatever its decompressors and its own parsing raise.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, NotImplementedError, RuntimeError)
 
@@ -174,7 +173,7 @@ def _tables(file: DataFile, arrays: Mapping[str, _Array]) -> Iterator[Table]:
     row_bytes = max(sum(array.row_bytes for array in arrays.values()), 1)
     if row_bytes > file.options.max_record_bytes:
         raise file.oversized(first.place(0))
-    step = min(max(max(array.run_bytes for array in arrays.values()) // row_bytes, 1), _MAX_RUN_ROWS)
+    step = min(max(max(array.run_bytes for array in arrays.values()) // row_bytes, 1), MAX_TABLE_ROWS)
     named = bool(first.dtype.names) or (len(arrays) > 1 and _are_named(arrays))
     for start in range(0, first.rows, step):
         wanted = min(step, first.rows - start)
