@@ -1,21 +1,17 @@
 """Shares an update's groups among the ranks, and cuts each rank's share into equally many batches."""
 
-import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from batchfeed.batching.balance import balance
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.plan import Step, Window, plan
 from batchfeed.batching.too_long import NO_IDS
 from batchfeed.records.rows import Ints, offsets_of
 from batchfeed.schema.base import MAX_RECORDS
 from batchfeed.schema.batch import ConsumerSpec
-
-_CLOSE_ENOUGH = 1.01  # The heaviest rank's tokens over the lightest's.
-_SHARED_AT_ONCE = 12  # Every way of sharing this many groups between two ranks is tried.
-_MOST_TRIES = 512
 
 
 @dataclass
@@ -65,37 +61,3 @@ def _batches(batch_format: BatchFormat, spec: ConsumerSpec, records: Ints, store
     window = Window(len(records), {name: own[records] for name, own in stored.items()}, flush=True)
     planned = plan(batch_format, spec.model_copy(update={"world_size": 1}), window, np.random.default_rng(0))
     return [records[batch] for (batch,) in planned.steps]
-
-
-def balance(weights: Ints, world_size: int) -> Ints:
-    """Each group's rank. The heaviest go first, each to the lightest rank, and pairs of ranks then trade groups."""
-    ranks = np.zeros(len(weights), np.int64)
-    if world_size == 1:
-        return ranks
-    lightest = [(0, 0, rank) for rank in range(world_size)]
-    for group in np.argsort(-weights, kind="stable").tolist():
-        load, count, rank = lightest[0]
-        heapq.heapreplace(lightest, (load + weights.item(group), count + 1, rank))
-        ranks[group] = rank
-    loads, random = np.bincount(ranks, weights, world_size), np.random.default_rng(0)
-    tries_in_vain = 0
-    for _ in range(_MOST_TRIES):
-        if loads.max() <= _CLOSE_ENOUGH * loads.min() or tries_in_vain >= 4 * (world_size - 1):
-            break
-        by_load, distance = np.argsort(loads, kind="stable"), tries_in_vain // 2 % (world_size - 1)
-        one, other = by_load[[-1, distance] if tries_in_vain % 2 else [0, -1 - distance]].tolist()
-        tries_in_vain = 0 if _trade(weights, ranks, loads, one, other, random) else tries_in_vain + 1
-    return ranks
-
-
-def _trade(weights: Ints, ranks: Ints, loads: np.ndarray, one: int, other: int, random: np.random.Generator) -> bool:
-    """Move some groups between two ranks, if that brings their loads closer together."""
-    groups = random.permutation(np.flatnonzero((ranks == one) | (ranks == other)))[:_SHARED_AT_ONCE]
-    gaps = np.array([loads[one] - loads[other]])
-    for group in groups.tolist():  # Bit k of an index of `gaps` says whether group k moves.
-        gaps = np.concatenate([gaps, gaps + (-2 if ranks[group] == one else 2) * weights[group]])
-    best = int(np.abs(gaps).argmin())
-    moved = groups[best >> np.arange(len(groups)) & 1 == 1]
-    ranks[moved] = one + other - ranks[moved]
-    loads[[one, other]] += np.array([1, -1]) * (gaps[best] - gaps[0]) / 2
-    return best > 0
