@@ -77,7 +77,7 @@ def train(queue: bf.Queue, raw: bf.Queue, policies: list[np.ndarray]) -> None:
                 print(f"update {batch.update:2}: mean reward {np.mean(rewards):.2f}, greatest lag {max(lags)}")
             rewards, lags = [], []
             if batch.update == UPDATES:
-                queue.close()  # Rollouts that are under way still come.
+                queue.close()  # Rollouts that are under way still come. With tokens, it needs the role `produce`.
     raw.close()
 
 

@@ -111,6 +111,14 @@ class GroupLabel(NamedTuple):
     version: int | None = None  # By default its ticket's, or 0.
 
 
+class Passing(NamedTuple):
+    """A ticket's group goes through queue `via`, whose reader is to settle the ticket."""
+
+    via: str
+    keep_lease: bool  # The group is not there yet.
+    version: int | None  # That which made the group, if it is not the ticket's.
+
+
 class ConsumerRank(NamedTuple):
     """One process of one generation of a consumer.
 
@@ -231,10 +239,10 @@ class QueueBackend(Protocol):
 
     async def reserve(self, request: TicketRequest, wait: Wait) -> TicketInfo: ...
 
-    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
-        """With `via`, a second stage is to settle the ticket, and its lease ends unless it is to `keep_lease`."""
+    async def renew_ticket(self, key: str, passing: Passing | None) -> None: ...
 
-    async def discard_ticket(self, key: str) -> None: ...
+    async def discard_ticket(self, key: str) -> bool:
+        """False if it had ended already."""
 
     async def tickets(self) -> TicketList: ...
 

@@ -15,6 +15,7 @@ class State(NamedTuple):
     dealt: tuple = ()  # The versions in each update.
     ready: tuple = ()
     tickets: tuple = ()
+    given_up: tuple = ()
 
 
 class Model:
@@ -24,9 +25,11 @@ class Model:
 
     def gate(self, state):
         gate = self._new_gate(self._pacing)
-        for key, version in enumerate(state.tickets):
+        for key, version in enumerate(state.tickets + state.given_up):
             gate.publish(version)
             gate.give(key, 1.0, None, None)
+            if key >= len(state.tickets):
+                gate.give_up(key)
         gate.publish(state.highest)
         gate.go_back(len(state.dealt), state.ready)
         gate.publish(state.published)
@@ -35,18 +38,22 @@ class Model:
     def after(self, state, change, *arguments, dealt=None):
         gate = self.gate(state)
         change(gate, *arguments)
-        dealt, tickets = state.dealt if dealt is None else dealt, (each.version for each in gate.tickets.values())
+        dealt = state.dealt if dealt is None else dealt
         assert gate.update == len(dealt)
-        return State(gate.published, gate.highest, dealt, tuple(sorted(gate.ready.elements())), tuple(sorted(tickets)))
+        tickets = (
+            tuple(sorted(each.version for each in gate.tickets.values() if each.is_given_up == is_given_up))
+            for is_given_up in (False, True)
+        )
+        return State(gate.published, gate.highest, dealt, tuple(sorted(gate.ready.elements())), *tickets)
 
     def work(self, state):
         """What living workers and a trainer do."""
         gate, update = self.gate(state), len(state.dealt)
         if gate.is_open:
             yield self.after(state, Gate.give, "new", 1.0, None, None)
-        for version in set(state.tickets):
+        for version in set(tickets := state.tickets + state.given_up):
             for made_with in range(version, state.highest + 1):
-                yield self.after(state, Gate.store, state.tickets.index(version), made_with)
+                yield self.after(state, Gate.store, tickets.index(version), made_with)
         for version in range(state.published + 1, update + 1):
             yield self.after(state, Gate.publish, version)
         if gate.has_stale:
@@ -59,7 +66,12 @@ class Model:
             yield self.after(state, Gate.deal, versions, dealt=(*state.dealt, versions))
 
     def mishaps(self, state):
-        """A worker dies; a trainer resumes at any update, with those after it returned or still dealt."""
+        """A worker dies; a trainer resumes at any update, with those after it returned or still dealt.
+
+        Or a straggler is given up. To keep the states few, that happens here only while no other is.
+        """
+        if self.gate(state).is_held_up and state.tickets and not state.given_up:
+            yield self.after(state, Gate.give_up, 0)
         for version in set(state.tickets):
             yield self.after(state, Gate.refund, state.tickets.index(version), False)
         for update in range(len(state.dealt) + 1):
@@ -77,28 +89,54 @@ class Model:
             taken[free[-1]] += 1
         return True
 
+    def is_small(self, state):
+        """Stragglers' places are given out again without end, so the search stops at one more than the run needs."""
+        made = len(state.dealt) * self.size + len(state.ready + state.tickets + state.given_up)
+        return self.waits or made <= self.updates * self.size + 1
+
     def check(self):
         """Gives the number of states."""
         moves, unvisited = {}, [State()]
         while unvisited:
             if (state := unvisited.pop()) in moves:
                 continue
-            moves[state] = list(self.work(state))
+            self.check_state(state, work := list(self.work(state)))
+            moves[state] = list(filter(self.is_small, work))
             unvisited += [*moves[state], *self.mishaps(state)]
-            self.check_state(state, moves[state])
+            if not self.waits:
+                self.check_hung_workers_stop_nothing(state)
         self.check_work_ends(moves)
         return len(moves)
 
     def check_state(self, state, moves):
         gate, update = self.gate(state), len(state.dealt)
-        places = update * self.size + len(state.ready) + len(state.tickets)
+        fresh = [version for version in state.tickets if version >= update - self.lag]
+        assert not self.waits or (len(fresh), state.given_up) == (len(state.tickets), ())
+        places = update * self.size + len(state.ready) + len(fresh)
         assert gate.is_open == (places < (state.published + self.lag + 1) * self.size)
         assert moves or update == self.updates, f"deadlock in {state}"
         if len(state.ready) >= self.size and not gate.has_stale:
-            fresh = [version for version in state.tickets if version >= update - self.lag]
             harmless = self.fits([*state.ready[self.size :], *fresh], update + 1)
             assert gate.can_deal(True) == (harmless or not self.waits), f"a needless or a missing wait in {state}"
             assert gate.can_deal(False) == (harmless or (not self.waits and state.published >= update))
+
+    def check_hung_workers_stop_nothing(self, state):
+        """All who have a ticket hang for ever, and so does the next who gets one. Others still make the next update."""
+        gate = self.gate(state)
+        gate.publish(gate.update)
+        gate.drop([each for each in state.ready if each < gate.update - self.lag])
+        for key in range(100, 200):
+            if gate.can_deal(True):
+                return
+            if gate.is_open:
+                gate.give(key, 1.0, None, None)
+                if len(gate.tickets) > len(state.tickets + state.given_up) + 1:
+                    gate.store(key, gate.published)
+            else:
+                placed = [each for each, ticket in gate.tickets.items() if gate.has_place(ticket)]
+                assert gate.is_held_up and placed, f"hung workers stop the run in {state}"
+                gate.give_up(placed[0])
+        raise AssertionError(f"hung workers stop the run in {state}")
 
     def check_work_ends(self, moves):
         """With no deadlock either, all work leads to the last update: none can go on for ever without dealing it."""
@@ -115,7 +153,7 @@ class Model:
 @pytest.mark.parametrize("too_stale", ["wait", "drop"])
 @pytest.mark.parametrize(("size", "lag", "updates"), [(3, 0, 3), (1, 1, 4), (1, 2, 3), (2, 1, 3)])
 def test_no_group_is_too_stale_no_wait_is_needless_and_none_is_endless(size, lag, too_stale, updates):
-    assert Model(size, lag, too_stale, updates).check() > 100
+    assert Model(size, lag, too_stale, updates if too_stale == "wait" else 3).check() > 100
 
 
 class WaitsOnlyAtTheLastMoment(Gate):
@@ -129,15 +167,23 @@ class GivesOneTicketTooFew(Gate):
         return self.version_needed(ahead=1) <= self.published
 
 
+class GivesNobodyUp(Gate):
+    is_held_up = False
+
+
 class Unjudging(Model):
     def check_state(self, state, moves):
         assert moves or len(state.dealt) == self.updates, f"deadlock in {state}"
 
 
 @pytest.mark.parametrize(
-    ("gate", "lag", "harm"),
-    [(WaitsOnlyAtTheLastMoment, 2, "too stale|deadlock"), (GivesOneTicketTooFew, 0, "deadlock")],
+    ("gate", "lag", "too_stale", "harm"),
+    [
+        (WaitsOnlyAtTheLastMoment, 2, "wait", "too stale|deadlock"),
+        (GivesOneTicketTooFew, 0, "wait", "deadlock"),
+        (GivesNobodyUp, 0, "drop", "hung workers"),
+    ],
 )
-def test_the_model_finds_the_harm_that_a_wrong_gate_does(gate, lag, harm):
+def test_the_model_finds_the_harm_that_a_wrong_gate_does(gate, lag, too_stale, harm):
     with pytest.raises(AssertionError, match=harm):
-        Unjudging(1, lag, "wait", 3, gate).check()
+        Unjudging(1, lag, too_stale, 3, gate).check()

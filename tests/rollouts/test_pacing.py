@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import batchfeed as bf
-from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, QueueClosed, TicketExpired
+from batchfeed.errors import DeadlineExceeded, InvalidArgument, NotFound, QueueClosed, Stalled, TicketExpired
 from tests.support.inputs import drain
 from tests.support.rollouts import ROLLOUT, group, prompts, roll_out
 from tests.support.staging import parked, until_info
@@ -77,7 +77,7 @@ async def test_only_an_idle_trainer_gives_a_straggler_up_and_its_place_is_refund
         await roll_out(queue, 2)
         assert prompts(await anext(stream)) == [2]
     info = await queue.info()
-    assert (info.pacing.stored, info.pacing.dropped, info.counters.skipped) == (4, 1, 3)
+    assert (info.pacing.stored, info.pacing.dropped, info.counters.skipped) == (4, 1, 0)
 
 
 @pytest.mark.parametrize("too_stale", ["wait", "drop"])
@@ -124,6 +124,8 @@ async def test_wrong_calls_get_a_clear_error_and_change_nothing(make):
         (ticket.put(group(1), version=1), "version 1 was never published"),
         (ticket.put([{"tokens": [0.5], "prompt": 1}]), "record 0"),
         (ticket.put(group(1), via=queue), "without pacing"),
+        (ticket.put(group(1), via=plain, version=1), "version 1 was never published"),
+        (ticket.put(group(1), via="raw"), "via takes a queue"),
         (used.put(group(1)), "has been used"),
         (used.discard(), "has been used"),
         (queue.enqueue_group(group(1), key=used.key), "has been used"),
@@ -141,6 +143,7 @@ async def test_wrong_calls_get_a_clear_error_and_change_nothing(make):
         with pytest.raises(InvalidArgument, match=cause):
             await call
     assert not await queue.enqueue_group(group(0), key=used.key)  # A resend.
+    assert await plain.size() == 0
     after = await pacing_of(queue)
     assert after.model_dump(exclude={"oldest_tickets"}) == before.model_dump(exclude={"oldest_tickets"})
     async with queue.batches(groups=2, consumer="job"):
@@ -188,13 +191,13 @@ async def test_a_second_stage_settles_each_ticket_once(make):
     keys = [batch.keys[0] for batch in await drain(raw.batches(groups=1))]
     assert keys == [each.key for each in tickets]
     assert await queue.enqueue_group(group(10), key=keys[0])
-    await queue.discard(keys[1])
+    assert await queue.discard(keys[1])
     with pytest.raises(DeadlineExceeded, match=f"{keys[2]}.*passed on to queue '{raw.name}'"):
         await drain(queue.batches(groups=3, timeout=0))
     await queue.discard(keys[2])
     for key in keys:  # The stage was killed, and this time its scores differ.
         assert not await queue.enqueue_group(group(11), key=key)
-        await queue.discard(key)
+        assert not await queue.discard(key)
     pacing = await pacing_of(queue)
     assert (pacing.stored, pacing.discarded, pacing.open_tickets) == (1, 2, 0)
 
@@ -237,12 +240,62 @@ async def test_a_state_that_was_saved_before_its_version_was_published_publishes
                 await ticket.put(group(1), version=0)
 
 
-async def test_a_new_trainer_goes_on_at_the_update_that_the_last_one_returned(make):
+@pytest.mark.parametrize("consumer", [None, "job"])
+async def test_a_new_trainer_goes_on_after_the_last_update_that_was_published(make, consumer):
     queue = await make(ROLLOUT, pacing=bf.Pacing(1, 2))
     await roll_out(queue, 0, 1, 2)
     await queue.close()
-    async with queue.batches(groups=1) as stream:
+    async with queue.batches(groups=1, consumer=consumer) as stream:
         await queue.publish((await anext(stream)).update + 1)
-        await queue.publish((await anext(stream)).update + 1)
-    assert (await pacing_of(queue)).published == 1
-    assert [(batch.update, prompts(batch)) for batch in await drain(queue.batches(groups=1))] == [(1, [1]), (2, [2])]
+    async with queue.batches(groups=1, consumer=consumer) as stream:
+        assert (await anext(stream)).update == (await pacing_of(queue)).published == 1
+    rest = await drain(queue.batches(groups=1, consumer=consumer))
+    assert [(batch.update, prompts(batch)) for batch in rest] == [(1, [1]), (2, [2])]
+
+
+async def test_an_update_that_is_only_prefetched_cannot_be_published(make):
+    queue = await make(ROLLOUT, pacing=bf.Pacing(2, 2))
+    await roll_out(queue, *range(6))
+    async with queue.batches(1, groups=2, prefetch=6) as stream:
+        for handed in (0, 1, 1, 2):
+            await anext(stream)
+            await until_info(queue, lambda info: info.pacing.next_update == 3)
+            with pytest.raises(InvalidArgument, match=f"has not had all of update {handed} yet"):
+                await queue.publish(handed + 1)
+            await queue.publish(handed)
+            assert (await pacing_of(queue)).published == handed
+
+
+async def test_a_ticket_carries_its_groups_version_through_a_second_stage(make):
+    queue, raw = await make(ROLLOUT, pacing=bf.Pacing(1, 1, "drop")), await make(ROLLOUT)
+    ticket = await queue.reserve()
+    async with queue.batches(groups=1, timeout=5) as stream:
+        for prompt in range(3):  # From the third on, the old ticket has no place.
+            await roll_out(queue, prompt)
+            await queue.publish((await anext(stream)).update + 1)
+        assert [(each.version, each.has_place) for each in await queue.tickets()] == [(0, False)]
+        await ticket.put(group(9), version=3, via=raw)
+        assert [(each.version, each.has_place) for each in await queue.tickets()] == [(3, True)]
+        await queue.enqueue_group(group(9, 1), key=ticket.key)
+        assert (await anext(stream)).versions.tolist() == [3]
+
+
+async def test_a_closed_second_stage_is_not_taken_for_the_end_of_the_run(make):
+    queue, raw = await make(ROLLOUT, pacing=bf.Pacing(1, 0)), await make(ROLLOUT)
+    ticket = await queue.reserve()
+    await raw.close()
+    with pytest.raises(InvalidArgument, match=f"via queue '{raw.name}' is closed, while queue '{queue.name}' is open"):
+        await ticket.put(group(0), via=raw)
+    await queue.close()
+    with pytest.raises(QueueClosed, match=f"via queue '{raw.name}' did not take"):
+        await ticket.put(group(0), via=raw)
+
+
+async def test_a_stall_speaks_of_groups(make):
+    queue = await make(ROLLOUT, pacing=bf.Pacing(2, 1), max_bytes=80)
+    await queue.enqueue_group(group(0), key=(await queue.reserve()).key)
+    ticket = await queue.reserve()
+    waiting = await parked(queue, ticket.put(group(1)))
+    with pytest.raises(Stalled, match=r"cannot get its groups=2 whole groups; .* lower groups_per_version or max_lag"):
+        await drain(queue.batches(groups=2))
+    waiting.cancel()

@@ -30,6 +30,8 @@ def test_a_round_over_plain_http(create, http):
     assert ticket | {"seconds": 0} == http("POST", "q/tickets?key=a&timeout=0").json | {"seconds": 0}
     assert http("POST", "q/tickets?timeout=0").problem == (408, "deadline_exceeded")
     assert http("PUT", "q/tickets/a").status == 204
+    for query in ("version=0", "via=raw&version=1"):
+        assert http("PUT", f"q/tickets/a?{query}").problem == (400, "invalid_argument")
     for query in (
         "version=0",
         "group=a&producer=p&offset=0",
@@ -53,7 +55,7 @@ def test_a_round_over_plain_http(create, http):
     assert safetensors.numpy.load(file)[":groups"].tolist() == [0, 0]
     assert http("PUT", "q/version", {"version": 1}).status == 204
     key = http("POST", "q/tickets").json["key"]
-    assert [http("DELETE", f"q/tickets/{key}").status for _ in range(2)] == [204, 204]
+    assert [http("DELETE", f"q/tickets/{key}").json["refunded"] for _ in range(2)] == [True, False]
     assert http("PUT", f"q/tickets/{key}").problem == (409, "ticket_expired")
 
 
@@ -72,7 +74,7 @@ def test_the_status_the_metrics_and_show_have_the_version_tickets_lags_and_drops
         status = until(lambda: (status := http("GET", "q/status").json)["cause"] == "straggler" and status)
         metrics = http("GET", "/metrics").body.decode()
         shown, listed = command("show", "q"), command("tickets", "q")
-        command("discard", "q", slow.key)
+        assert [command("discard", "q", slow.key).split()[0] for _ in range(2)] == ["refunded", "ticket"]
         assert (slow.key in listed, command("tickets", "q")) == (True, "no ticket is open\n")
         waiting.close()
     assert slow.key in status["verdict"]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Generic, TypeVar, Unpack
 
 from pydantic import Field
 
+from batchfeed.client.consuming import paced_streams
 from batchfeed.client.context import QueueContext
 from batchfeed.client.producing.groups import AnyRecords, GroupSender
 from batchfeed.client.producing.sender import ProducerPool, Sender
@@ -131,14 +132,18 @@ class AsyncQueue(_Queue[AsyncWriter], AsyncReadable):
     ) -> AsyncTicket:
         return AsyncTicket(self._groups, await self._groups.reserve(lease, deadline, worker, Deadline(timeout)))
 
-    async def discard(self, key: str) -> None:
-        await self._retry(lambda: self._context.backend.discard_ticket(check_name(key, "key")))
+    async def discard(self, key: str) -> bool:
+        return await self._retry(lambda: self._context.backend.discard_ticket(check_name(key, "key")))
 
     async def tickets(self) -> list[TicketInfo]:
         return (await self._retry(self._context.backend.tickets)).tickets
 
     async def publish(self, version: int) -> None:
-        await self._retry(lambda: self._context.backend.publish(VersionRequest(version=version).version))
+        version, streams = VersionRequest(version=version).version, paced_streams.of(self.incarnation)
+        paced_streams.check_can_publish(streams, version)
+        await self._retry(lambda: self._context.backend.publish(version))
+        for stream in streams:
+            stream.note_published(version)
 
     async def close(self, cancel_pending_enqueues: bool = False, *, error: str | None = None) -> None:
         message = None if error is None else printable(error)
@@ -210,9 +215,9 @@ class Queue(_Queue[Writer], Readable):
         """
         return Ticket(run_blocking(self._calls._reserve(timeout, lease, deadline, worker)))
 
-    def discard(self, key: str) -> None:
-        """Refund an open ticket's place, such as one that was passed on to a second stage."""
-        run_blocking(self._calls.discard(key))
+    def discard(self, key: str) -> bool:
+        """Refund an open ticket, such as one that was passed on to a second stage. False if it had ended already."""
+        return run_blocking(self._calls.discard(key))
 
     def tickets(self) -> list[TicketInfo]:
         """The open ones, oldest first."""

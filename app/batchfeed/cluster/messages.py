@@ -16,7 +16,7 @@ from batchfeed import errors
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.engine.waiting import CallerLeft
 from batchfeed.errors import BatchfeedError
-from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, Passing, ProducerOffset, Wait
 from batchfeed.records.groups import Group, UpdateStep
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec, SavedState
@@ -43,6 +43,7 @@ _TYPES: dict[str, Any] = {
         Fetch,
         Group,
         GroupLabel,
+        Passing,
         UpdateStep,
         ProducerOffset,
         Wait,

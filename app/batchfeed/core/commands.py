@@ -244,6 +244,14 @@ class PassOn:
     key: str
     via: str
     keep_lease: bool
+    version: int  # That which made the group.
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp:
+    """Let another worker have a straggler's place. Its ticket stays open, since its group may still come in time."""
+
+    key: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,7 +259,7 @@ class Refund:
     """Close a ticket without a group."""
 
     key: str
-    how: Literal["discarded", "expired", "overdue"]
+    how: Literal["discarded", "expired", "overdue", "late"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -292,6 +300,7 @@ Command = (
     | DropStale
     | Reserve
     | PassOn
+    | GiveUp
     | Refund
     | Publish
 )

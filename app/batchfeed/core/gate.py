@@ -3,6 +3,9 @@
 Update u is trained under version u, so a group of version v must be in update v + max_lag at the latest. Groups are
 dealt oldest version first. The gate keeps it possible to deal every stored group and open ticket in time: it gives a
 ticket only for a place that is early enough, and lets an update go only if what stays behind still fits the later ones.
+
+With `too_stale="drop"` it waits for no straggler. A ticket then loses its place once its version is too stale, or once
+it is given up because an idle trainer could get its groups in no other way.
 """
 
 from collections import Counter
@@ -23,6 +26,8 @@ class Ticket:
     deadline: float | None = None
     worker: str | None = None
     via: str | None = None
+    made_with: int | None = None  # The version of the group that goes through `via`.
+    is_given_up: bool = False
 
 
 class Gate:
@@ -33,15 +38,21 @@ class Gate:
         self.update = 0  # The next to be dealt.
         self.tickets: dict[str, Ticket] = {}  # The open ones, in the order in which they were given.
         self.ready: Counter[int] = Counter()  # By version, the groups that are stored and not dealt.
-        self._open: Counter[int] = Counter()  # By version, the open tickets.
+        self._open: Counter[int] = Counter()  # By version, the open tickets that are not given up.
         self.dropped = self.discarded = self.expired = 0
         self.lags = [0] * (pacing.max_lag + 1)
 
     # Decisions
 
+    @property
+    def expected(self) -> int:
+        """How many open tickets have a place."""
+        oldest = self.oldest_fresh
+        return sum(count for version, count in self._open.items() if version >= oldest)
+
     def version_needed(self, ahead: int = 0) -> int:
         """What must be published before a worker gets a ticket, if so many others get theirs first."""
-        places = self.ready.total() + len(self.tickets) + ahead
+        places = self.ready.total() + self.expected + ahead
         return max(0, self.update + places // self.pacing.groups_per_version - self.pacing.max_lag)
 
     @property
@@ -56,6 +67,16 @@ class Gate:
     @property
     def has_stale(self) -> bool:
         return min(self.ready, default=self.update) < self.oldest_fresh
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether an idle trainer that need not wait for stragglers lacks groups, while they have all the places."""
+        return (
+            self.pacing.too_stale == "drop"
+            and self.published >= self.update
+            and self.ready.total() < self.pacing.groups_per_version
+            and not self.is_open
+        )
 
     def can_deal(self, is_awaited: bool) -> bool:
         """Whether a whole update may go now, once any stale groups are dropped. `is_awaited`: the trainer is idle.
@@ -83,19 +104,28 @@ class Gate:
         """The keys of the tickets of which the next update needs some."""
         if (version := self.straggling_version()) is None:
             return []
-        return [key for key, ticket in self.tickets.items() if self.oldest_fresh <= ticket.version <= version]
+        return [key for key, ticket in self.tickets.items() if self.has_place(ticket) and ticket.version <= version]
+
+    def has_place(self, ticket: Ticket) -> bool:
+        return not ticket.is_given_up and ticket.version >= self.oldest_fresh
 
     # Changes
 
     def give(self, key: str, lease: float, deadline: float | None, worker: str | None) -> None:
-        self.tickets[key] = Ticket(self.published, lease, deadline, worker)
-        self._open[self.published] += 1
+        self.tickets[key] = ticket = Ticket(self.published, lease, deadline, worker)
+        self._count(ticket, 1)
 
-    def pass_on(self, key: str, via: str, keep_lease: bool) -> None:
+    def pass_on(self, key: str, via: str, keep_lease: bool, version: int) -> None:
         ticket = self.tickets[key]
-        ticket.via = via
-        if not keep_lease:
-            ticket.lease = ticket.deadline = None
+        ticket.via, ticket.made_with = via, version
+        if not keep_lease:  # The worker can no longer send a group of the ticket's own version instead.
+            self._count(ticket, -1)
+            ticket.version, ticket.lease, ticket.deadline = version, None, None
+            self._count(ticket, 1)
+
+    def give_up(self, key: str) -> None:
+        self._count(self.tickets[key], -1)
+        self.tickets[key].is_given_up = True
 
     def store(self, key: str, version: int) -> None:
         self._close(key)
@@ -107,11 +137,14 @@ class Gate:
         return self._close(key)
 
     def _close(self, key: str) -> Ticket:
-        ticket = self.tickets.pop(key)
-        self._open[ticket.version] -= 1
-        if not self._open[ticket.version]:
-            del self._open[ticket.version]
+        self._count(ticket := self.tickets.pop(key), -1)
         return ticket
+
+    def _count(self, ticket: Ticket, change: int) -> None:
+        if not ticket.is_given_up:
+            self._open[ticket.version] += change
+            if not self._open[ticket.version]:
+                del self._open[ticket.version]
 
     def publish(self, version: int) -> None:
         self.published, self.highest = version, max(self.highest, version)
@@ -140,4 +173,4 @@ class Gate:
         vars(self).update({name: state[name] for name in _FIELDS})
         self.tickets = {key: Ticket(**fields) for key, fields in state["tickets"].items()}
         self.ready = Counter(dict(state["ready"]))
-        self._open = Counter(ticket.version for ticket in self.tickets.values())
+        self._open = Counter(ticket.version for ticket in self.tickets.values() if not ticket.is_given_up)

@@ -1,20 +1,15 @@
 """The decisions about groups, updates and tickets. Like those of `rules`, they change nothing."""
 
-from typing import NamedTuple
-
-import numpy as np
-
 from batchfeed.core.consumers import Consumer
-from batchfeed.core.gate import Gate, Ticket
-from batchfeed.core.groups import MAX_PAST_KEYS, Ending
+from batchfeed.core.gate import Gate
+from batchfeed.core.groups import Ending
 from batchfeed.core.queue import QueueCore
 from batchfeed.core.subscription import Subscription
 from batchfeed.errors import BatchfeedError, InvalidArgument, QueueClosed, ResourceExhausted, TicketExpired, TooLarge
 from batchfeed.protocol import AUTOMATIC_PREFIX, GroupLabel
-from batchfeed.records.groups import Group
-from batchfeed.records.rows import Ints
 from batchfeed.schema.batch import ConsumerSpec
 from batchfeed.schema.queue import record_limit
+from batchfeed.schema.rollouts import MAX_OPEN_TICKETS
 
 MAX_GROUP_RECORDS = 2**16
 MAX_LIVE_GROUPS = 10**6
@@ -23,6 +18,7 @@ _ENDINGS: dict[Ending, str] = {
     "discarded": "was discarded",
     "expired": "has expired: its lease was not renewed in time",
     "overdue": "has expired: its deadline has passed",
+    "late": "was given up: the queue is closed, and with too_stale='drop' its end waits for no straggler",
 }
 
 
@@ -47,7 +43,9 @@ def version_of_new(core: QueueCore, label: GroupLabel, checksum: int | None, cam
     if len(groups) >= MAX_LIVE_GROUPS:
         raise ResourceExhausted(f"the queue already holds {MAX_LIVE_GROUPS} groups")
     if gate is not None:
-        return _version_by_ticket(gate, label)
+        if label.key not in gate.tickets:
+            raise _unknown(core, label.key)
+        return checked_version(gate, label.key, label.version)
     if core.enqueued and not groups.stored:
         raise InvalidArgument("the queue has had records that are in no group, so it takes no groups; use another")
     if core.closed and not came_before_close:
@@ -55,35 +53,38 @@ def version_of_new(core: QueueCore, label: GroupLabel, checksum: int | None, cam
     return label.version or 0
 
 
-def _version_by_ticket(gate: Gate, label: GroupLabel) -> int:
-    if (ticket := gate.tickets.get(label.key)) is None:
-        raise _unknown(label.key)
-    version = ticket.version if label.version is None else label.version
+def checked_version(gate: Gate, key: str, version: int | None) -> int:
+    """The version of an open ticket's group. `version` is what its sender says, if anything."""
+    ticket = gate.tickets[key]
+    if version is None:
+        return ticket.version if ticket.made_with is None else ticket.made_with
     if version > gate.highest:
         raise InvalidArgument(f"version {version} was never published; the highest is {gate.highest}")
     if version < ticket.version:
-        raise InvalidArgument(f"ticket {label.key!r} is for version {ticket.version} or later, and not for {version}")
+        raise InvalidArgument(f"ticket {key!r} is for version {ticket.version} or later, and not for {version}")
     return version
 
 
 # Tickets and versions
 
 
-def check_can_reserve(core: QueueCore, key: str) -> None:
+def check_can_reserve(core: QueueCore, gate: Gate, key: str) -> None:
     if (outcome := core.source.groups.outcome(key)) is not None:
         raise _ended(key, outcome[0])
     if core.closed:
         raise QueueClosed("the queue is closed, and gives no more tickets")
+    if gate.is_open and len(gate.tickets) >= MAX_OPEN_TICKETS:
+        raise ResourceExhausted(f"{MAX_OPEN_TICKETS} tickets are open; discard some, or give each a deadline")
 
 
-def ticket_to_renew(core: QueueCore, gate: Gate, key: str, is_passing: bool) -> Ticket | None:
-    """None if the second stage has settled the ticket before its worker could say that it was passed on."""
-    if (ticket := gate.tickets.get(key)) is not None:
-        return ticket
+def can_renew(core: QueueCore, gate: Gate, key: str, has_passed: bool) -> bool:
+    """False if the second stage has settled the ticket before its worker could say that it was passed on."""
+    if key in gate.tickets:
+        return True
     if (outcome := core.source.groups.outcome(key)) is None:
-        raise _unknown(key)
-    if is_passing and outcome in (("stored", None), ("discarded", None)):
-        return None
+        raise _unknown(core, key)
+    if has_passed and outcome in (("stored", None), ("discarded", None)):
+        return False
     raise _ended(key, outcome[0])
 
 
@@ -92,7 +93,7 @@ def can_discard(core: QueueCore, gate: Gate, key: str) -> bool:
     if key in gate.tickets:
         return True
     if (outcome := core.source.groups.outcome(key)) is None:
-        raise _unknown(key)
+        raise _unknown(core, key)
     if outcome[0] == "stored" and outcome[1] is not None:
         raise _ended(key, "stored")
     return False
@@ -104,11 +105,12 @@ def _ended(key: str, how: Ending) -> BatchfeedError:
     return TicketExpired(f"ticket {key!r} {_ENDINGS[how]}, and its place was refunded; reserve another", key=key)
 
 
-def _unknown(key: str) -> InvalidArgument:
+def _unknown(core: QueueCore, key: str) -> InvalidArgument:
     if key.startswith(AUTOMATIC_PREFIX):
         return InvalidArgument("the queue is paced, so a group needs the key of a ticket; reserve one first")
+    remembered = core.source.groups.most_past_keys
     return InvalidArgument(
-        f"the queue has no ticket {key!r}: it was never reserved, or ended over {MAX_PAST_KEYS} tickets ago"
+        f"the queue has no ticket {key!r}: it was never reserved, or ended over {remembered} keys ago"
     )
 
 
@@ -149,43 +151,3 @@ def check_between_updates(consumer: Consumer, step: int) -> None:
             f"the state's step, {step}, is inside update {update.number}; go on from step {update.first_step} or "
             f"{update.end_step}"
         )
-
-
-class Choice(NamedTuple):
-    """Some ready groups in the order of their ids, and their records' places in the subscription's order."""
-
-    groups: list[Group]
-    places: Ints
-    looked_at: int  # How many records it took to find them.
-
-
-def next_groups(subscription: Subscription, count: int) -> Choice:
-    """Up to `count` of them: on a paced queue those of the oldest versions, and otherwise as the queue's kind says."""
-    source, spec, slots = subscription.source, subscription.spec, subscription.epochs.order.slots.view
-    if spec.kind == "fifo" and source.gate is None:
-        slots = slots[: count * source.groups.largest]
-    ids = source.index.ids[slots]
-    firsts = source.groups.firsts_of(ids)
-    leaders = np.flatnonzero(ids == firsts)
-    leaders = leaders[np.argsort(ids[leaders], kind="stable")]
-    keys = [np.arange(len(leaders))]
-    if spec.kind == "priority":
-        keys.append(source.index.entries["priority"][slots[leaders]])
-    elif spec.kind == "random_shuffle":
-        # The seed does not depend on the consumer, so a closed queue gives the same updates after a resume.
-        seed = [spec.seed % 2**64, spec.seed2 % 2**64, subscription.epochs.current, len(ids), int(ids.max(initial=0))]
-        keys = [np.random.default_rng(seed).permutation(len(leaders))]
-    if source.gate is not None:
-        keys.append(np.array([group.version for group in source.groups.of(ids[leaders])], np.int64))
-    return _choice(subscription, ids, firsts, ids[leaders[np.lexsort(keys)[:count]]])
-
-
-def stale_groups(subscription: Subscription, gate: Gate) -> Choice:
-    groups, ids = subscription.source.groups, subscription.source.index.ids[subscription.epochs.order.slots.view]
-    stale = [group.first_id for group in groups.of(ids) if group.version < gate.oldest_fresh]
-    return _choice(subscription, ids, groups.firsts_of(ids), np.array(stale, np.int64))
-
-
-def _choice(subscription: Subscription, ids: Ints, firsts: Ints, chosen: Ints) -> Choice:
-    places = np.flatnonzero(np.isin(firsts, chosen))
-    return Choice(subscription.source.groups.of(chosen), places[np.argsort(ids[places], kind="stable")], len(ids))

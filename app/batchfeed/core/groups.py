@@ -10,9 +10,11 @@ from batchfeed.records.groups import Group
 from batchfeed.records.rows import Ints
 
 MAX_PAST_KEYS = 100_000
-GROUP_BYTES = 512  # About the memory of a live group's key and numbers.
+_GROUP_BYTES = 768  # About the memory of a live group's key and numbers, and of its part of a shuffle.
+_PAST_KEY_BYTES = 384
+_PAST_KEYS_SHARE = 1 / 32  # Of a memory limit. No trainer can free past keys, so they must leave room for records.
 
-Ending = Literal["stored", "discarded", "expired", "overdue"]
+Ending = Literal["stored", "discarded", "expired", "overdue", "late"]
 # How a key ended, and what a further group with it gets. With None, that is skipped. With a number, the key is that
 # of a worker's own ticket, and only a resend of the records with that checksum is skipped.
 Outcome = tuple[Ending, int | None]
@@ -21,7 +23,7 @@ Outcome = tuple[Ending, int | None]
 class Groups:
     def __init__(self) -> None:
         self.stored = 0  # Over the life of the queue.
-        self.largest = 0  # The most records that any has had.
+        self.most_past_keys = MAX_PAST_KEYS
         self._live: dict[int, Group] = {}  # By the id of their first record.
         self._firsts = array("q")  # Those ids in order, with some of groups that are gone.
         self._live_keys: dict[str, Outcome] = {}
@@ -30,6 +32,13 @@ class Groups:
     def __len__(self) -> int:
         return len(self._live)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._live) * _GROUP_BYTES + len(self._past_keys) * _PAST_KEY_BYTES
+
+    def fit_past_keys_to(self, memory_limit: int) -> None:
+        self.most_past_keys = min(MAX_PAST_KEYS, int(memory_limit * _PAST_KEYS_SHARE) // _PAST_KEY_BYTES)
+
     def outcome(self, key: str) -> Outcome | None:
         return self._live_keys.get(key) or self._past_keys.get(key)
 
@@ -37,11 +46,11 @@ class Groups:
         self._live[first_id] = Group(first_id, count, self.stored, version, key)
         self._firsts.append(first_id)
         self._live_keys[key] = "stored", checksum
-        self.stored, self.largest = self.stored + 1, max(self.largest, count)
+        self.stored += 1
 
     def remember(self, key: str, outcome: Outcome) -> None:
         self._past_keys[key] = outcome
-        if len(self._past_keys) > MAX_PAST_KEYS:
+        if len(self._past_keys) > self.most_past_keys:
             self._past_keys.popitem(last=False)
 
     def firsts_of(self, ids: Ints) -> Ints:
@@ -62,12 +71,13 @@ class Groups:
 
     def snapshot(self) -> dict[str, Any]:
         live = [(*group, self._live_keys[group.key][1]) for group in self._live.values()]
-        return {"stored": self.stored, "largest": self.largest, "live": live, "past": self._past_keys}
+        return {"stored": self.stored, "live": live, "past": self._past_keys}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.stored, self.largest = state["stored"], state["largest"]
+        self.stored = state["stored"]
         for *fields, checksum in state["live"]:
             group = Group(*fields)
             self._live[group.first_id], self._live_keys[group.key] = group, ("stored", checksum)
         self._firsts = array("q", self._live)
-        self._past_keys = OrderedDict((key, (how, checksum)) for key, (how, checksum) in state["past"].items())
+        for key, (how, checksum) in state["past"].items():
+            self.remember(key, (how, checksum))

@@ -37,7 +37,7 @@ class Order(ABC):
         self.put_back(slots)
 
     def take_at(self, places: Ints) -> Ints:
-        """Take the records at these places of `slots`. The others keep their order."""
+        """Take the records at these places of `slots`."""
         front = self.slots.view[: int(places.max()) + 1]
         taken, rest = front[places], np.delete(front, places)
         front[len(taken) :] = rest
@@ -61,7 +61,12 @@ class Order(ABC):
 
     def peek(self, count: int) -> Ints:
         """Up to `count` slots, changing nothing."""
-        return self.slots.view[:count].copy()
+        slots: Ints = self.slots.view[self.first_places(count)]
+        return slots
+
+    def first_places(self, count: int) -> Ints:
+        """Where `slots` has the records that a peek shows."""
+        return np.arange(min(count, len(self)))
 
 
 def order_for(spec: QueueSpec, index: RecordIndex, random: Philox) -> Order:
@@ -78,7 +83,7 @@ class ArrivalOrder(Order):
         self._index = index
 
     def take(self, count: int) -> Ints:
-        taken = self.peek(count)
+        taken = self.slots.view[:count].copy()
         self.slots.drop(first=count)
         return taken
 
@@ -99,6 +104,14 @@ class Shuffle(Order):
         self.slots.drop(first=len(first))
         self.repeats -= len(first)
         return first if len(first) == count else np.concatenate([first, self._draw(count - len(first))])
+
+    def take_at(self, places: Ints) -> Ints:
+        """The last records move into their places, so the cost does not depend on how many stay."""
+        slots, left = self.slots.view, len(self) - len(places)
+        taken = slots[places]
+        slots[places[places < left]] = np.delete(slots[left:], places[places >= left] - left)
+        self.slots.drop(last=len(places))
+        return taken
 
     @abstractmethod
     def _draw(self, count: int) -> Ints: ...
@@ -197,11 +210,14 @@ class PriorityOrder(Order):
         return taken
 
     def take_at(self, places: Ints) -> Ints:
-        taken = super().take_at(places)
-        push_heap(self.slots.view, *self._keys, len(self))
+        taken = self.slots.view[places]
+        first = self.take(len(taken))
+        if not np.array_equal(np.sort(first), np.sort(taken)):  # A paced queue goes by versions first.
+            self.add(first)
+            self.remove(taken)
         return taken
 
-    def peek(self, count: int) -> Ints:
+    def first_places(self, count: int) -> Ints:
         """The next record is always a child of one that was already found, so most of the heap is never read."""
         heap, (priorities, ids) = self.slots.view, self._keys
         candidates: list[tuple[int, int, int]] = []
@@ -212,4 +228,4 @@ class PriorityOrder(Order):
                 heapq.heappush(candidates, (priorities.item(slot := heap.item(place)), ids.item(slot), place))
             found.append(place := heapq.heappop(candidates)[2])
             children = range(2 * place + 1, min(2 * place + 3, len(heap)))
-        return heap[found]
+        return np.array(found, np.int64)

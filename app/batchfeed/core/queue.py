@@ -62,6 +62,8 @@ class QueueCore:
             case commands.Append(count, producer):
                 assert entries is not None
                 entries["id"] = np.arange(self.enqueued, self.enqueued + count)
+                if isinstance(command, commands.AppendGroup) and self.spec.kind == "priority":
+                    entries["priority"] = entries["priority"][0]  # This keeps the group together in the order.
                 slots = self.index.add(entries, readers=len(self.subscriptions))
                 for each in self.subscriptions.values():
                     each.add(slots)
@@ -70,7 +72,7 @@ class QueueCore:
                     self.producers.advance(producer, count)
                 elif isinstance(command, commands.AppendGroup):
                     self._add_group(command)
-            case commands.Reserve() | commands.PassOn() | commands.Refund() | commands.Publish():
+            case commands.Reserve() | commands.PassOn() | commands.GiveUp() | commands.Refund() | commands.Publish():
                 self._apply_to_gate(command)
             case commands.Close(error):
                 self.source.closed, self.source.error = True, self.error or error
@@ -120,8 +122,10 @@ class QueueCore:
         match command:
             case commands.Reserve(key, lease, deadline, worker):
                 gate.give(key, lease, deadline, worker)
-            case commands.PassOn(key, via, keep_lease):
-                gate.pass_on(key, via, keep_lease)
+            case commands.PassOn(key, via, keep_lease, version):
+                gate.pass_on(key, via, keep_lease, version)
+            case commands.GiveUp(key):
+                gate.give_up(key)
             case commands.Refund(key, how):
                 self.source.groups.remember(key, (how, None if gate.refund(key, how == "discarded").via else 0))
             case commands.Publish(version):

@@ -14,6 +14,7 @@ from batchfeed.core.consumers import Consumer, Drawn
 from batchfeed.core.entries import EntryFormat
 from batchfeed.core.epochs import Epochs
 from batchfeed.core.gate import Gate
+from batchfeed.core.group_shuffle import GroupShuffle
 from batchfeed.core.groups import Groups
 from batchfeed.core.index import RecordIndex
 from batchfeed.core.pieces import Begun
@@ -54,13 +55,12 @@ class Source:
     relisted: int = 0
     groups: Groups = field(default_factory=Groups)
     gate: Gate | None = None  # If it is paced. It then has one subscription, with one consumer at most.
+    _formats: BatchFormats = field(default_factory=BatchFormats)
 
     @property
     def holds_groups(self) -> bool:
         """A queue has only groups, or only records that are in none."""
         return self.groups.stored > 0 or self.gate is not None
-
-    _formats: BatchFormats = field(default_factory=BatchFormats)
 
     def format_of(self, spec: BatchSpec) -> BatchFormat:
         return self._formats.of(spec, self.entry_format.components)
@@ -92,6 +92,7 @@ class Subscription:
         self.untold = 0  # Records that a failover has lost, and that no reader has heard of yet.
         self.has_dealt = False  # In the latest epoch. If one gives nothing, neither would the next.
         self.untold_ids: list[int] = []  # Its records that another subscription has found to be lost.
+        self._group_shuffle: GroupShuffle | None = None  # Dropped when records return or are lost, which moves others.
 
     @property
     def ready(self) -> int:
@@ -105,6 +106,18 @@ class Subscription:
     @property
     def error(self) -> str | None:
         return self.source.error
+
+    @property
+    def seed(self) -> list[int]:
+        """That of the current epoch's draws of groups. It is the same for every consumer."""
+        return [self.spec.seed % 2**64, self.spec.seed2 % 2**64, self.epochs.current]
+
+    def group_shuffle(self) -> GroupShuffle:
+        """Once the queue is closed it is one that was made after the last group came, so a resume draws the same."""
+        shuffle, order, groups = self._group_shuffle, self.epochs.order, self.source.groups
+        if shuffle is None or shuffle.order is not order or (self.source.closed and shuffle.stored != groups.stored):
+            shuffle = self._group_shuffle = GroupShuffle(order, self._index, groups, self.seed)
+        return shuffle
 
     def add(self, slots: Ints) -> None:
         """Records only come before the queue's end, and so in the first epoch."""
@@ -145,7 +158,6 @@ class Subscription:
             case commands.DropStale(places):
                 assert self.source.gate is not None
                 self.source.gate.drop(self._versions(stale := self.epochs.order.take_at(np.array(places))))
-                self.skipped += len(stale)
                 return self._acknowledge(stale)
             case commands.Unpool(name):
                 self._unpool(self.consumers[name])
@@ -220,7 +232,9 @@ class Subscription:
         return self._acknowledge(slots)
 
     def _deal_update(self, consumer: Consumer, update: commands.DealUpdate) -> None:
-        slots, start = self.epochs.order.take_at(np.array(update.places)), 0
+        slots, start = self.epochs.order.take_at(places := np.array(update.places)), 0
+        if self._group_shuffle is not None:
+            self._group_shuffle.taken(places)
         consumer.updates.add(consumer.next_step, len(update.shares), update.lengths, consumer.oldest_step)
         for shares in update.shares:
             self._hold(consumer, slots[start : (start := start + sum(shares))], shares, self.epochs.current)
@@ -254,7 +268,7 @@ class Subscription:
 
         The default subscription draws them anew, as TensorFlow's queue and the logs of stored format 1 do.
         """
-        return self.is_named and self.source.closed and not consumer.spec.is_length_aware
+        return self.is_named and self.source.closed and not (consumer.spec.is_length_aware or consumer.spec.groups)
 
     def _return_all(self, consumer: Consumer, repeat: bool = False) -> None:
         consumer.pieces.take_back(consumer.first_step, self.begun)
@@ -266,6 +280,8 @@ class Subscription:
     def _return(self, runs: Sequence[Run], slots: Ints, repeat: bool) -> None:
         self.epochs.put_back_steps(runs, slots, repeat)
         self.returned += len(slots)
+        if len(slots):
+            self._group_shuffle = None
 
     def _acknowledge(self, slots: Ints) -> Ints:
         self._count_acknowledged(len(slots))
@@ -292,6 +308,7 @@ class Subscription:
             kept = drawn.slots[~np.isin(drawn.slots, lost)]
             count, drawn.slots = count + len(drawn.slots) - len(kept), kept
         self.records -= int((self._index.ids[lost] >= self.first_id).sum())
+        self._group_shuffle = None
         self._recount_gate()
         self._count_acknowledged(count)
 

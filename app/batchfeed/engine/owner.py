@@ -23,7 +23,7 @@ from batchfeed.engine.statistics import StoredStatistics
 from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.waiting import Place
 from batchfeed.errors import InvalidArgument, NotFound, QueueClosed
-from batchfeed.protocol import GroupLabel, ProducerOffset, Wait
+from batchfeed.protocol import GroupLabel, Passing, ProducerOffset, Wait
 from batchfeed.schema.activity import QueueStatus, QueueSummary
 from batchfeed.schema.base import brief
 from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
@@ -61,6 +61,8 @@ class Owner:
         enqueued = await GroupEnqueue(self._calls, entries, put, labels, checksums).run(self._reason_of, wait)
         if enqueued.accepted:
             self._appended(entries, None)
+            if self.desk is not None:
+                self.desk.note_stored(label.key for label in labels)
         return enqueued
 
     def _reason_of(self, place: Place[PendingEnqueue]) -> str:
@@ -109,11 +111,11 @@ class Owner:
     async def reserve_many(self, requests: Sequence[TicketRequest]) -> TicketList:
         return await self._paced().reserve_many(requests)
 
-    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
-        await self._paced().renew(key, via, keep_lease)
+    async def renew_ticket(self, key: str, passing: Passing | None) -> None:
+        await self._paced().renew(key, passing)
 
-    async def discard_ticket(self, key: str) -> None:
-        await self._paced().discard(key)
+    async def discard_ticket(self, key: str) -> bool:
+        return await self._paced().discard(key)
 
     async def tickets(self) -> TicketList:
         return await self._paced().tickets()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from batchfeed.core.gate import Gate
+from batchfeed.engine.monitoring.words import counted
 from batchfeed.schema.rollouts import TicketInfo
 
 
@@ -15,8 +16,9 @@ class UpdateWait(NamedTuple):
 def worker_reason(gate: Gate, ahead: int) -> str:
     return (
         f"wanted a ticket, which needs version {gate.version_needed(ahead)}; version {gate.published} is published, "
-        f"and max_lag is {gate.pacing.max_lag}; {gate.update} updates are dealt, {gate.ready.total()} groups ready "
-        f"and {len(gate.tickets)} tickets open" + (f"; {ahead} earlier calls are waiting" if ahead else "")
+        f"and max_lag is {gate.pacing.max_lag}; {counted(gate.update, 'update')} dealt, "
+        f"{counted(gate.ready.total(), 'group')} ready and {counted(len(gate.tickets), 'ticket')} open"
+        + (f"; {counted(ahead, 'earlier call')} waiting" if ahead else "")
     )
 
 
@@ -27,16 +29,17 @@ def update_wait(gate: Gate, describe: Callable[[str], TicketInfo], is_closed: bo
         more = f" and {len(stragglers) - 1} more" if len(stragglers) > 1 else ""
         late = f"that would be too stale for a later one: {_in_words(describe(stragglers[0]))}{more}"
         return UpdateWait("straggler", f"{update} waits for a group {late}")
-    has = f"{update} has {min(ready, size)} of its {size} groups"
-    if ready + len(gate.tickets) < size and not gate.is_open and not is_closed:
+    has = f"{update} has {min(ready, size)} of its {counted(size, 'group')}"
+    if ready + gate.expected < size and not gate.is_open and not is_closed:
         needed = (
             f"no ticket is given until version {gate.version_needed()} is published; the latest is {gate.published}"
         )
         return UpdateWait("unpublished", f"{has}, and {needed}")
-    if not gate.tickets:
-        return UpdateWait("producers", f"{has}, and no worker has a ticket")
-    oldest = _in_words(describe(next(iter(gate.tickets))))
-    return UpdateWait("producers", f"{has}; {len(gate.tickets)} tickets are open, and the oldest is {oldest}")
+    # A closed queue's end waits for every ticket, even one that has lost its place.
+    if not (awaited := [key for key, ticket in gate.tickets.items() if is_closed or gate.has_place(ticket)]):
+        return UpdateWait("producers", f"{has}, and no worker has a ticket for it")
+    oldest = _in_words(describe(awaited[0]))
+    return UpdateWait("producers", f"{has}; it waits for {counted(len(awaited), 'ticket')}, and the oldest is {oldest}")
 
 
 def _in_words(ticket: TicketInfo) -> str:

@@ -21,7 +21,7 @@ from batchfeed.engine.reading import Reading
 from batchfeed.engine.state.subscription import DealtSteps
 from batchfeed.engine.steps import transform_steps
 from batchfeed.errors import BatchfeedError, DataLoss, InvalidArgument, SpecMismatch
-from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, ProducerOffset, Steps, Wait
+from batchfeed.protocol import ConsumerRank, Fetch, GroupLabel, Passing, ProducerOffset, Steps, Wait
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.groups import checksums_of
 from batchfeed.records.records import Records, check_each_within
@@ -151,11 +151,11 @@ class QueueService:
     async def reserve_many(self, requests: Sequence[TicketRequest]) -> TicketList:
         return await (await self._owner()).reserve_many(requests)
 
-    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
-        await (await self._owner()).renew_ticket(key, via, keep_lease)
+    async def renew_ticket(self, key: str, passing: Passing | None) -> None:
+        await (await self._owner()).renew_ticket(key, passing)
 
-    async def discard_ticket(self, key: str) -> None:
-        await (await self._owner()).discard_ticket(key)
+    async def discard_ticket(self, key: str) -> bool:
+        return await (await self._owner()).discard_ticket(key)
 
     async def tickets(self) -> TicketList:
         return await (await self._owner()).tickets()

@@ -172,6 +172,17 @@ def stalled(own: QueueView, setting: str, elsewhere: str) -> Stalled:
         filled = "reached, with" if elsewhere else "filled by"
         return Stalled(f"{setting} is {filled} {_uncommitted(own)}{rest}; commit more often, or raise that limit")
     advice = "commit or drain those queues, " if elsewhere else ""
+    asker = own.head and own.head.consumer_rank
+    if groups := next((each.spec.groups for each in own.status.consumers if asker and each.id == asker.consumer), None):
+        spec = own.identity.spec
+        floor = f" above min_after_dequeue={spec.stated_floor}" if spec.stated_floor else ""
+        remedy = f"ask for fewer groups{' or a lower floor' if floor else ''}"
+        if spec.pacing is not None:
+            remedy = f"lower groups_per_version or max_lag: they let {groups * (spec.pacing.max_lag + 1)} groups in"
+        return Stalled(
+            f"{setting} is reached with {own.status.ready} records ready, so the next update cannot get its "
+            f"groups={groups} whole groups{floor}{rest}; {advice}raise that limit, or {remedy}"
+        )
     return Stalled(
         f"{setting} is reached with {own.status.ready + own.status.held} records ready, too few for a batch above "
         f"min_after_dequeue={own.identity.spec.stated_floor}{rest}; {advice}raise that limit, or lower the floor "

@@ -1,8 +1,10 @@
 """A paced queue's tickets at its owner: the line of workers, the leases, and publishing."""
 
 import math
+import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
@@ -14,13 +16,17 @@ from batchfeed.engine.pacing_reasons import UpdateWait, update_wait, worker_reas
 from batchfeed.engine.state.committer import Failure
 from batchfeed.engine.waiting import Line, WaitingRoom
 from batchfeed.errors import DeadlineExceeded
-from batchfeed.protocol import Wait
+from batchfeed.protocol import Passing, Wait
 from batchfeed.schema.rollouts import PacingInfo, TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import WaiterInfo
 
 # A check walks all tickets, so those that fall due this close together share one.
 _LEAST_SECONDS = 0.1
 _TICKETS_SHOWN = 5
+# A worker that hangs looks like a slow one, so a ticket is a straggler's once it is this many times as old as the
+# latest tickets usually were when their groups came, and at least that many seconds old.
+_STRAGGLER_TIMES, _STRAGGLER_SECONDS, _TICKETS_TIMED = 4, 1.0, 64
+_STRAGGLER_CHECK_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -28,6 +34,7 @@ class _Times:
     """They are not stored: when the queue is loaded, each lease and deadline starts in full."""
 
     given: float  # By the wall clock. The others are by the store's, which stands still while nobody is heard.
+    start: float
     lease_end: float
     deadline: float
 
@@ -39,10 +46,12 @@ class TicketDesk:
         self.workers: Line[TicketRequest] = Line()
         self._room = WaitingRoom(self.workers, clock=self._store.clock)
         self._times: dict[str, _Times] = {}  # It may still have those of tickets that have ended.
+        self._durations: deque[float] = deque(maxlen=_TICKETS_TIMED)
         self._timer: Alarm | None = None
         self._timer_due = math.inf
         for key, ticket in gate.tickets.items():
             self._start_times(key, ticket)
+        self.queue_changed()
 
     # Calls
 
@@ -61,14 +70,14 @@ class TicketDesk:
         async with self._calls.call(settle=False):
             for request in requests:
                 if request.key not in self.gate.tickets:
-                    group_rules.check_can_reserve(self._store.core, request.key)
+                    group_rules.check_can_reserve(self._store.core, self.gate, request.key)
             given = takewhile(bool, (self._attempt(request, is_first=not self.workers) for request in requests))
             return TicketList(tickets=list(filter(None, given)))
 
     def _attempt(self, request: TicketRequest, is_first: bool) -> TicketInfo | None:
         key = request.key
         if key not in self.gate.tickets:
-            group_rules.check_can_reserve(self._store.core, key)
+            group_rules.check_can_reserve(self._store.core, self.gate, key)
             if not (is_first and self.gate.is_open):
                 return None
             self._store.apply(commands.Reserve(key, request.lease, request.deadline, request.worker))
@@ -77,18 +86,20 @@ class TicketDesk:
             self._renew(key)  # The request was sent again.
         return self.describe(key)
 
-    async def renew(self, key: str, via: str | None, keep_lease: bool) -> None:
+    async def renew(self, key: str, passing: Passing | None) -> None:
         async with self._calls.call(settle=False):
-            ticket = group_rules.ticket_to_renew(self._store.core, self.gate, key, via is not None and not keep_lease)
-            if ticket is not None:
-                if via is not None:
-                    self._store.apply(commands.PassOn(key, via, keep_lease))
+            has_passed = passing is not None and not passing.keep_lease
+            if group_rules.can_renew(self._store.core, self.gate, key, has_passed):
+                if passing is not None:
+                    version = group_rules.checked_version(self.gate, key, passing.version)
+                    self._store.apply(commands.PassOn(key, passing.via, passing.keep_lease, version))
                 self._renew(key)
 
-    async def discard(self, key: str) -> None:
+    async def discard(self, key: str) -> bool:
         async with self._calls.call(settle=False):
-            if group_rules.can_discard(self._store.core, self.gate, key):
+            if is_open := group_rules.can_discard(self._store.core, self.gate, key):
                 self._store.apply(commands.Refund(key, "discarded"))
+            return is_open
 
     def discard_all(self) -> None:
         for key in list(self.gate.tickets):
@@ -107,16 +118,22 @@ class TicketDesk:
     def queue_changed(self) -> None:
         if self.workers.places and (self.gate.is_open or self._store.core.closed):
             self._room.changed()
+        if self._gives_stragglers_up and self._timer_due > (due := self._store.clock() + _STRAGGLER_CHECK_SECONDS):
+            self._set_timer(due)
+
+    def note_stored(self, keys: Iterable[str]) -> None:
+        now = self._store.clock()
+        self._durations.extend(now - self._times.pop(key).start for key in keys if key in self._times)
 
     def refuse_all(self, error: Failure) -> None:
         self._set_timer(math.inf)
         self._room.dismiss_all(self.workers, error)
 
-    # Leases and deadlines
+    # Leases, deadlines and stragglers
 
     def _start_times(self, key: str, ticket: Ticket) -> None:
         now = self._store.clock()
-        times = _Times(time.monotonic(), now + (ticket.lease or math.inf), now + (ticket.deadline or math.inf))
+        times = _Times(time.monotonic(), now, now + (ticket.lease or math.inf), now + (ticket.deadline or math.inf))
         if len(self._times) > 2 * len(self.gate.tickets):
             self._times = {key: own for key, own in self._times.items() if key in self.gate.tickets}
         self._times[key] = times
@@ -147,6 +164,34 @@ class TicketDesk:
             else:
                 next_due = min(next_due, due)
         self._set_timer(next_due)
+        if self._gives_stragglers_up:
+            self._give_stragglers_up(now)
+            self.queue_changed()
+
+    @property
+    def _gives_stragglers_up(self) -> bool:
+        gate = self.gate
+        if not self._store.core.closed:
+            return gate.is_held_up
+        return (
+            gate.pacing.too_stale == "drop"
+            and bool(gate.tickets)
+            and gate.ready.total() < gate.pacing.groups_per_version
+        )
+
+    def _give_stragglers_up(self, now: float) -> None:
+        """Tickets that are passed on stay, since another worker's group would have to go through the same stage."""
+        usual = statistics.median(self._durations) if self._durations else None
+        for key, ticket in list(self.gate.tickets.items()):
+            if ticket.lease is None:
+                continue
+            longest = ticket.lease if usual is None else max(_STRAGGLER_SECONDS, _STRAGGLER_TIMES * usual)
+            if now - self._times[key].start < longest:
+                continue
+            if self._store.core.closed:
+                self._store.apply(commands.Refund(key, "late"))
+            elif self.gate.has_place(ticket):
+                self._store.apply(commands.GiveUp(key))
 
     # Status
 
@@ -160,6 +205,7 @@ class TicketDesk:
             lease=ticket.lease,
             deadline=ticket.deadline,
             via=ticket.via,
+            has_place=self.gate.has_place(ticket),
         )
 
     def update_wait(self) -> UpdateWait:

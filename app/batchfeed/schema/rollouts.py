@@ -60,10 +60,15 @@ class TicketInfo(Document):
     lease: float | None = Field(description="null once it has been passed on.")
     deadline: float | None
     via: str | None = Field(description="The queue through which its group goes first.")
+    has_place: bool = Field(description="false for a straggler's, once another worker may have its place.")
 
 
 class TicketList(Document):
     tickets: list[TicketInfo]
+
+
+class Discarded(Document):
+    refunded: bool = Field(description="false if the ticket had ended already.")
 
 
 class PacingInfo(Document):

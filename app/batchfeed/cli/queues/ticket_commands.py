@@ -32,5 +32,6 @@ def discard(
     server: ServerFlags,
 ) -> None:
     """Refund an open ticket, so that no update waits for it."""
-    Remote(server, container).queue(name).discard(key)
-    print(json_line({"discarded": key}) if as_json else f"ticket {key} is no longer open")
+    refunded = Remote(server, container).queue(name).discard(key)
+    in_words = f"refunded ticket {key}" if refunded else f"ticket {key} had ended already, so nothing was refunded"
+    print(json_line({"key": key, "refunded": refunded}) if as_json else in_words)

@@ -36,7 +36,7 @@ class Cursor:
         self._worked = 0.0
         self._batch_bytes = 1
         self._update_ends = [step]  # For a consumer that takes groups, the steps that follow an update's last.
-        self._takes_groups = False
+        self.updates_handed_out: int | None = None  # The number of the first that it has not handed out whole.
 
     def ask(self, now: float) -> None:
         """The trainer wants a batch, and so is done with all that it has had."""
@@ -53,14 +53,20 @@ class Cursor:
         self._handed_at = now
         self.step += 1
         if steps.updates:
-            self._takes_groups = True
-            if steps.updates[self.step - 1 - steps.first].ends_update:
+            handed = steps.updates[self.step - 1 - steps.first]
+            self.updates_handed_out = handed.update + handed.ends_update
+            if handed.ends_update:
                 self._update_ends.append(self.step)
                 del self._update_ends[:-_UPDATES_KEPT]
 
+    def note_published(self, version: int) -> None:
+        """The trainer is done with the updates before that version, even if it never asks for another batch."""
+        if self.auto_ack and version == self.updates_handed_out:
+            self.ack_due = max(self.ack_due, self._update_ends[-1])
+
     def resumable_step(self, step: int) -> int:
         """Where a model goes on that has had the steps before this one. It has not learnt from half an update."""
-        if not self._takes_groups or step < self._update_ends[0]:
+        if self.updates_handed_out is None or step < self._update_ends[0]:
             return step
         return self._update_ends[bisect(self._update_ends, step) - 1]
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from batchfeed.client.consuming import paced_streams
 from batchfeed.client.consuming.batch_builder import BatchBuilder
 from batchfeed.client.consuming.cursor import Cursor
 from batchfeed.client.consuming.loop_meter import LoopMeter
@@ -55,6 +56,8 @@ class Prefetcher:
         cursor.drop_prefetched()
         meter.begin(time.monotonic())
         self._job = context.runtime.job(self._fetch_all, self._ack_all, on_loop_end=on_loop_end)
+        if context.backend.identity.spec.pacing is not None:
+            paced_streams.add(self, context.backend.identity.incarnation)
 
     async def next(self) -> Batch | None:
         """The next batch, or None if the prefetcher was stopped meanwhile."""
@@ -90,7 +93,16 @@ class Prefetcher:
         with self._lock:
             self._cursor.confirm(before)
 
+    @property
+    def updates_handed_out(self) -> int | None:
+        return self._cursor.updates_handed_out
+
+    def note_published(self, version: int) -> None:
+        with self._lock:
+            self._cursor.note_published(version)
+
     async def stop(self) -> None:
+        paced_streams.remove(self)
         with self._lock:
             self._stopped = True
             self._cursor.drop_failure()

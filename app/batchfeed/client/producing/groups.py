@@ -25,7 +25,7 @@ _SHARED_BYTES = 2**16  # A larger group gains little from sharing a request.
 AnyRecords = Mapping[str, Any] | Iterable[Any]
 
 
-class _GroupOptions(Spec):
+class GroupOptions(Spec):
     key: Name
     version: Annotated[Count, Field(lt=10**18)] | None
 
@@ -44,7 +44,7 @@ class GroupSender:
 
     async def send(self, records: AnyRecords, key: str, version: int | None, deadline: Deadline) -> bool:
         """False if the queue had had the key."""
-        context, options = self.context, _GroupOptions(key=key, version=version)
+        context, options = self.context, GroupOptions(key=key, version=version)
         if not len(checked := from_any(context.components, records)):
             raise InvalidArgument("a group needs at least one record")
         check_records(checked)

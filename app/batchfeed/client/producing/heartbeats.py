@@ -56,7 +56,7 @@ class Heartbeats:
             while keys := await self._next_keys():
                 for key in keys:
                     with suppress(BatchfeedError):  # The worker hears of it when it puts its group.
-                        await self._backend.renew_ticket(key, None, False)
+                        await self._backend.renew_ticket(key, None)
         except BaseException:
             self._job = None  # Its event loop has ended, and the next needs a job of its own.
             raise

@@ -9,10 +9,11 @@ from types import TracebackType
 from typing import Any, Protocol, Self
 
 from batchfeed.client.consuming.session import LEAVE_SECONDS
-from batchfeed.client.producing.groups import AnyRecords, GroupSender
+from batchfeed.client.producing.groups import AnyRecords, GroupOptions, GroupSender
 from batchfeed.client.retry import Deadline
 from batchfeed.client.runtime import run_blocking
-from batchfeed.errors import BatchfeedError, InvalidArgument, TicketExpired
+from batchfeed.errors import BatchfeedError, InvalidArgument, QueueClosed, TicketExpired
+from batchfeed.protocol import Passing
 from batchfeed.schema.rollouts import TicketInfo
 
 _log = logging.getLogger("batchfeed")
@@ -21,6 +22,14 @@ _log = logging.getLogger("batchfeed")
 class AnyQueue(Protocol):
     @property
     def _groups(self) -> GroupSender: ...
+
+
+def _second_stage(via: AnyQueue) -> GroupSender:
+    if not isinstance(sender := getattr(via, "_groups", None), GroupSender):
+        raise InvalidArgument(f"via takes a queue, such as client.queue(name), and not {via!r}")
+    if sender.context.backend.identity.spec.pacing is not None:
+        raise InvalidArgument(f"via needs a queue without pacing, and {sender.context.name!r} has it")
+    return sender
 
 
 class AsyncTicket:
@@ -42,25 +51,31 @@ class AsyncTicket:
     ) -> None:
         if self._ended:
             raise InvalidArgument(f"ticket {self.key!r} has been {self._ended}; reserve one for each group")
-        deadline = Deadline(timeout)
+        deadline, version = Deadline(timeout), GroupOptions(key=self.key, version=version).version
+        version = self.version if version is None else version
         try:
             if via is None:
                 await self._sender.send(records, self.key, version, deadline)
             else:
-                await self._pass_on(records, version, via._groups, deadline)
+                await self._pass_on(records, version, _second_stage(via), deadline)
         except TicketExpired:
             self._sender.heartbeats.remove(self)
             raise
         self._end("used")
 
-    async def _pass_on(self, records: AnyRecords, version: int | None, via: GroupSender, deadline: Deadline) -> None:
+    async def _pass_on(self, records: AnyRecords, version: int, via: GroupSender, deadline: Deadline) -> None:
         """The lease ends only once the group is in the other queue, so a worker that dies leaves no ticket behind."""
-        context, renew = self._context, self._context.backend.renew_ticket
-        if via.context.backend.identity.spec.pacing is not None:
-            raise InvalidArgument(f"via needs a queue without pacing, and {via.context.name!r} has it")
-        await context.retry(renew, self.key, via.context.name, True, deadline=deadline)
-        await via.send(records, self.key, self.version if version is None else version, deadline)
-        await context.retry(renew, self.key, via.context.name, False)
+        context, renew, name = self._context, self._context.backend.renew_ticket, via.context.name
+        await context.retry(renew, self.key, Passing(name, True, version), deadline=deadline)
+        try:
+            await via.send(records, self.key, version, deadline)
+        except BatchfeedError as error:
+            # Workers take `QueueClosed` for the end of the run.
+            if isinstance(error, QueueClosed) and not (await context.retry(context.backend.info)).closed:
+                raise InvalidArgument(f"the via queue {name!r} is closed, while {context.label} is open") from None
+            error.args = (f"the via queue {name!r} did not take the group: {error}",)
+            raise
+        await context.retry(renew, self.key, Passing(name, False, version))
 
     async def discard(self) -> None:
         if self._ended == "used":

@@ -14,7 +14,17 @@ from batchfeed.client.transport.answers import Model, check_success, document, n
 from batchfeed.client.transport.base import Request, Response, Transport
 from batchfeed.client.transport.stream import Call, Pipeline, Streams
 from batchfeed.errors import Unavailable
-from batchfeed.protocol import MAX_TIMEOUT, ConsumerRank, Fetch, GroupLabel, Identity, ProducerOffset, Steps, Wait
+from batchfeed.protocol import (
+    MAX_TIMEOUT,
+    ConsumerRank,
+    Fetch,
+    GroupLabel,
+    Identity,
+    Passing,
+    ProducerOffset,
+    Steps,
+    Wait,
+)
 from batchfeed.records.batch import Batch, Record
 from batchfeed.records.records import Records
 from batchfeed.records.rows import Bytes
@@ -23,7 +33,7 @@ from batchfeed.schema.batch import ConsumerSpec, SavedState
 from batchfeed.schema.component import ResolvedComponent
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec, resolve_components
-from batchfeed.schema.rollouts import TicketInfo, TicketList, TicketRequest
+from batchfeed.schema.rollouts import Discarded, TicketInfo, TicketList, TicketRequest
 from batchfeed.schema.status import ConsumerInfo, Enqueued, ProducerInfo, QueueInfo, QueueList
 from batchfeed.schema.subscription import DEFAULT_SUBSCRIPTION, SubscriptionSpec
 from batchfeed.transforms.run import Statistics
@@ -215,12 +225,13 @@ class HttpQueue:
         with self.pipeline() as pipeline:
             return (await pending.result()).tickets if (pending := await pipeline.send(call)) else []
 
-    async def renew_ticket(self, key: str, via: str | None, keep_lease: bool) -> None:
-        via = via and check_name(via, "via")  # That of a private in-process queue may be any text.
-        no_content(await self._call("PUT", f"/tickets/{key}", via=via, keep_lease=keep_lease))
+    async def renew_ticket(self, key: str, passing: Passing | None) -> None:
+        if passing is not None:
+            check_name(passing.via, "via")  # The name of a private in-process queue may be any text.
+        no_content(await self._call("PUT", f"/tickets/{key}", **(passing._asdict() if passing else {})))
 
-    async def discard_ticket(self, key: str) -> None:
-        no_content(await self._call("DELETE", f"/tickets/{key}"))
+    async def discard_ticket(self, key: str) -> bool:
+        return document(Discarded, await self._call("DELETE", f"/tickets/{key}")).refunded
 
     async def tickets(self) -> TicketList:
         return document(TicketList, await self._call("GET", "/tickets"))

@@ -16,7 +16,6 @@ from batchfeed.clock import Clock, StorageClock
 from batchfeed.core import commands, rules
 from batchfeed.core.encoding import Change
 from batchfeed.core.entries import Entries, EntryFormat
-from batchfeed.core.groups import GROUP_BYTES
 from batchfeed.core.index import SLOT_BYTES
 from batchfeed.core.queue import QueueCore
 from batchfeed.engine.state.arrivals import RecentArrivals
@@ -46,6 +45,8 @@ class Store:
         self.identity, self.payloads = stored.identity, stored.payloads
         self.core = QueueCore(self.identity.spec, EntryFormat(self.identity.spec, self.payloads.location))
         self.index = self.core.index
+        if memory.limit:
+            self.core.source.groups.fit_past_keys_to(memory.limit)
         self.clock = StorageClock(clock)  # For the deadlines of this queue's callers.
         self.on_change: Callable[[], None] = lambda: None  # A waiter might now get on.
         self.on_failure: Callable[[Failure], None] = lambda failure: None
@@ -142,7 +143,7 @@ class Store:
         count, subscriptions = len(self.index), self.core.subscriptions.values()
         held = max((each.held for each in subscriptions), default=0)
         further_slots = max(0, sum(each.unacknowledged for each in subscriptions) - count)
-        besides = further_slots * SLOT_BYTES + len(self.core.source.groups) * GROUP_BYTES
+        besides = further_slots * SLOT_BYTES + self.core.source.groups.nbytes
         self.limits.account_for(count, self.index.nbytes, held, self.core.closed, {self._memory: besides})
         trim_heap(self._memory.used + self._memory.lent)
 

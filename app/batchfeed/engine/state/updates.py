@@ -8,7 +8,7 @@ import numpy as np
 
 from batchfeed.batching.batch_format import BatchFormat
 from batchfeed.batching.updates import plan_update
-from batchfeed.core import commands, group_rules, rules
+from batchfeed.core import commands, group_choice, rules
 from batchfeed.core.consumers import Consumer
 from batchfeed.core.entries import EntryFormat
 from batchfeed.core.subscription import Subscription
@@ -60,16 +60,16 @@ class UpdateDealer:
             self._check_room_suffices(now)
         return consumer.next_step > first_step
 
-    def _choose(self, now: UpdateConditions) -> group_rules.Choice | None:
+    def _choose(self, now: UpdateConditions) -> group_choice.Choice | None:
         core, spec, gate = self._core, self._consumer.spec, self._core.source.gate
         assert spec.groups is not None
         if gate is not None:
             if gate.has_stale:
-                self._apply(commands.DropStale(group_rules.stale_groups(core, gate).places.tolist()))
+                self._apply(commands.DropStale(group_choice.stale_groups(core, gate).places.tolist()))
             if not now.is_sealed and not gate.can_deal(now.is_awaited):
                 return None
         least = 1 if now.is_sealed and spec.ending != "leave" else spec.groups
-        if core.ready < least or len((choice := group_rules.next_groups(core, spec.groups)).groups) < least:
+        if core.ready < least or len((choice := group_choice.next_groups(core, spec.groups)).groups) < least:
             return None
         # The default floor gives way to an enqueue that waits, which might otherwise wait for it.
         available = rules.above_floor(core, not now.is_sealed, 0 if now.next_enqueue else now.default_floor)
@@ -84,7 +84,7 @@ class UpdateDealer:
                 f"the capacity of {capacity}; ask for fewer groups, or raise capacity"
             )
 
-    def _plan(self, choice: group_rules.Choice) -> commands.DealUpdate:
+    def _plan(self, choice: group_choice.Choice) -> commands.DealUpdate:
         consumer = self._consumer
         entries = self._core.source.index.get(self._core.epochs.order.slots.view[choice.places])
         sizes = np.array([group.size for group in choice.groups], np.int64)

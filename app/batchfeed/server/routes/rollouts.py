@@ -5,9 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from batchfeed.engine.queue import QueueService
-from batchfeed.errors import DeadlineExceeded, QueueClosed, TicketExpired
+from batchfeed.errors import DeadlineExceeded, InvalidArgument, QueueClosed, TicketExpired
+from batchfeed.protocol import Passing
 from batchfeed.schema.base import Name
-from batchfeed.schema.rollouts import TicketInfo, TicketList, VersionRequest
+from batchfeed.schema.rollouts import Discarded, TicketInfo, TicketList, VersionRequest
 from batchfeed.server import calls
 from batchfeed.server.auth.tokens import ROLES
 from batchfeed.server.dependencies import QUEUE, ProducersQueue, disconnect_of, queue_for
@@ -44,15 +45,18 @@ async def renew_ticket(
     key: Key,
     via: Annotated[Name | None, Query(description="Its group is in this queue: end its lease and deadline.")] = None,
     keep_lease: Annotated[bool, Query(description="With `via`: the group is about to be sent there.")] = False,
+    version: Annotated[int | None, Query(ge=0, lt=10**18, description="With `via`: the version that made it.")] = None,
 ) -> None:
     """Renew a ticket's lease, or pass the ticket on to a second stage"""
-    await queue.renew_ticket(key, via, keep_lease)
+    if via is None and (keep_lease or version is not None):
+        raise InvalidArgument("keep_lease and version are for a ticket that is passed on, so they need via")
+    await queue.renew_ticket(key, None if via is None else Passing(via, keep_lease, version))
 
 
-@router.delete("/tickets/{key}", status_code=204)
-async def discard_ticket(queue: ProducersQueue, key: Key) -> None:
+@router.delete("/tickets/{key}")
+async def discard_ticket(queue: ProducersQueue, key: Key) -> Discarded:
     """Discard a ticket, and refund its place"""
-    await queue.discard_ticket(key)
+    return Discarded(refunded=await queue.discard_ticket(key))
 
 
 @router.put("/version", status_code=204)
