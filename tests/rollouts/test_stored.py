@@ -10,7 +10,7 @@ from batchfeed.client.context import Cleanups, QueueContext
 from batchfeed.client.retry import Retries
 from batchfeed.client.runtime import Tasks
 from batchfeed.core import groups
-from batchfeed.engine import tickets
+from batchfeed.engine import ticket_timers
 from batchfeed.errors import DataLoss, DeadlineExceeded, InvalidArgument, QueueClosed, TicketExpired
 from batchfeed.protocol import ConsumerRank, Fetch, Wait
 from batchfeed.schema.batch import ConsumerSpec
@@ -165,9 +165,9 @@ async def test_a_queue_from_format_1_that_has_had_records_refuses_groups(tmp_pat
 
 @pytest.mark.parametrize("lag", [0, 1])
 async def test_with_drop_hung_workers_stop_neither_the_run_nor_its_end(create, reload, lag, monkeypatch):
-    monkeypatch.setattr(tickets, "_STRAGGLER_SECONDS", 0)
-    monkeypatch.setattr(tickets, "_STRAGGLER_CHECK_SECONDS", 0)
-    monkeypatch.setattr(tickets, "_LEAST_SECONDS", 0.002)
+    monkeypatch.setattr(ticket_timers, "_STRAGGLER_SECONDS", 0)
+    monkeypatch.setattr(ticket_timers, "_STRAGGLER_CHECK_SECONDS", 0)
+    monkeypatch.setattr(ticket_timers, "_LEAST_SECONDS", 0.002)
     queue, hung = await create(pacing=bf.Pacing(2, lag, "drop")), []
     async with queue.batches(groups=2, consumer="job", timeout=10) as stream:
         for update in range(3):
@@ -186,6 +186,17 @@ async def test_with_drop_hung_workers_stop_neither_the_run_nor_its_end(create, r
     assert list(map(prompts, await drain(queue.batches(groups=2, consumer="job", timeout=10)))) == [[3]]
     with pytest.raises(TicketExpired, match="its end waits for no straggler"):
         await hung[0].put(group(4))
+
+
+async def test_a_ticket_of_no_unusual_age_keeps_its_place_from_an_idle_trainer(create, monkeypatch):
+    monkeypatch.setattr(ticket_timers, "_STRAGGLER_SECONDS", 60)
+    queue = await create(pacing=bf.Pacing(2, 0, "drop"))
+    slow = await queue.reserve()
+    await roll_out(queue, 0)
+    (await queue.backend.loader.owner()).desk.timers._check()
+    with pytest.raises(DeadlineExceeded):
+        await queue.reserve(timeout=0)
+    assert [(each.key, each.has_place) for each in await queue.tickets()] == [(slow.key, True)]
 
 
 async def test_a_lost_record_takes_its_group_with_it_and_the_place_is_refunded(create):

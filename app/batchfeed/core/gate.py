@@ -69,23 +69,26 @@ class Gate:
         return min(self.ready, default=self.update) < self.oldest_fresh
 
     @property
+    def drops(self) -> bool:
+        return self.pacing.too_stale == "drop"
+
+    @property
+    def lacks_groups(self) -> bool:
+        return self.ready.total() < self.pacing.groups_per_version
+
+    @property
     def is_held_up(self) -> bool:
-        """Whether an idle trainer that need not wait for stragglers lacks groups, while they have all the places."""
-        return (
-            self.pacing.too_stale == "drop"
-            and self.published >= self.update
-            and self.ready.total() < self.pacing.groups_per_version
-            and not self.is_open
-        )
+        """Whether an idle trainer that need not wait for stragglers lacks groups, and no other worker may make them."""
+        return self.drops and self.published >= self.update and self.lacks_groups and not self.is_open
 
     def can_deal(self, is_awaited: bool) -> bool:
         """Whether a whole update may go now, once any stale groups are dropped. `is_awaited`: the trainer is idle.
 
         Stragglers are given up only for a trainer that is done with the update before, and never for a prefetch.
         """
-        if self.ready.total() < self.pacing.groups_per_version:
+        if self.lacks_groups:
             return False
-        gives_up = self.pacing.too_stale == "drop" and (is_awaited or self.published >= self.update)
+        gives_up = self.drops and (is_awaited or self.published >= self.update)
         return gives_up or self.straggling_version() is None
 
     def straggling_version(self) -> int | None:

@@ -62,7 +62,7 @@ class Owner:
         if enqueued.accepted:
             self._appended(entries, None)
             if self.desk is not None:
-                self.desk.note_stored(label.key for label in labels)
+                self.desk.timers.note_stored(label.key for label in labels)
         return enqueued
 
     def _reason_of(self, place: Place[PendingEnqueue]) -> str:
