@@ -295,8 +295,9 @@ def test_a_first_row_with_an_id_like_those_below_is_a_record(read):
     assert read("".join(f"LJ001-{n:04}|{text}|{text}\n" for n, text in enumerate(texts))).column("c1") == texts
 
 
-def test_a_row_of_dashes_below_the_header_is_no_record(read):
-    loaded = read("a,b\n-,-\n1,2\n3,4\n")
+@pytest.mark.parametrize("units", ["-,-", ",-"])
+def test_a_row_of_dashes_below_the_header_is_no_record(read, units):
+    loaded = read(f"a,b\n{units}\n1,2\n3,4\n")
     assert loaded.records == [{"a": 1, "b": 2}, {"a": 3, "b": 4}] and "line 2 has only dashes" in loaded.notes[0]
 
 

@@ -68,7 +68,7 @@ def find_layout(file: DataFile, head: Piece, usual: str) -> Layout | None:
     if width < len(first.cells) or any(row.filled[-1] >= len(first.cells) for row in body if len(row.cells) == width):
         width = max(len(first.cells) if width >= len(first.cells) else width, first.filled[-1] + 1)
     header_lines = first.stop if has_header else skipped
-    if has_header and body and len(body[0].filled) > 1 and re.fullmatch(r"[\s-]+", "".join(body[0].cells)):
+    if has_header and body and width > 1 and re.fullmatch(r"[\s-]+", "".join(body[0].cells)):
         file.note(f"line {body[0].start + 1} has only dashes, as a row of units may, and is left out")
         file.departs_from_release("a row of dashes below its header is now left out")
         header_lines, body = body[0].stop, body[1:]
