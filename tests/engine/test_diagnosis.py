@@ -16,8 +16,12 @@ from batchfeed.records.convert import from_any
 from batchfeed.schema.batch import BatchSpec, ConsumerSpec
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.queue import QueueSpec
+from batchfeed.storage.budget import Budget
+from batchfeed.storage.folder.storage import FolderStorage
 from batchfeed.storage.memory import MemoryStorage
 from tests.support.staging import TOKENS, parked
+
+RECOVERED = "Trainers get their batches now, after an earlier wait."
 
 
 class Scene:
@@ -30,6 +34,16 @@ class Scene:
         self.queue = await self.service.create_queue("default", "q", QueueSpec(components=TOKENS, **spec))
         (await self.queue.loader.owner()).slowest.meters.clock = lambda: self.now
         self.now += 60
+
+    async def reload(self, folder):
+        """Start again on a folder, with what it has."""
+        await self.service.aclose()
+        self.service = Service(FolderStorage(folder, Budget()), wall_clock=lambda: self.now)
+        await self.service.start()
+        if await self.service.places():
+            self.queue = await self.service.queue("default", "q")
+            meters = (await self.queue.loader.owner()).slowest.meters
+            meters.clock, meters.began = lambda: self.now, self.now
 
     def put(self, count, position=None, length=lambda index: 1):
         records = from_any(self.queue.components, [[[0] * length(index), index] for index in range(count)])
@@ -124,12 +138,15 @@ async def test_a_full_queue_is_well_only_while_a_trainer_takes_records(scene):
     await scene.park(scene.put(1))
     assert await scene.headline() == ("trainers", "Producers ahead", "good")
     scene.now += 15
+    assert (await scene.verdict())[0] == "trainers", "it may be in its first step"
+    scene.now += 15
     assert await scene.headline() == ("no_trainer", "No trainer", "warn")
+    assert (await scene.verdict())[1].endswith("the last batch was taken 30 s ago.")
     await scene.take(2)
     await scene.tasks[1]
     scene.now += 60
     summary = await scene.queue.summary()
-    assert (summary.cause, summary.this_server.blocked_seconds) == ("none", pytest.approx(20))
+    assert (summary.cause, summary.this_server.blocked_seconds) == ("none", pytest.approx(35))
 
 
 async def test_a_byte_limit_names_who_holds_the_bytes(scene):
@@ -180,7 +197,10 @@ async def test_ranks_that_pause_together_are_not_slow_and_one_that_never_came_is
     await scene.fetch(ranks[0], 0)
     await scene.fetch(ranks[0], 1)
     scene.now += 30
-    assert await scene.verdict() == ("slow_rank", "Rank 1 of 'run' has not fetched, and the others began 30 s ago.")
+    assert await scene.verdict() == (
+        "slow_rank",
+        "Rank 1 of 'run' has not fetched in the last 30 s, while the others have.",
+    )
     await scene.fetch(ranks[1], 0)
     assert (await scene.verdict())[0] == "step"
 
@@ -340,7 +360,7 @@ async def test_a_closed_queue_names_the_trainer_that_has_not_committed(scene):
     assert await scene.headline() == ("uncommitted", "Not committed", "plain")
     scene.now += 20
     assert await scene.headline() == ("uncommitted", "Not committed", "warn")
-    assert "'run' holds 2 that it has not committed" in (await scene.verdict())[1]
+    assert "'run' has sent nothing for 20 s, and holds 2 that it has not committed" in (await scene.verdict())[1]
 
 
 WORKS, WAITS = {"place": "train.py:9", "place_share": 0.9}, {"peer_share": 0.9, "place": "barrier", "place_share": 0.9}
@@ -411,7 +431,10 @@ async def test_with_a_supply_in_bursts_the_loops_waits_count_over_the_whole_peri
 
 async def test_a_loop_that_waits_while_batches_are_ready_is_held_up_by_their_delivery(scene):
     await scene.create()
-    await scene.train({"data_share": 0.6})
+    [consumer_rank] = await scene.train({"data_share": 0.6})
+    assert await scene.verdict() == ("none", RECOVERED), "that report has the wait for the first batch"
+    scene.now += 11
+    await scene.report(consumer_rank, data_share=0.6)
     assert (await scene.verdict())[0] == "delivery"
 
 
@@ -452,3 +475,128 @@ async def test_a_queue_with_no_subscription_shows_what_it_stores(scene):
     assert await scene.verdict() == ("none", "Filling: the queue has no subscription.")
     await scene.queue.close(False, None)
     assert await scene.verdict() == ("none", "Closed, with 3 records left, and no subscription.")
+
+
+@pytest.mark.parametrize("ready", [0, 50])
+@pytest.mark.parametrize(("committed", "cause"), [(2, "none"), (1, "uncommitted")])
+async def test_what_a_loop_that_left_had_only_read_ahead_is_not_uncommitted(scene, ready, committed, cause):
+    await scene.create()
+    await scene.put(4 + ready)
+    await scene.queue.close(False, None)
+    [consumer_rank] = await scene.join()
+    await scene.queue.fetch(consumer_rank, Fetch(0, max_steps=4), Wait())
+    await scene.report(consumer_rank)
+    assert await scene.headline() == ("none", "Flowing", "good")
+    await scene.report(consumer_rank, left_at=2)
+    await scene.report(consumer_rank)  # The heartbeat's last, which is late.
+    await scene.queue.ack(consumer_rank, committed)
+    scene.now += 40
+    found, verdict = await scene.verdict()
+    assert (found, "'run' left its loop 40 s ago" in verdict) == (cause, True)
+    assert ("has not committed 1 step that it took" in verdict) == (cause == "uncommitted")
+    await scene.fetch(consumer_rank, 2)
+    assert not (await scene.queue.details()).consumers[0].ranks[0].has_left
+
+
+@pytest.mark.parametrize(("ack", "left_at"), [("manual", 3), ("auto", 2)])
+def test_a_stream_says_that_it_has_left_and_what_it_has_to_commit(create, http, ack, left_at):
+    queue = create()
+    queue.enqueue_many({"x": range(40)})
+    queue.close()
+    with queue.batches(2, consumer="run", ack=ack) as stream:
+        next(stream), next(stream), next(stream)
+    document = http("GET", "q/status").json
+    [rank] = document["consumers"][0]["ranks"]
+    assert (rank["has_left"], document["cause"]) == (True, "uncommitted" if ack == "manual" else "none")
+    stream.commit(stream.state_dict(left_at - 1))
+    assert http("GET", "q/status").json["cause"] == "none"
+
+
+@pytest.mark.parametrize(("closed", "ranks"), [(True, 1), (False, 1), (False, 2)])
+async def test_a_trainer_that_was_killed_is_named_with_its_silence(scene, closed, ranks):
+    await scene.create(capacity=100)
+    await scene.train(*[{}] * ranks)
+    if closed:
+        await scene.queue.close(False, None)
+    scene.now += 12
+    details = await scene.queue.details()
+    assert (details.cause, details.tone, details.consumers[0].ranks[0].idle_seconds) == ("no_trainer", "warn", 12)
+    assert details.verdict.startswith("Trainer 'run' has sent nothing for 12 s, with 100 records left")
+    await scene.take(1)
+    assert (await scene.verdict())[0] == "none", "another has taken its place"
+
+
+async def test_a_dead_rank_is_not_called_slow_by_its_last_report(scene):
+    await scene.create()
+    ranks = await scene.train({}, WORKS)
+    scene.now += 3
+    await scene.report(ranks[0], **WAITS, seconds=3, steps=0, stuck_seconds=3)
+    assert (await scene.verdict())[1].startswith("Rank 1 of 'run' has sent nothing for 3 s; the others wait")
+
+
+async def test_a_restart_is_named_and_is_blamed_on_nobody(scene, tmp_path):
+    await scene.reload(tmp_path)
+    await scene.create(capacity=98)
+    await scene.put(98)
+    ranks = await scene.join(world_size=2)
+    await scene.fetch(ranks[0], 0)
+    await scene.reload(tmp_path)
+    await scene.park(scene.put(10))
+    scene.now += 12
+    assert (await scene.verdict())[0] == "trainers", "a trainer may be in a long step"
+    for consumer_rank in ranks:
+        await scene.fetch(consumer_rank, 0)
+        await scene.report(consumer_rank, data_share=0.92)
+    cause, verdict = await scene.verdict()
+    assert (cause, "92%" in verdict) == ("trainers", False)
+    assert verdict.endswith("The queue was loaded 12 s ago, after a restart or a change of owner.")
+
+
+@pytest.mark.parametrize("count", [5, 12])
+async def test_a_producer_that_was_killed_is_the_cause_and_one_that_finished_is_not(scene, count):
+    await scene.create(min_after_dequeue=10)
+    await scene.put(count, ProducerOffset("p1", 0))
+    await scene.park(scene.take(4))
+    scene.now += 40
+    cause, verdict = await scene.verdict()
+    assert (cause, "producer 'p1' has been silent for 40 s" in verdict) == ("producers", True)
+    await scene.queue.finish_producer("p1")
+    assert (await scene.verdict())[0] == "floor"
+
+
+async def test_a_wait_that_is_over_is_neither_the_cause_nor_quoted(scene):
+    await scene.create()
+    [consumer_rank] = await scene.join()
+    await scene.park(scene.fetch(consumer_rank, 0))
+    scene.now += 20
+    await scene.put(900)
+    await scene.tasks[0]
+    for second in range(1, 10):
+        scene.now += 1
+        await scene.fetch(consumer_rank, second)
+        await scene.report(consumer_rank, data_share=1 - second / 11)
+        assert await scene.verdict() == ("none", RECOVERED)
+
+
+@pytest.mark.parametrize(("period", "phases"), [(25, [0]), (4, [0]), (20, [0, 5])])
+async def test_bursts_have_one_true_rate_wherever_it_is_shown(scene, period, phases):
+    await scene.create()
+    await scene.park(scene.take(10_000))
+    for second in range(5 * period):
+        if second % period in phases:
+            await scene.put(8 * period // len(phases))
+        scene.now += 1
+        if second >= 3 * period:
+            summary = await scene.queue.summary()
+            assert (summary.enqueue_rate, "8 records a second come in" in summary.verdict) == (8, True)
+
+
+async def test_a_rank_that_died_before_a_restart_is_named_after_it(scene, tmp_path):
+    await scene.reload(tmp_path)
+    await scene.create()
+    ranks = await scene.train({}, {})
+    await scene.reload(tmp_path)
+    scene.now += 8
+    assert "'run' has sent nothing for at least 8 s" in (await scene.verdict())[1]
+    await scene.report(ranks[0], **WAITS, steps=0, stuck_seconds=50)
+    assert (await scene.verdict())[1].startswith("Rank 1 of 'run' has sent nothing for at least 8 s")

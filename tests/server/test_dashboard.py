@@ -16,7 +16,7 @@ from urllib.request import urlopen
 import pytest
 
 import batchfeed as bf
-from tests.support.staging import TOKENS
+from tests.support.staging import NUMBER, TOKENS
 
 pytestmark = pytest.mark.skipif(shutil.which("prometheus") is None, reason="needs prometheus")
 
@@ -54,6 +54,12 @@ def test_every_panel_has_data_and_keeps_containers_apart_under_prometheus_operat
         for container in ("one", "two"):
             spec = {"capacity": 9, "min_after_dequeue": 1, "max_bytes": 999}
             client.create_queue("q", container=container, components=TOKENS, **spec)
+            pacing = bf.Pacing(groups_per_version=1, max_lag=0)
+            paced = client.create_queue("paced", container=container, components=NUMBER, pacing=pacing)
+            with paced.reserve() as ticket:
+                ticket.put({"x": [1]})
+            with paced.batches(groups=1, consumer="run") as stream:
+                next(stream)
         # The operator gives each target the label `container`, with the name of the pod's container.
         targets = {"container": {}, "exported_container": {"container": "server"}}
         started = {label: Prometheus(tmp_path / label, server, labels) for label, labels in targets.items()}

@@ -92,8 +92,14 @@ def test_the_default_floor_is_told_from_a_stated_one(http, create, stated, floor
     assert (found["queue_floor_records"], found.get("queue_default_floor_records")) == floors
 
 
-def test_the_dashboard_and_the_manual_name_only_metrics_that_are_served(http, create):
+def test_the_dashboard_and_the_manual_name_only_metrics_that_are_served(http, client, create):
     create(kind="random_shuffle", capacity=1, max_bytes=100).subscribe("named")
+    pacing = bf.Pacing(groups_per_version=1, max_lag=0)
+    paced = client.create_queue("paced", container=http.container, components=NUMBER, pacing=pacing)
+    with paced.reserve() as ticket:
+        ticket.put({"x": [1]})
+    with paced.batches(groups=1, consumer="run") as stream:
+        next(stream)
     served = {each.name for each in samples(http, f"?container={http.container}")}
     dashboard = (ROOT / "docker/monitoring/grafana/dashboards/batchfeed.json").read_text()
     queries = [target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]

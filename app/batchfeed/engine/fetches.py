@@ -29,7 +29,7 @@ class Fetches:
         async with self._calls.call(settle=False):
             rank = store.numbered(rank)
             spec = store.begin_fetch(rank, fetch)
-            self._meters.heard(rank, fetch.report)
+            self._meters.heard(rank, fetch.report, loop_waits=not fetch.prefetch)
             self._stalls.ranks.asked(rank, fetch.step, process_of(wait.waiter))
             fitter = self._fitter.needed_for(spec)
             if to_collate and spec.layout != "raw":

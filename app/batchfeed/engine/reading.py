@@ -41,7 +41,8 @@ class Reading:
         self.store, self._calls, self._statistics = calls.store, calls, statistics
         entry_format = calls.store.queue.core.entry_format
         self._components = entry_format.components
-        self.meters = meters = Meters(entry_format, calls.draws.waits, calls.enqueues.waits)
+        was_read = bool(calls.store.core.consumers or calls.store.core.acknowledged)
+        self.meters = meters = Meters(entry_format, calls.draws.waits, calls.enqueues.waits, is_reloaded=was_read)
         self.leases = LeaseTimer(calls, on_expired)
         self._fitter = fitter = Fitter(calls.store, statistics, calls.retry_draws)
         self._stalls = stalls = StallWatch(calls, fitter, watches)

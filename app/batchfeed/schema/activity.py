@@ -78,7 +78,7 @@ class QueueSummary(Document):
     max_bytes: int | None
     closed: bool
     counters: Counters
-    enqueue_rate: float = Field(description="Records a second, over the last 10 s.")
+    enqueue_rate: float = Field(description="Records a second, over the last 10 s, or whole periods of bursts.")
     delivery_rate: float
     this_server: Measured
     subscription: str = Field(
@@ -108,6 +108,10 @@ class RankStatus(Document):
     lag: int = Field(description="Steps behind the leading rank: by `acked`, or by `asked` where those are level.")
     lag_seconds: float = Field(description="How long ago the leading rank was where this one is.")
     is_slow: bool = Field(description="It is the one that the verdict names.")
+    idle_seconds: float | None = Field(
+        default=None, description="Since its last call; null if this owner has had none."
+    )
+    has_left: bool = Field(default=False, description="It has said that its loop is over.")
     loop: LoopReport | None = Field(default=None, description="Its own report, if it has sent one lately.")
 
 
@@ -127,7 +131,7 @@ class Lengths(Document):
 
     component: str
     unit: Literal["elements", "bytes"] = Field(description="Along the first variable axis; bytes for fixed strings.")
-    records: int = Field(description="Those that have come since the queue's owner loaded it.")
+    records: int = Field(description="Those that the queue's owner found stored, or has had since.")
     start: int
     width: int
     counts: list[int] = Field(description="Bin i begins at `start + i * width`. The last also takes any longer.")
@@ -163,6 +167,7 @@ class ServerStatus(Document):
 
     version: str
     containers: list[str]
+    allowed_containers: list[str] | None = Field(default=None, description="Those of the token; null for any.")
     queue_count: int = Field(description="Those that match, including any beyond `limit`.")
     troubled_count: int = Field(default=0, description="Of those that have the text of `match`.")
     queues: list[QueueSummary]

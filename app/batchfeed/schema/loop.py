@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from batchfeed.schema.base import Count, Document
+from batchfeed.schema.base import Count, Document, is_absent
 
 MAX_PLACE_LENGTH = 120
 
@@ -24,3 +24,8 @@ class LoopReport(Document):
     cpu_share: Seconds = Field(0, description="The process's CPU time over the time; above 1 with several threads.")
     place: str = Field("", max_length=MAX_PLACE_LENGTH, description="The line at which it was most often found.")
     place_share: Share = 0
+    left_at: Count | None = Field(
+        default=None,
+        exclude_if=is_absent,
+        description="The loop has been left. The steps before this are to be committed; later ones were read ahead.",
+    )

@@ -150,7 +150,9 @@ def _pacing(pacing: PacingInfo) -> Iterator[tuple[str, str]]:
 
 def _lengths(lengths: Lengths) -> str:
     bars = "".join(_BARS[-(-count * 8 // max(lengths.counts))] for count in lengths.counts)
-    span, about = f"{lengths.start:,} {bars} {lengths.p99:,}", "about " * (sum(lengths.counts) < lengths.records)
+    below, above = "≤" * (lengths.min < lengths.start), "≥" * (lengths.max > lengths.p99)
+    span = f"{below}{lengths.start:,} {bars} {above}{lengths.p99:,}"
+    about = "about " * (sum(lengths.counts) < lengths.records)
     return f"{lengths.component}: {span}; min {lengths.min:,}, median {about}{lengths.median:,}, max {lengths.max:,}"
 
 
@@ -186,13 +188,14 @@ def _sections(queue: QueueStatus) -> Iterator[RenderableType]:
             f"{rank.rank} of {each.world_size}{_replica(rank)}",
             f"{rank.acked:,}",
             "-" if rank.asked is None else f"{rank.asked:,}",
+            "-" if rank.idle_seconds is None else f"{rank.idle_seconds:.0f} s" + ", left" * rank.has_left,
             _lag(rank),
         )
         for each in queue.consumers
         for index, rank in enumerate(each.ranks)
     ]
-    headings = ("CONSUMER", "HELD", "RANK", "ACKED", "ASKED", "LAG")
-    yield from _section(headings, ranks, queue.consumer_count - len(queue.consumers), headings[1:5])
+    headings: Sequence[str] = ("CONSUMER", "HELD", "RANK", "ACKED", "ASKED", "IDLE", "LAG")
+    yield from _section(headings, ranks, queue.consumer_count - len(queue.consumers), headings[1:6])
     loops = [
         (
             each.id,

@@ -27,6 +27,7 @@ from batchfeed.protocol import AUTOMATIC_PREFIX, ConsumerRank, fresh_id
 from batchfeed.records.batch import Batch
 from batchfeed.schema.base import Count, Name, Positive, Spec
 from batchfeed.schema.batch import MAX_CHECKPOINTS, MAX_LEASE, ConsumerSpec, SavedState, TransformOn
+from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.status import ConsumerInfo
 
 _log = logging.getLogger("batchfeed")
@@ -299,6 +300,7 @@ class Session:
             raise
 
     async def _leave(self, timeout: float | None) -> None:
+        was_looping = self._prefetcher is not None
         await self._stop_jobs()
         cursor, backend, deadline = self._cursor, self.context.backend, Deadline(timeout)
         if cursor is None or self._has_left:
@@ -313,7 +315,19 @@ class Session:
             # A stream may outlive the block of its unnamed subscription, and then nothing is left to settle.
             if not (isinstance(error, NotFound) and backend.subscription.startswith(AUTOMATIC_PREFIX)):
                 _log.warning("the last batches from queue %r could not be settled: %s", self.context.name, error)
+        else:
+            if was_looping and self._options.consumer is not None:
+                await self._report_leaving(cursor)
         self._has_left = self._options.consumer is None
+
+    async def _report_leaving(self, cursor: Cursor) -> None:
+        """Otherwise the status page could not tell this from a crash. Nothing else needs it, so it is tried once."""
+        left_at = cursor.ack_due if cursor.auto_ack else cursor.step
+        report = LoopReport.model_validate(
+            {"seconds": 0, "steps": 0, "next_in": 0, "data_share": 0, "left_at": left_at}
+        )
+        with suppress(BatchfeedError):
+            await self.context.backend.ack(cursor.consumer_rank, None, report)
 
     async def _stop_jobs(self) -> None:
         prefetcher, heartbeat = self._prefetcher, self._heartbeat

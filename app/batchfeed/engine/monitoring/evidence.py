@@ -3,28 +3,31 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 from batchfeed.core import rules
 from batchfeed.engine.calls import ReadCalls
 from batchfeed.engine.monitoring.diagnosis import QueueMetrics
-from batchfeed.engine.monitoring.loops import Job, RankMeter
+from batchfeed.engine.monitoring.loops import Absence, Job, RankMeter
 from batchfeed.engine.monitoring.meters import Meters
 from batchfeed.engine.monitoring.rank_lag import ranks_of
+from batchfeed.engine.monitoring.rhythm import FIRST_PAUSE_SECONDS
 from batchfeed.engine.monitoring.rolling_sums import HISTORY_SECONDS, WINDOW_SECONDS
 from batchfeed.engine.state.status import Status
 from batchfeed.engine.tickets import TicketDesk
-from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
+from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX, MIX_PRODUCER
 from batchfeed.schema.activity import Measured, RankStatus
 
 # A producer with a generated name may never come back under it. Its error is dropped as the cause once others have
 # gone on sending for this long.
 REPLACED_SECONDS = 600.0
-_SETTLED_SECONDS = 3.0  # A shorter report is mostly of the loop's start.
+_PRODUCERS_LOOKED_AT = 1024  # Those that sent last.
 
 
 def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | None) -> QueueMetrics:
     store, now = calls.store, meters.clock()
-    jobs, behind = _running_jobs(calls, status, meters, now), _furthest_behind(status, meters, now)
+    (jobs, absent), behind = _jobs(calls, status, meters, now), _furthest_behind(status, meters, now)
+    is_just_loaded = meters.is_reloaded and now - meters.began < FIRST_PAUSE_SECONDS
     loops = [loop for job in jobs for loop in job.loops.values()]
     supply_window, demand_window = meters.supply.window(now), meters.demand.window(now)
     starved = meters.share(meters.starved, now, supply_window)
@@ -49,13 +52,19 @@ def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | 
         spec=store.core.spec,
         status=status,
         measured=measured,
-        enqueue_rate=meters.per_second(meters.incoming, now, supply_window),
-        supply_window=supply_window,
+        enqueue_rate=meters.enqueue_rate(now),
+        delivery_rate=meters.delivery_rate(now),
+        supply_patience=meters.supply.patience(now),
+        silent_producers=_silent_producers(calls, meters, now) if starved or calls.draws.places else {},
         is_delivering=meters.demand.is_active(now),
+        seconds_since_delivery=now - meters.demand.last_at,
+        may_be_in_step=is_just_loaded or meters.demand.is_in_first_pause(now),
+        seconds_since_reload=now - meters.began if is_just_loaded else None,
         transit_share=_transit_share(jobs, meters, now) if loops else 0.0,
         head=calls.draws.places[0].call if calls.draws.places else calls.draws.timed_out,
         waiting_consumers=calls.waiting_consumers,
         jobs=jobs,
+        absent=absent,
         furthest_behind=behind,
         errors={each: error for each, error in status.reports.items() if not _is_replaced(each, meters)},
         default_floor=store.default_floor(None, calls.enqueues_waiting),
@@ -66,16 +75,39 @@ def gather(calls: ReadCalls, status: Status, meters: Meters, desk: TicketDesk | 
     )
 
 
-def _running_jobs(calls: ReadCalls, status: Status, meters: Meters, now: float) -> list[Job]:
+def _jobs(calls: ReadCalls, status: Status, meters: Meters, now: float) -> tuple[list[Job], list[Absence]]:
+    """The consumers that are running, and those that are absent, with the one that was heard last first."""
     ranks = defaultdict[tuple[str, int], dict[int, RankMeter]](dict)
     # A loop reports that it waits until it has a batch, even if it has stopped asking after a timeout.
     last = None if calls.draws.places else calls.draws.timed_out
+    present = set(calls.waiting_consumers)
     for each, meter in meters.ranks.items():
-        if last is None or last.prefetch or last.consumer_rank != each:
+        if last and not last.prefetch and last.consumer_rank == each and meter.current_report(now):
+            present.add(each.consumer)
+        else:
             ranks[each.consumer, each.generation][each.rank] = meter
-    jobs = (Job(each, ranks[each.id, each.generation], now) for each in status.consumers)
-    window = meters.demand.window(now)
-    return [job for job in jobs if job.loops or min(job.silent.values(), default=math.inf) < window]
+    running, absent, patience = [], [], meters.demand.patience(now)
+    since_reload = now - meters.began if meters.is_reloaded else 0.0
+    for consumer in status.consumers:
+        is_away = not (consumer.id in present or MIX_PRODUCER.match(consumer.id))
+        if (job := Job(consumer, ranks[consumer.id, consumer.generation], now, since_reload)).is_running(patience):
+            running.append(job)
+        elif is_away and (job.ranks or consumer.next_step):
+            absent.append(job.absence())
+    return running, sorted(absent, key=lambda each: each.seconds)
+
+
+def _silent_producers(calls: ReadCalls, meters: Meters, now: float) -> dict[str, float]:
+    """For how long each has been silent. Only a producer that a user has named is expected to say when it is done."""
+    producers, patience = calls.store.queue.core.producers, meters.supply.patience(now)
+    waiting = {place.call.producer for place in calls.enqueues.places}
+    silences = {
+        each: now - meters.producers.get(each, (0, meters.began))[1]
+        for each in islice(reversed(producers.named), _PRODUCERS_LOOKED_AT)
+        if not (each in producers.finished or each in producers.reports or each in waiting)
+        and not (each.startswith(LOAD_PREFIX) or MIX_PRODUCER.match(each))
+    }
+    return {each: seconds for each, seconds in silences.items() if seconds >= patience}
 
 
 def _furthest_behind(status: Status, meters: Meters, now: float) -> tuple[str, RankStatus] | None:
@@ -106,7 +138,7 @@ def _transit_share(jobs: Sequence[Job], meters: Meters, now: float) -> float:
             loop.data_share - sum(starved[-math.ceil(now - rank.reported_at + loop.seconds) - 1 :]) / loop.seconds
             for job in jobs
             for rank in job.ranks.values()
-            if (loop := rank.current_report(now)) and loop.seconds >= _SETTLED_SECONDS
+            if (loop := rank.settled_report(now))
         ),
         default=0.0,
     )

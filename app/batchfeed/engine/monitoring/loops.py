@@ -1,11 +1,12 @@
 """What the ranks' own reports show: how their loops spend the time, and which one the others wait for."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from batchfeed.engine.monitoring.rolling_sums import RollingSum
+from batchfeed.engine.monitoring.rolling_sums import WINDOW_SECONDS, RollingSum
 from batchfeed.engine.monitoring.words import duration
 from batchfeed.schema.loop import LoopReport
 from batchfeed.schema.status import ConsumerInfo
@@ -15,6 +16,7 @@ _GRACE_SECONDS = 3.0
 # A rank is named if the others lose this share of the time to it, and this many seconds. Less may be sampling noise.
 _LEAST_SHARE, _LEAST_SECONDS = 0.25, 1.2
 _MOSTLY = 0.5
+_SETTLED_SECONDS = 3.0  # A shorter report says too little.
 
 
 @dataclass(slots=True)
@@ -26,13 +28,50 @@ class RankMeter:
     report: LoopReport | None = None
     reported_at: float = 0.0
     waited: RollingSum = field(default_factory=RollingSum)  # For data, by its reports.
+    first_served_at: float = math.inf  # Of its present loop.
+    left_at: int | None = None  # As in its last report, until another loop begins.
 
-    def add(self, report: LoopReport, now: float) -> None:
-        self.waited.add(now, report.data_share * min(report.seconds, now - self.reported_at))
-        self.report, self.reported_at = report, now
+    def heard(self, report: LoopReport | None, loop_waits: bool, now: float) -> None:
+        self.heard_at = now
+        if report is not None and report.left_at is not None:
+            self.report, self.left_at = None, report.left_at
+            return
+        # Only a new loop waits for a batch. Any other call may be a late one of the loop that has left.
+        if loop_waits and (self.left_at is not None or self.is_overdue(now)):
+            self.left_at, self.first_served_at = None, math.inf
+        if report is not None and self.left_at is None:
+            self.waited.add(now, report.data_share * min(report.seconds, now - self.reported_at))
+            self.report, self.reported_at = report, now
+
+    def served(self, before: int, now: float) -> None:
+        self.sent_before, self.heard_at = max(self.sent_before, before), now
+        self.first_served_at = min(self.first_served_at, now)
 
     def current_report(self, now: float) -> LoopReport | None:
-        return self.report if self.report and now - self.reported_at <= self.report.next_in + _GRACE_SECONDS else None
+        return None if self.is_overdue(now) else self.report
+
+    def is_overdue(self, now: float) -> bool:
+        return self.report is not None and now - self.reported_at > self.report.next_in + _GRACE_SECONDS
+
+    def settled_report(self, now: float) -> LoopReport | None:
+        """One that began before this owner served the loop also has the waits of its start, or of an outage."""
+        report = self.current_report(now)
+        is_settled = report and _SETTLED_SECONDS <= report.seconds <= self.reported_at - self.first_served_at
+        return report if is_settled else None
+
+
+class Absence(NamedTuple):
+    """A consumer none of whose ranks is calling."""
+
+    consumer: ConsumerInfo
+    seconds: float
+    is_overdue: bool  # A rank has failed to report, and so its process is dead, frozen or cut off.
+    steps_owed: int | None  # If its loops have said that they left: the steps that they used and have not committed.
+    was_heard: bool  # By this owner. Otherwise it may have been silent for longer.
+
+    def describe(self) -> str:
+        what = "has sent nothing for {}" if self.steps_owed is None else "left its loop {} ago"
+        return f"{self.consumer.id!r} {what.format('at least ' * (not self.was_heard) + duration(self.seconds))}"
 
 
 class SlowRank(NamedTuple):
@@ -44,11 +83,30 @@ class SlowRank(NamedTuple):
 class Job:
     """One consumer's ranks, of those that have called."""
 
-    def __init__(self, consumer: ConsumerInfo, ranks: dict[int, RankMeter], now: float) -> None:
+    def __init__(self, consumer: ConsumerInfo, ranks: dict[int, RankMeter], now: float, since_reload: float) -> None:
         self.consumer, self.ranks = consumer, ranks
+        self._since_reload = since_reload  # The least silence of a rank that this owner has never heard.
         self.loops = {rank: report for rank, meter in ranks.items() if (report := meter.current_report(now))}
-        # For each rank that has no current report, how long ago it last called.
-        self.silent = {rank: now - meter.heard_at for rank, meter in ranks.items() if rank not in self.loops}
+        self.idle = {rank: now - meter.heard_at for rank, meter in ranks.items()}
+        self.silent = {rank: seconds for rank, seconds in self.idle.items() if rank not in self.loops}
+        self._is_overdue = any(meter.is_overdue(now) for meter in ranks.values())
+
+    def is_running(self, patience: float) -> bool:
+        """`patience` is for ranks that send no reports, and so are known only by their calls."""
+        staying = (seconds for rank, seconds in self.silent.items() if self.ranks[rank].left_at is None)
+        return bool(self.loops) or min(staying, default=math.inf) < (WINDOW_SECONDS if self._is_overdue else patience)
+
+    def absence(self) -> Absence:
+        acked = self.consumer.acked
+        owed = [meter.left_at - acked[rank] for rank, meter in self.ranks.items() if meter.left_at is not None]
+        steps_owed = max(0, *owed) if owed and len(owed) == len(self.ranks) else None
+        return Absence(
+            self.consumer,
+            min(self.idle.values(), default=self._since_reload),
+            self._is_overdue,
+            steps_owed,
+            bool(self.ranks),
+        )
 
     @property
     def stuck_seconds(self) -> float:
@@ -56,7 +114,7 @@ class Job:
         return min((loop.stuck_seconds * (loop.data_share < _MOSTLY) for loop in self.loops.values()), default=0.0)
 
     def slow_rank(self) -> SlowRank | None:
-        if found := self._silent_rank() or self._awaited_rank() or self._rank_elsewhere():
+        if found := self._silent_rank() or self._unheard_rank() or self._awaited_rank() or self._rank_elsewhere():
             rank, what = found
             return SlowRank(
                 self.consumer.id, rank, f"Rank {self.consumer.spec.rank_of(rank)} of {self.consumer.id!r} {what}."
@@ -72,6 +130,16 @@ class Job:
         if may_have_finished or self.silent[rank] < max(self.stuck_seconds - _GRACE_SECONDS, _GRACE_SECONDS + 1):
             return None
         return rank, f"has sent nothing for {duration(self.silent[rank])}, and the others have stopped in their step"
+
+    def _unheard_rank(self) -> tuple[int, str] | None:
+        """After a reload, the ranks that are stuck report again, and one that had died does not."""
+        unheard = next((rank for rank in range(self.consumer.spec.processes) if rank not in self.ranks), None)
+        if unheard is None or self.consumer.ended or not self.stuck_seconds:
+            return None
+        if self._since_reload <= max(loop.next_in for loop in self.loops.values()) + _GRACE_SECONDS:
+            return None
+        silence = duration(self._since_reload)
+        return unheard, f"has sent nothing for at least {silence}, and the others have stopped in their step"
 
     def _awaited_rank(self) -> tuple[int, str] | None:
         """The others were found in a barrier or a collective call, and this one in its own work."""
@@ -108,6 +176,9 @@ class Job:
         where = f", mostly at {loop.place!r}" if loop.place_share >= _MOSTLY else ""
         if loop.stuck_seconds:
             return f"has been in one step for {duration(loop.stuck_seconds)}{where}"
+        # Its report is from before the others stopped, and so does not say why they did.
+        if self.idle[rank] >= _LEAST_SECONDS and any(other.stuck_seconds for other in self.loops.values()):
+            return f"has sent nothing for {duration(self.idle[rank])}"
         return f"is slow, at {_a_step(loop, _own_share(loop))}{where}"
 
     def describe(self) -> str:

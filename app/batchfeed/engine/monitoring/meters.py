@@ -55,8 +55,10 @@ class Meters:
         starved: WaitClock,
         blocked: WaitClock,
         clock: Callable[[], float] = time.monotonic,
+        is_reloaded: bool = False,
     ) -> None:
         self.clock = clock
+        self.is_reloaded = is_reloaded  # Trainers were reading before this owner loaded the queue.
         self.starved, self.blocked = starved, blocked
         self.incoming, self.outgoing = RollingSum(), RollingSum()
         self.real_elements, self.batch_elements = RollingSum(), RollingSum()
@@ -79,7 +81,7 @@ class Meters:
     def enqueued(self, count: int, producer: str | None) -> None:
         now = self.clock()
         self.incoming.add(now, count)
-        self.supply.note(now)
+        self.supply.note(now, count)
         if producer is not None:
             _remember(self.producers, producer, (self.producers.get(producer, (0, now))[0] + count, now))
 
@@ -95,7 +97,7 @@ class Meters:
         self._delivered(steps.entries, steps.counts, spec, now, steps)
         if rank := self.ranks.get(consumer_rank):
             self.resent += sum(steps.counts[: max(0, rank.sent_before - fetch.step)])
-            rank.sent_before, rank.heard_at = max(rank.sent_before, fetch.step + len(steps.counts)), now
+            rank.served(fetch.step + len(steps.counts), now)
         if spec.processes > 1:
             key = consumer_rank.consumer, consumer_rank.generation
             _remember(self.rank_lags, key, lag := self.rank_lags.get(key) or RankLag())
@@ -106,12 +108,10 @@ class Meters:
         if before is not None and (lag := self.rank_lags.get((consumer_rank.consumer, consumer_rank.generation))):
             lag.acked.reach(before, self.clock())
 
-    def heard(self, consumer_rank: ConsumerRank, report: LoopReport | None) -> None:
+    def heard(self, consumer_rank: ConsumerRank, report: LoopReport | None, loop_waits: bool = False) -> None:
         now = self.clock()
         _remember(self.ranks, consumer_rank, rank := self.ranks.get(consumer_rank) or RankMeter(now))
-        rank.heard_at = now
-        if report is not None:
-            rank.add(report, now)
+        rank.heard(report, loop_waits, now)
 
     def _delivered(
         self,
@@ -122,7 +122,7 @@ class Meters:
         dealt: DealtSteps | None = None,
     ) -> None:
         self.outgoing.add(now, len(entries))
-        self.demand.note(now)
+        self.demand.note(now, len(entries))
         if self._pads and spec is not None and self._deliveries.takes(now):
             components, lengths = self._entry_format.components, self._entry_format.lengths(entries)
             real, whole = count_elements(components, lengths, counts, self._batch_formats.of(spec, components), dealt)
@@ -134,6 +134,13 @@ class Meters:
     def per_second(self, sums: RollingSum, now: float, window: int = WINDOW_SECONDS) -> float:
         span = min(window - 1 + now % 1, now - self.began)
         return sum(sums.seconds(now, window)) / max(span, 1.0)
+
+    def enqueue_rate(self, now: float) -> float:
+        return self.supply.rate(now) or self.per_second(self.incoming, now)
+
+    def delivery_rate(self, now: float) -> float:
+        """Trainers that keep running out of records follow the producers' period."""
+        return self.demand.rate(now) or self.per_second(self.outgoing, now, self.supply.window(now))
 
     def share(self, waits: WaitClock, now: float, window: int = WINDOW_SECONDS) -> float:
         return min(1.0, self.per_second(waits.occupied(now), now, window))

@@ -16,7 +16,7 @@ from batchfeed.engine.stall_watch import StallWatch
 from batchfeed.engine.state.status import Status
 from batchfeed.engine.tickets import TicketDesk
 from batchfeed.engine.wait_reasons import WaitReasons
-from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX
+from batchfeed.protocol import AUTOMATIC_PREFIX, LOAD_PREFIX, ConsumerRank
 from batchfeed.schema import activity
 from batchfeed.schema.queue import UNBOUNDED
 from batchfeed.schema.status import ConsumerInfo, ProducerInfo, QueueInfo, SubscriptionInfo, WaiterInfo
@@ -124,7 +124,7 @@ class StatusReporter:
         return gather(self._calls, status, meters, self._desk)
 
     def _summary(self, queue: QueueMetrics) -> activity.QueueSummary:
-        meters, now, spec, status = self._meters, self._meters.clock(), queue.spec, queue.status
+        spec, status = queue.spec, queue.status
         return activity.QueueSummary(
             name=self._identity.name,
             container=self._identity.container,
@@ -141,19 +141,18 @@ class StatusReporter:
             max_bytes=spec.max_bytes,
             closed=status.closed,
             counters=status.counters.model_copy(update={"acknowledged": status.counters.acknowledged + status.kept}),
-            enqueue_rate=round(meters.per_second(meters.incoming, now), 2),
-            delivery_rate=round(meters.per_second(meters.outgoing, now), 2),
+            enqueue_rate=round(queue.enqueue_rate, 2),
+            delivery_rate=round(queue.delivery_rate, 2),
             this_server=queue.measured,
             pacing=self._desk.info() if self._desk else None,
             subscription=self._store.name,
         )
 
     def _consumer(self, consumer: ConsumerInfo, queue: QueueMetrics, slow: SlowRank | None) -> activity.ConsumerStatus:
-        loops = next((job.loops for job in queue.jobs if job.consumer is consumer), {})
         lag, asked = self._meters.rank_lags.get((consumer.id, consumer.generation)), queue.status.asked
         named = slow.rank if slow and slow.consumer == consumer.id else None
         ranks = ranks_of(consumer, asked.get(consumer.id, {}), lag, self._meters.clock(), RANKS_SHOWN, named)
-        ranks = [rank.model_copy(update={"loop": loops.get(rank.rank)}) for rank in ranks]
+        ranks = [self._with_reports(rank, consumer) for rank in ranks]
         if (replicas := consumer.spec.replicas) > 1:  # So far, each `rank` is the number of a process.
             ranks = [
                 rank.model_copy(update={"rank": rank.rank // replicas, "replica": rank.rank % replicas})
@@ -164,6 +163,13 @@ class StatusReporter:
             world_size=consumer.spec.world_size,
             ranks=ranks,
         )
+
+    def _with_reports(self, rank: activity.RankStatus, consumer: ConsumerInfo) -> activity.RankStatus:
+        now = self._meters.clock()
+        if (meter := self._meters.ranks.get(ConsumerRank(consumer.id, consumer.generation, rank.rank))) is None:
+            return rank
+        heard = {"idle_seconds": round(now - meter.heard_at, 1), "has_left": meter.left_at is not None}
+        return rank.model_copy(update=heard | {"loop": meter.current_report(now)})
 
     def _producers(
         self, named: list[ProducerInfo], status: Status, now: float

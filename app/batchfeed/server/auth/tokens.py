@@ -38,7 +38,10 @@ class Grant:
         """The container, if the token is good for it. The refusal is the same whether or not it exists."""
         if not self.covers(container):
             allowed = ", ".join(map(repr, sorted(self.containers)))
-            raise PermissionDenied(f"the token is not for container {container!r}, only for {allowed}")
+            raise PermissionDenied(
+                f"the token is not for container {container!r}, only for {allowed}; name one with container=, or "
+                "--container in a command"
+            )
         return container
 
 

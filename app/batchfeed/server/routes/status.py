@@ -15,7 +15,7 @@ from batchfeed.protocol import AUTOMATIC_PREFIX
 from batchfeed.schema.activity import Preview, QueueStatus, QueueSummary, ServerStatus
 from batchfeed.server import metrics
 from batchfeed.server.auth.access import public
-from batchfeed.server.auth.tokens import ROLES, Grant
+from batchfeed.server.auth.tokens import EVERY_CONTAINER, ROLES, Grant
 from batchfeed.server.dependencies import QUEUE, ContainerName, Shared, VisibleQueue, grant_for, subscription_for
 from batchfeed.server.documents import Health
 from batchfeed.server.pages.previews import preview
@@ -24,12 +24,13 @@ from batchfeed.server.route import Route
 from batchfeed.server.troubled import Place
 
 Places = list[Place]
+Observer = Annotated[Grant, grant_for("observe")]
 
 router = APIRouter(tags=["status"], route_class=Route)
 
 
 async def _visible_places(
-    grant: Annotated[Grant, grant_for("observe")],
+    grant: Observer,
     shared: Shared,
     container: Annotated[ContainerName | None, Query(description="By default, all that the caller may see.")] = None,
 ) -> Places:
@@ -49,6 +50,7 @@ async def _summaries(service: Service, places: Places) -> AsyncIterator[tuple[Qu
 @router.get("/v1/status")
 async def server_status(
     places: Annotated[Places, Depends(_visible_places)],
+    grant: Observer,
     shared: Shared,
     match: Annotated[str, Query(max_length=257, description="Text that `container/name` has, in any case.")] = "",
     limit: Annotated[int, Query(ge=0, le=100_000, description="The most queues to describe.")] = 100,
@@ -61,6 +63,7 @@ async def server_status(
     return ServerStatus(
         version=VERSION,
         containers=sorted({container for container, _ in places}),
+        allowed_containers=None if EVERY_CONTAINER in grant.containers else sorted(grant.containers),
         queue_count=len(matching),
         troubled_count=len(first),
         queues=[summary async for _, summary in _summaries(shared.service, matching[:limit])],

@@ -27,6 +27,11 @@ function lag({ lag, lag_seconds, is_slow }, worst) {
   return is_slow ? el("span.pill.warn", "Slow") : el("span.faint", lag ? some(lag, "step") : "in step");
 }
 
+function lastSeen({ idle_seconds, has_left }) {
+  if (idle_seconds === null) return el("span.faint", "not lately");
+  return has_left ? `left ${span(idle_seconds)} ago` : idle_seconds < 2 ? "now" : `${span(idle_seconds)} ago`;
+}
+
 export function consumers(queue) {
   const rows = queue.consumers.flatMap((consumer) => {
     const worst = Math.max(2, ...consumer.ranks.map((rank) => rank.lag_seconds));
@@ -35,10 +40,12 @@ export function consumers(queue) {
       index === 0 && count(consumer.held),
       `${rank.rank}/${consumer.world_size}${replicaOf(rank)}`,
       count(rank.acked),
+      lastSeen(rank),
       consumer.ranks.length > 1 && lag(rank, worst),
     ]);
   });
-  const list = rows.length ? table(["Consumer", ">Held", ">Rank", ">Step", "Lag"], rows) : el("p.faint", "None.");
+  const headings = ["Consumer", ">Held", ">Rank", ">Step", "Seen", "Lag"];
+  const list = rows.length ? table(headings, rows) : el("p.faint", "None.");
   return card("consumers", "Consumers", list, more(queue.consumers.length, queue.consumer_count));
 }
 

@@ -49,12 +49,13 @@ export function rates(points, seconds) {
   return [axis(short(top)), chart, axis("2 min ago", "1 min ago", "now")];
 }
 
-export function histogram({ counts, start, width, p99, max }, of = "lengths", how = "sampled") {
+export function histogram({ counts, start, width, p99, min = start, max }, of = "lengths", how = "sampled") {
   const [top, step] = [Math.max(...counts), 100 / counts.length];
   const bars = counts.map((records, bin) => {
-    const [low, high] = [start + bin * width, bin === counts.length - 1 ? max : start + (bin + 1) * width - 1];
+    const [low, high] = [bin ? start + bin * width : min, bin === counts.length - 1 ? max : start + (bin + 1) * width - 1];
     const tip = el("title", `${low === high ? low : `${low} to ${high}`}: ${count(records)} ${how}`);
     return block("ready", (bin + 0.08) * step, 0.84 * step, records && Math.max(1.5, (100 * records) / top), tip);
   });
-  return [stretched("chart", `Histogram of ${of}`, bars), axis(count(start), `${count(p99)}${max > p99 ? "+" : ""}`)];
+  const ends = axis(`${min < start ? "≤" : ""}${count(start)}`, `${max > p99 ? "≥" : ""}${count(p99)}`);
+  return [stretched("chart", `Histogram of ${of}`, bars), ends];
 }

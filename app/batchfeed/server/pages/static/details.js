@@ -21,7 +21,7 @@ export function unreadable(place, problem) {
 export function details(queue, sources, mixes) {
   return [
     title(queue),
-    el(`div.verdict.${queue.tone}`, el("b", queue.headline), el("p", visible(queue.verdict))),
+    el(`div.verdict.${queue.tone}`, el("b", queue.headline), el("p", visible(afterHeadline(queue)))),
     queue.error !== null &&
       !queue.verdict.includes(queue.error) &&
       card("error", "The error in full", el("p", failure(queue.error))),
@@ -35,6 +35,12 @@ export function details(queue, sources, mixes) {
     inputs.sources(queue, sources),
     inputs.mixes(queue, mixes),
   ];
+}
+
+// A verdict stands alone in a terminal, and so may begin with its headline.
+function afterHeadline({ headline, verdict }) {
+  const rest = verdict.startsWith(`${headline}: `) ? verdict.slice(headline.length + 2) : verdict;
+  return rest[0].toUpperCase() + rest.slice(1);
 }
 
 function title({ name, container, kind, closed, spec }) {
@@ -113,7 +119,7 @@ function tiles(queue) {
 }
 
 function rates(queue) {
-  const { enqueued, acknowledged, returned } = queue.counters;
+  const { enqueued, acknowledged, returned, truncated = 0, skipped } = queue.counters;
   const legend = el(
     "span.legend",
     el("span.enqueued", `${count(queue.enqueue_rate)} in`),
@@ -127,6 +133,7 @@ function rates(queue) {
     ["Records a second", legend],
     charts.rates(ratesOf(queue), CHART_SECONDS),
     el("p.faint", totals),
+    truncated + skipped > 0 && el("p.faint", `Too long: ${count(truncated)} truncated · ${count(skipped)} skipped`),
   );
 }
 
@@ -146,7 +153,7 @@ function lengths(queue) {
     );
   });
   const why = queue.counters.enqueued
-    ? "No lengths that vary have come in since the queue was loaded."
+    ? "No record with a length that varies has been here since the queue was loaded."
     : "No records yet.";
   return card("lengths", "Lengths", each.length ? el("div.figures", each) : el("p.faint", why));
 }

@@ -10,13 +10,12 @@ import { follow, lookAgain } from "./peek.js";
 import { askForToken, currentToken, signOut } from "./token.js";
 import { count } from "./words.js";
 
-const PERIOD_MS = 1000;
+const PAUSE_MS = 1000;
 const GUIDE = "#start";
 // A container, a queue and perhaps a subscription.
 const PLACE = /^#[A-Za-z0-9][\w.-]*(\/[A-Za-z0-9][\w.-]*){1,2}$/;
 const ACTIONS = { copy, "look-again": lookAgain, "sign-out": signOut };
 
-let scrolledTo = null;
 let hurry = () => {};
 
 // The address always names what is on screen, so that a copy of it opens the same.
@@ -44,21 +43,35 @@ async function viewOf(place) {
   }
 }
 
+const chosenEntry = () => document.querySelector(".entry[aria-current]");
+
+function isInView(entry) {
+  const { x, y, width, height } = entry.getBoundingClientRect();
+  return entry.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+}
+
+// The chosen entry comes into view, and stays there as the list changes, until the user scrolls away from it.
+function showList(entries) {
+  const before = chosenEntry();
+  const wasInView = before && isInView(before);
+  update(byId("queues"), entries);
+  const chosen = chosenEntry();
+  if (chosen && (chosen !== before || (wasInView && !isInView(chosen))))
+    chosen.scrollIntoView({ block: "nearest", inline: "nearest" });
+}
+
 async function refresh() {
   const filter = { match: byId("match").value.trim(), troubled: byId("troubled").checked };
   const status = await read("/v1/status", filter);
   const place = chosenPlace(status);
-  const [queue, view] = place ? await viewOf(place) : [null, guide(!status.containers.length)];
+  const [queue, view] = place ? await viewOf(place) : [null, guide(status)];
   byId("version").textContent = status.version;
   byId("sign-out").hidden = !currentToken();
   byId("troubled-count").textContent = count(status.troubled_count);
   byId("troubled-count").className = `pill ${status.troubled_count ? "warn" : "plain"}`;
   document.title = `${status.troubled_count ? `(${status.troubled_count}) ` : ""}${queue ? `${queue.name} · ` : ""}batchfeed`;
-  update(byId("queues"), queueList(status, queue, filter.match || filter.troubled));
   update(byId("details"), view);
-  if (place !== scrolledTo)
-    document.querySelector(".entry[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
-  scrolledTo = place;
+  showList(queueList(status, queue, filter.match || filter.troubled));
   await follow(queue);
 }
 
@@ -71,7 +84,6 @@ function showProblem(text) {
 async function keepFresh() {
   for (;;) {
     const hurried = new Promise((resolve) => (hurry = resolve));
-    const began = performance.now();
     try {
       if (!document.hidden) await refresh();
       showProblem(null);
@@ -83,9 +95,7 @@ async function keepFresh() {
       }
       showProblem(`${problem.message} Trying again.`);
     }
-    // A server that is slow to answer is asked less often.
-    const pause = Math.min(Math.max(PERIOD_MS, 5 * (performance.now() - began)), 5 * PERIOD_MS);
-    await Promise.race([hurried, new Promise((resolve) => setTimeout(resolve, pause))]);
+    await Promise.race([hurried, new Promise((resolve) => setTimeout(resolve, PAUSE_MS))]);
   }
 }
 
