@@ -600,3 +600,23 @@ async def test_a_rank_that_died_before_a_restart_is_named_after_it(scene, tmp_pa
     assert "'run' has sent nothing for at least 8 s" in (await scene.verdict())[1]
     await scene.report(ranks[0], **WAITS, steps=0, stuck_seconds=50)
     assert (await scene.verdict())[1].startswith("Rank 1 of 'run' has sent nothing for at least 8 s")
+
+
+async def test_one_of_a_thing_is_in_the_singular(scene):
+    await scene.create(min_after_dequeue=5)
+    await scene.put(1)
+    for _ in range(2):
+        await scene.park(scene.take(1))
+    details = await scene.queue.details()
+    assert "holds back the 1 ready record;" in details.verdict
+    assert "1 earlier call is waiting" in details.waiters[1].reason
+
+
+async def test_the_lengths_of_stored_records_outlast_a_restart(scene, tmp_path):
+    await scene.reload(tmp_path)
+    await scene.create()
+    await scene.put(100, length=lambda index: index)
+    await scene.take(2)
+    await scene.reload(tmp_path)
+    [lengths] = (await scene.queue.details()).lengths
+    assert (lengths.min, lengths.median, lengths.max, lengths.records) == (2, 51, 99, 98)

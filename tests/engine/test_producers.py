@@ -56,7 +56,7 @@ async def test_the_queue_closes_when_enough_distinct_names_have_finished(make):
     with pytest.raises(QueueClosed, match="'a' has finished"):
         await send(queue, [1], 1, "a")
     trainer = await parked(queue, queue.dequeue_many(2))
-    assert "1 of 2 producers have finished" in (await queue.info()).waiters[0].reason
+    assert "1 of 2 producers has finished" in (await queue.info()).waiters[0].reason
     await queue.writer("b").finish()
     with pytest.raises(OutOfRange) as end:
         await trainer

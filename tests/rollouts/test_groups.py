@@ -128,7 +128,7 @@ async def test_a_floor_is_left_and_a_timeout_takes_nothing(make):
     queue = await make(ROLLOUT, kind="random_shuffle", min_after_dequeue=4)
     for prompt in range(2):
         await queue.enqueue_group(group(prompt))
-    with pytest.raises(DeadlineExceeded, match="wanted 1 whole groups above a floor of 4; 6 ready"):
+    with pytest.raises(DeadlineExceeded, match="wanted 1 whole group above a floor of 4; 6 ready"):
         await drain(queue.batches(groups=1, timeout=0.01))
     await queue.enqueue_group(group(2))
     async with queue.batches(groups=1) as stream:

@@ -38,7 +38,7 @@ class Owner:
         self, store: Store, statistics: StoredStatistics, watches: StallWatches, delete: Callable[[], Awaitable[None]]
     ) -> None:
         self.store, self._statistics, self._watches, self._delete = store, statistics, watches, delete
-        self._calls, self._lengths = Calls(store), LengthMeter(store.core.entry_format)
+        self._calls, self._lengths = Calls(store), LengthMeter(store.core.entry_format, store.index)
         self.desk = TicketDesk(self._calls, gate) if (gate := store.core.source.gate) else None
         self.readings = {name: self._new_reading(name, each) for name, each in store.core.subscriptions.items()}
         self._stand_in: Reading | None = None  # It reports on the queue while that has no subscription.

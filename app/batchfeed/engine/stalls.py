@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from batchfeed.clock import Clock
 from batchfeed.engine.calls import PendingDraw
+from batchfeed.engine.monitoring.words import counted
 from batchfeed.engine.state.status import Status
 from batchfeed.errors import Stalled
 from batchfeed.protocol import ConsumerRank, Identity
@@ -165,8 +166,8 @@ def stalled(own: QueueView, setting: str, elsewhere: str) -> Stalled:
         return Stalled(f"{setting} is reached, and a queue with keep frees no record{rest}; raise that limit")
     if kept := sum(consumer.kept for consumer in own.status.consumers):
         return Stalled(
-            f"{setting} is reached, with {kept} records kept for earlier checkpoints{rest}; commit more often, lower "
-            "keep_checkpoints, or raise that limit"
+            f"{setting} is reached, with {counted(kept, 'record')} kept for earlier checkpoints{rest}; commit more "
+            "often, lower keep_checkpoints, or raise that limit"
         )
     if own.holders:
         filled = "reached, with" if elsewhere else "filled by"
@@ -183,8 +184,9 @@ def stalled(own: QueueView, setting: str, elsewhere: str) -> Stalled:
             f"{setting} is reached with {own.status.ready} records ready, so the next update cannot get its "
             f"groups={groups} whole groups{floor}{rest}; {advice}raise that limit, or {remedy}"
         )
+    records = counted(own.status.ready + own.status.held, "record")
     return Stalled(
-        f"{setting} is reached with {own.status.ready + own.status.held} records ready, too few for a batch above "
+        f"{setting} is reached with {records} ready, too few for a batch above "
         f"min_after_dequeue={own.identity.spec.stated_floor}{rest}; {advice}raise that limit, or lower the floor "
         "or the batch size"
     )
@@ -203,8 +205,9 @@ def _contents(queue: QueueView) -> Iterator[str]:
     if queue.holders:
         yield _uncommitted(queue)
     if gathered := sum(consumer.gathered for consumer in status.consumers):
-        yield f"{gathered} records in windows"
-    yield f"{status.ready} records ready" + (f" with a floor of {floor}" if floor and not status.closed else "")
+        yield f"{counted(gathered, 'record')} in windows"
+    ready = counted(status.ready, "record")
+    yield f"{ready} ready" + (f" with a floor of {floor}" if floor and not status.closed else "")
 
 
 def _uncommitted(queue: QueueView) -> str:
@@ -212,4 +215,4 @@ def _uncommitted(queue: QueueView) -> str:
     steps = sum(consumer.next_step - consumer.step for consumer in holders)
     names = ", ".join(repr(consumer.id) for consumer in holders[:NAMES_SHOWN])
     more = f" and {len(holders) - NAMES_SHOWN} more" if len(holders) > NAMES_SHOWN else ""
-    return f"{steps} steps that {names}{more} {'has' if len(holders) == 1 else 'have'} not committed"
+    return f"{counted(steps, 'step')} that {names}{more} {'has' if len(holders) == 1 else 'have'} not committed"

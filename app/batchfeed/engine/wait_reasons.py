@@ -4,6 +4,7 @@ import time
 
 from batchfeed.core.rules import DEFAULT_FLOOR_SECONDS
 from batchfeed.engine.calls import PendingDraw, PendingEnqueue, ReadCalls
+from batchfeed.engine.monitoring.words import counted, is_or_are
 from batchfeed.engine.stall_watch import StallWatch
 from batchfeed.engine.state.status import Status
 from batchfeed.engine.tickets import TicketDesk
@@ -70,7 +71,7 @@ class _IndexedStatus:
 
 
 def _enqueue_reason(spec: QueueSpec, status: Status, enqueue: PendingEnqueue, ahead: int) -> str:
-    parts = [f"wanted room for {enqueue.count - enqueue.done} records"]
+    parts = [f"wanted room for {counted(enqueue.count - enqueue.done, 'record')}"]
     if status.ready >= record_limit(spec):
         parts.append(f"{status.ready} ready fill the capacity of {spec.capacity}")
     elif enqueue.is_group and status.ready + enqueue.count > record_limit(spec):
@@ -109,12 +110,13 @@ def _draw_reason(
     if own and own.gathered:
         parts.append(f"{own.gathered} gathered")
     if status.full:
-        parts.append(f"{status.full.setting} is reached, with {status.held} records held")
+        parts.append(f"{status.full.setting} is reached, with {counted(status.held, 'record')} held")
         parts += filter(None, [status.full.elsewhere])
     if status.closed:
         parts.append("the queue is closed")
         for each in [each for each in index.may_return if each is not own][:3]:
-            parts.append(f"{each.held} records may yet come back from consumer {each.id!r}, whose stream is open")
+            held = counted(each.held, "record")
+            parts.append(f"{held} may yet come back from consumer {each.id!r}, whose stream is open")
     elif status.full and enqueues_waiting:
         parts.append("an enqueue waits for room")
     elif (last := status.last_enqueue) is None:
@@ -125,7 +127,8 @@ def _draw_reason(
     if enqueues_waiting and status.holding_up:
         parts.append(status.holding_up)
     if spec.producers and not status.closed:
-        parts.append(f"{status.finished_producers} of {spec.producers} producers have finished")
+        have = "has" if 1 in (status.finished_producers, spec.producers) else "have"
+        parts.append(f"{status.finished_producers} of {counted(spec.producers, 'producer')} {have} finished")
     parts += _rank_behind(status, own) if own else []
     for consumer in filter(None, [own] if own is largest else [own, largest]):
         uneven = consumer is own and max(consumer.acked) > consumer.step
@@ -139,9 +142,9 @@ def _draw_reason(
 
 def _step_in_words(spec: ConsumerSpec) -> str | None:
     if spec.groups:
-        return f"{spec.groups} whole groups"
+        return counted(spec.groups, "whole group")
     if spec.pack_to:
-        return f"enough to fill {spec.step_size} rows of {spec.pack_to}"
+        return f"enough to fill {counted(spec.step_size, 'row')} of {spec.pack_to}"
     return f"enough to fill {spec.world_size} x max_tokens={spec.max_tokens}" if spec.max_tokens else None
 
 
@@ -154,4 +157,4 @@ def _rank_behind(status: Status, consumer: ConsumerInfo) -> list[str]:
 
 
 def _ahead(count: int) -> list[str]:
-    return [f"{count} earlier calls are waiting"] if count else []
+    return [f"{counted(count, 'earlier call')} {is_or_are(count)} waiting"] if count else []

@@ -7,6 +7,7 @@ from array import array
 import numpy as np
 
 from batchfeed.core.entries import Entries, EntryFormat
+from batchfeed.core.index import RecordIndex
 from batchfeed.engine.monitoring.meters import Sampler
 from batchfeed.records.rows import Ints
 from batchfeed.schema.activity import Lengths
@@ -16,19 +17,27 @@ MEASURED_COMPONENTS = 4
 LENGTHS_KEPT = 4096
 _LENGTHS_PER_REQUEST = 256
 _BINS = 40
+_STORED_AT_ONCE = 2**13
 # A sample at a fixed stride would see only one of two lengths that alternate.
 _random = np.random.default_rng(0)
 
 
 class LengthMeter:
-    def __init__(self, entry_format: EntryFormat) -> None:
+    def __init__(self, entry_format: EntryFormat, stored: RecordIndex) -> None:
         self._entry_format, self._sampler = entry_format, Sampler()
         varying = [each for each in entry_format.components if each.variable_axes or each.is_string]
         self._components = list(map(_ComponentLengths, varying[:MEASURED_COMPONENTS]))
+        for start in range(0, len(stored.is_live) if varying else 0, _STORED_AT_ONCE):
+            slots = start + np.flatnonzero(stored.is_live[start : start + _STORED_AT_ONCE])
+            self._add(stored.get(slots), to_sample=True)
 
     def enqueued(self, entries: Entries) -> None:
-        if self._components and len(entries):
-            lengths, to_sample = self._entry_format.lengths(entries), self._sampler.takes(time.monotonic())
+        if self._components:
+            self._add(entries, self._sampler.takes(time.monotonic()))
+
+    def _add(self, entries: Entries, to_sample: bool) -> None:
+        if len(entries):
+            lengths = self._entry_format.lengths(entries)
             for each in self._components:
                 each.add(lengths[each.component.name][:, 0], to_sample)
 
