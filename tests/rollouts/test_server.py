@@ -87,6 +87,24 @@ def test_the_status_the_metrics_and_show_have_the_version_tickets_lags_and_drops
     assert all(text in shown for text in ("1 published", "1 open", "1 at 0", "0 dropped", slow.key))
 
 
+def test_the_verdict_names_a_second_stage_once_the_workers_have_done_their_part(create, client, container, http):
+    def status_with(cause):
+        return until(lambda: (status := http("GET", "q/status").json)["cause"] == cause and status)
+
+    queue = create(ROLLOUT, pacing=bf.Pacing(2, 1))
+    raw = client.create_queue("raw", container=container, components=ROLLOUT)
+    slow, *others = [queue.reserve() for _ in range(3)]
+    generation = http("PUT", "q/consumers/c", {"groups": 2}).json["generation"]
+    waiting = http.begin("POST", f"q/consumers/c/fetch?step=0&generation={generation}")
+    others[0].put(group(0), via=raw)
+    assert re.search(f"{slow.key}.*if its worker hangs, discard it", status_with("producers")["verdict"])
+    others[1].put(group(1), via=raw)
+    status = status_with("second_stage")
+    waiting.close()
+    assert status["headline"] == "Waiting for stage 'raw'"
+    assert f"the second stage has 2 groups, and the oldest is ticket '{others[0].key}'" in status["verdict"]
+
+
 def test_reserving_needs_the_role_to_produce_and_publishing_that_to_consume(own_server, tmp_path):
     tokens = {role: f"a-secret-of-some-length-{role}" for role in ("admin", "produce", "consume")}
     entries = (

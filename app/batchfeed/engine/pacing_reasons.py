@@ -7,10 +7,13 @@ from batchfeed.core.gate import Gate
 from batchfeed.engine.monitoring.words import counted
 from batchfeed.schema.rollouts import TicketInfo
 
+_IF_IT_HANGS = "; if its worker hangs, discard it"
+
 
 class UpdateWait(NamedTuple):
-    cause: Literal["straggler", "unpublished", "producers"]
+    cause: Literal["straggler", "unpublished", "second_stage", "producers"]
     reason: str
+    stage: str | None = None  # The queue that the second stage reads.
 
 
 def worker_reason(gate: Gate, ahead: int) -> str:
@@ -25,10 +28,12 @@ def worker_reason(gate: Gate, ahead: int) -> str:
 def update_wait(gate: Gate, describe: Callable[[str], TicketInfo], is_closed: bool) -> UpdateWait:
     """What keeps the next update from being dealt."""
     size, ready, update = gate.pacing.groups_per_version, gate.ready.total(), f"update {gate.update}"
-    if ready >= size and (stragglers := gate.stragglers()):
-        more = f" and {len(stragglers) - 1} more" if len(stragglers) > 1 else ""
-        late = f"that would be too stale for a later one: {_in_words(describe(stragglers[0]))}{more}"
-        return UpdateWait("straggler", f"{update} waits for a group {late}")
+    if not gate.lacks_groups and (stragglers := gate.stragglers()):
+        oldest, more = describe(stragglers[0]), f" and {len(stragglers) - 1} more" if len(stragglers) > 1 else ""
+        reason = f"{update} waits for a group that would be too stale for a later one: {_in_words(oldest)}{more}"
+        if oldest.lease is None:
+            return UpdateWait("second_stage", reason, oldest.via)
+        return UpdateWait("straggler", reason + _IF_IT_HANGS)
     has = f"{update} has {min(ready, size)} of its {counted(size, 'group')}"
     if ready + gate.expected < size and not gate.is_open and not is_closed:
         needed = (
@@ -38,8 +43,14 @@ def update_wait(gate: Gate, describe: Callable[[str], TicketInfo], is_closed: bo
     # A closed queue's end waits for every ticket, even one that has lost its place.
     if not (awaited := [key for key, ticket in gate.tickets.items() if is_closed or gate.has_place(ticket)]):
         return UpdateWait("producers", f"{has}, and no worker has a ticket for it")
-    oldest = _in_words(describe(awaited[0]))
-    return UpdateWait("producers", f"{has}; it waits for {counted(len(awaited), 'ticket')}, and the oldest is {oldest}")
+    passed = [key for key in awaited if gate.tickets[key].lease is None]
+    if len(passed) >= min(len(awaited), max(1, size - ready)):  # The workers have done their part.
+        oldest = describe(passed[0])
+        reason = f"{has}; the second stage has {counted(len(passed), 'group')}, and the oldest is {_in_words(oldest)}"
+        return UpdateWait("second_stage", reason, oldest.via)
+    oldest, tickets = describe(awaited[0]), counted(len(awaited), "ticket")
+    advice = "" if gate.drops or oldest.lease is None else _IF_IT_HANGS
+    return UpdateWait("producers", f"{has}; it waits for {tickets}, and the oldest is {_in_words(oldest)}{advice}")
 
 
 def _in_words(ticket: TicketInfo) -> str:

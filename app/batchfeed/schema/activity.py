@@ -13,7 +13,8 @@ from batchfeed.schema.status import Counters, WaiterInfo
 
 Cause = Literal[
     "producers", "producer_error", "floor", "statistics", "memory", "delivery", "slow_rank", "straggler",
-    "unpublished", "step", "trainers", "no_trainer", "uncommitted", "ending", "failed", "finished", "none",
+    "unpublished", "second_stage", "step", "trainers", "no_trainer", "uncommitted", "ending", "failed", "finished",
+    "none",
 ]  # fmt: skip
 Tone = Literal["good", "plain", "warn", "bad"]
 TROUBLED: tuple[Tone, ...] = "warn", "bad"

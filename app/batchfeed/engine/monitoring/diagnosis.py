@@ -35,6 +35,7 @@ _HEADLINES: dict[Cause, tuple[str, Tone]] = {
     "uncommitted": ("Not committed", "warn"),
     "straggler": ("Waiting for a straggler", "warn"),
     "unpublished": ("Version not published", "warn"),
+    "second_stage": ("Waiting for a stage", "warn"),
     "step": ("Training step", "plain"),
     "trainers": ("Producers ahead", "good"),
     "ending": ("Ending", "plain"),
@@ -179,8 +180,8 @@ def _starved(queue: QueueMetrics) -> Diagnosis:
         others = f"; {status.full.elsewhere}" if status.full.elsewhere else ""
         return _because("memory", f"Trainers wait because {status.full.setting} is reached{held}{others}.")
     if queue.desk and queue.head:
-        cause, reason = queue.desk.update_wait()
-        return _because(cause, f"Trainers wait because {reason}.")
+        cause, reason, stage = queue.desk.update_wait()
+        return _because(cause, f"Trainers wait because {reason}.", stage and f"Waiting for stage {stage!r}")
     if floor := _holding_floor(queue):
         return _because("floor", f"{floor}; {_supply(queue)}.")
     if not (queue.enqueue_rate and queue.is_delivering):
