@@ -2,6 +2,7 @@
 
 import argparse
 
+import torch
 from chat_data import open_queues, prompt_for
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
@@ -34,6 +35,7 @@ def main() -> None:
         save_steps=10,
         save_total_limit=1,
         disable_tqdm=True,
+        use_cpu=not torch.accelerator.is_available(),  # Without it, Trainer does not see torchrun's CPU processes.
     )
     trainer = QueueTrainer(
         model,

@@ -18,7 +18,8 @@ from batchfeed.client.subscriptions import Subscription
 from batchfeed.errors import InvalidArgument
 from batchfeed.torch import QueueDataset, TensorBatch
 from batchfeed.torch.evaluation import evaluation_batches, held_out_queue
-from batchfeed.torch.training import Place, Step, TrainingData
+from batchfeed.torch.place import Place, check_processes
+from batchfeed.torch.training import Step, TrainingData
 
 __all__ = ["QueueDataModule"]
 
@@ -104,6 +105,7 @@ class _Fitting(Callback):
     def __init__(self, trainer: Trainer, dataset: QueueDataset) -> None:
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise InvalidArgument("QueueDataModule cannot tell what a training_step with dataloader_iter trains on")
+        check_processes("Lightning", trainer.world_size)
         self._trainer, self._dataset = trainer, dataset
         self.data = TrainingData(dataset, _place_in(trainer), _checkpoints_kept(trainer))
         self._keeps_fillers = dataset.options.get("last") == "pad" or not _FIXED_SHAPES.isdisjoint(dataset.options)
@@ -120,7 +122,7 @@ class _Fitting(Callback):
                 "Lightning has read a batch before it restored the checkpoint; with this strategy, do not use "
                 "estimated_stepping_batches in configure_optimizers"
             )
-        self.data.start(state["position"] if state else None)
+        self.data.start(state["position"] if state else None, _how_to_resume(self._trainer))
         self._global_step = state["global_step"] if state else self._trainer.global_step
         self._has_started, self._step, self._writing, self._written = True, None, None, None
 
@@ -216,6 +218,17 @@ def _place_in(trainer: Trainer) -> Place:
     sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     replicas = trainer.world_size // sampler["num_replicas"]
     return Place(sampler["rank"], sampler["num_replicas"], trainer.global_rank % replicas, replicas)
+
+
+def _how_to_resume(trainer: Trainer) -> str:
+    if trainer.ckpt_path:
+        return f"{trainer.ckpt_path} holds no position in the queue, so give ckpt_path one of that job's checkpoints"
+    folder = getattr(trainer.checkpoint_callback, "dirpath", None)
+    return (
+        "Lightning has loaded no checkpoint, so give ckpt_path that job's file. ckpt_path='last' finds only what "
+        f"ModelCheckpoint(save_last=True) wrote to its dirpath{f', which is now {folder}' if folder else ''}. Unless "
+        "dirpath is given, the logger makes it a new version_N in each run"
+    )
 
 
 def _checkpoints_kept(trainer: Trainer) -> int | None:

@@ -1,10 +1,12 @@
 """What QueueTrainer and QueueDataModule both promise. FRAMEWORK_MATRIX=1 tries every kill with every set-up."""
 
 import os
-from itertools import product
+from itertools import islice, product
+from types import SimpleNamespace
 
 import pytest
 
+from batchfeed.cli.queues.remote import Remote
 from batchfeed.errors import InvalidArgument
 from tests.support.frameworks import needs_frameworks, run, run_to_its_death
 
@@ -125,11 +127,51 @@ def test_a_checkpoint_that_the_framework_keeps_can_be_gone_back_to(job, texts, f
     assert job(queue, **keeps_all)["trained"] == each(41)  # The first history's later checkpoints are still there.
 
 
-def test_a_new_model_may_not_miss_what_its_consumer_was_trained_on(job, texts):
-    queue = texts(20)
-    job(queue, Trainer={"max_steps": 2}, Lightning={"max_steps": 2})
-    with pytest.raises(InvalidArgument, match="'job' has been trained on for 4 batches.*Resume"):
+def take(source, committed, held):
+    """As a job does that is killed after a checkpoint."""
+    with source.batches(1, consumer="job", ack="manual", prefetch=0, keep_checkpoints=2) as stream:
+        for batch in islice(stream, committed + held):
+            if batch.step + 1 == committed:
+                stream.commit()
+
+
+def test_a_new_model_misses_records_only_by_choice(job, texts, framework):
+    queue, other = texts(20), PADDED | {"consumer": "other"}
+    take(queue, committed=8, held=3)
+    cause = {"Trainer": "not told to resume", "Lightning": "has loaded no checkpoint"}[framework]
+    with pytest.raises(InvalidArgument, match=f"miss 8 records.*Only resuming.*{cause}.*fill a new queue"):
         job(queue, resume=None)
+    with pytest.raises(InvalidArgument, match=r"miss 11 records.*\(8 committed, 3 held by consumer 'job'\)"):
+        job(queue, other)
+    assert job(queue, PADDED | {"allow_missed_records": True})["trained"] == list(range(9, 21))
+
+
+def test_a_new_model_reads_a_kept_queue_whole_under_another_name(job, texts):
+    queue, once = texts(6, keep=True), {"Trainer": {"num_train_epochs": 1}, "Lightning": {"max_epochs": 1}}
+    take(queue.subscribe("job", epochs=None), committed=2, held=1)
+    with pytest.raises(InvalidArgument, match="miss 2 records.*name another consumer"):
+        job(queue, **once)
+    assert job(queue, PADDED | {"consumer": "other"}, **once)["trained"] == each(6)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_status_counts_as_held_only_what_is_not_committed(client, container, texts, keep):
+    queue = texts(12, keep=keep)
+    take(queue.subscribe("job") if keep else queue, committed=8, held=4)
+    status = Remote(SimpleNamespace(connect=lambda **_: client), container).details(queue.name, "job" if keep else None)
+    assert (status.held, status.kept, [consumer.held for consumer in status.consumers]) == (4, 8, [4])
+    assert status.cause == "uncommitted"
+
+
+def sees_one_process(framework, queue):
+    del os.environ["ACCELERATE_USE_CPU"]
+    train(framework, queue, PADDED, {"Trainer": {"use_cpu": False}, "Lightning": {"devices": 1}}[framework])
+
+
+def test_launched_processes_may_not_each_train_alone(framework, texts, tmp_path):
+    remedy = {"Trainer": "use_cpu=True", "Lightning": "devices"}[framework]
+    with pytest.raises(InvalidArgument, match=f"sees one process where 2 were launched.*{remedy}"):
+        run(sees_one_process, framework, texts(8), folder=tmp_path, processes=2)
 
 
 def shares_a_model(framework, queue):

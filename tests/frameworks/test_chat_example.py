@@ -32,6 +32,7 @@ def make_model():
 def program(url, name, *arguments):
     import os
 
+    del os.environ["ACCELERATE_USE_CPU"]  # torchrun does not set it.
     os.environ["BATCHFEED_URL"], sys.argv = url, [name, *map(str, arguments)]
     sys.path.insert(0, str(EXAMPLES))
     with redirect_stdout(StringIO()) as output:
@@ -43,9 +44,9 @@ def program(url, name, *arguments):
 
 
 def test_chats_are_tokenised_once_and_fine_tune_a_model(server, client, container, tmp_path):
-    def output_of(name, *arguments):
+    def output_of(name, *arguments, processes=1):
         shared = ["--model", "tiny", "--queue", container, "--producers", 2]
-        return run(program, server.url, name, *arguments, *shared, folder=tmp_path)[0]
+        return run(program, server.url, name, *arguments, *shared, folder=tmp_path, processes=processes)[0]
 
     run(make_model, folder=tmp_path)
     (tmp_path / "cut.jsonl").write_bytes(b"".join(CHATS.read_bytes().splitlines(True)[:21]) + b"{")
@@ -54,7 +55,9 @@ def test_chats_are_tokenised_once_and_fine_tune_a_model(server, client, containe
     assert output_of("chat_producer.py", CHATS, "--index", 1) == "20 chats to train on, and 0 held out\n"
     assert len({tuple(row) for row in client.queue(container).peek(99).rows("input_ids")}) == 36
 
-    output = output_of("chat_trainer.py", "--steps", 20, "--length", 32)
+    output = output_of("chat_trainer.py", "--steps", 20, "--length", 32, processes=2)
+    [consumer] = client.queue(container).subscription("fine-tuning").info().consumers
+    assert (consumer.spec.world_size, consumer.step) == (2, 20)
     first, _, last = map(float, re.findall(r"'eval_loss': '([\d.]+)'", output))
     assert last < first
     assert "User: How do I keep bread fresh?\nAssistant:" in output

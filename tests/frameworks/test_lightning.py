@@ -77,6 +77,39 @@ def test_a_checkpoint_from_any_hook_holds_just_what_the_optimizer_has_taken(text
     assert results == [sorted([1, 2, 3, 4, 5] * 2)] * 11
 
 
+def resumes_at_a_validation(queue, held_out, interval):
+    arguments = {"max_epochs": 2, "val_check_interval": interval, "saver": {"save_top_k": -1}}
+    fit(queue, arguments, val=held_out)
+    module, *_ = fit(queue, arguments, "run/step=2.ckpt", val=held_out)
+    return module.model.trained(), module.evaluated
+
+
+@pytest.mark.parametrize(("count", "interval", "rounds"), [(16, 4, 3), (8, None, 1)], ids=["in an epoch", "at its end"])
+def test_a_checkpoint_that_falls_on_a_validation_resumes(texts, tmp_path, count, interval, rounds):
+    queues = texts(count, keep=True), texts(5, "held-out", keep=True)
+    [(trained, evaluated)] = run(resumes_at_a_validation, *queues, interval, folder=tmp_path)
+    assert trained == sorted([*range(1, count + 1)] * 2)
+    assert evaluated == [list(range(5))] * rounds
+
+
+def saves_under_the_logger(queue):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from batchfeed.lightning import QueueDataModule
+    from tests.support.adapters import QUIET_LIGHTNING, Module
+
+    for _ in range(2):
+        saver = ModelCheckpoint(every_n_train_steps=1, save_last=True)
+        trainer = lightning.Trainer(callbacks=[saver], max_steps=1, **QUIET_LIGHTNING)
+        trainer.fit(Module(), datamodule=QueueDataModule(queue, 2, consumer="job"), ckpt_path="last")
+
+
+def test_a_restart_that_finds_no_last_checkpoint_is_told_of_the_loggers_folders(texts, tmp_path):
+    with pytest.raises(InvalidArgument, match="miss 2 records.*dirpath, which is now .*version_1.*new version_N"):
+        run(saves_under_the_logger, texts(8), folder=tmp_path)
+
+
 def first_gradient(queue):
     module, *_ = fit(queue, {"accumulate_grad_batches": 1})
     return module.model.counts.grad[1].item()

@@ -507,6 +507,16 @@ def test_replicas_may_not_share_a_rank(refused, framework, setup):
     )
 
 
+def unaware_of_its_launch(queue):
+    del os.environ["ACCELERATE_USE_CPU"]
+    data = source(queue, "loader", **MANUAL).dataset
+    trainer_of(data, own_loader=True, max_steps=2, save_strategy="no", use_cpu=False).train()
+
+
+def test_nor_may_the_processes_of_a_trainer_that_sees_only_one(refused):
+    refused("same rank.*sees one process where 2 were launched.*use_cpu=True", unaware_of_its_launch, processes=2)
+
+
 @pytest.mark.parametrize(
     ("framework", "setup", "records"),
     [

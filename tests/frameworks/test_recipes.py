@@ -7,17 +7,20 @@ from pathlib import Path
 
 import pytest
 
+import batchfeed as bf
+from batchfeed.errors import InvalidArgument
 from tests.support.frameworks import needs_frameworks, run, run_to_its_death
 
 pytestmark = [needs_frameworks, pytest.mark.timeout(300)]
 
 ROOT = Path(__file__).parents[2]
-SMALLER = {"queue, 8": "queue, 2", "% 200 == 199": "% 4 == 3", "=2048": "=16"}
+SMALLER = {"queue, 8": "queue, 2", "% 200 == 199": "% 4 == 3", "=2048": "=16", "steps=500": "steps=2"}
 
 
 def follow(heading, page="docs/frameworks.md", **names):
     text = (ROOT / page).read_text(encoding="utf-8")
-    code = re.search(rf"{heading}\n.*?^```python\n(.*?)^```", text, re.S | re.M)[1]
+    section = re.search(rf"{heading}\n(.*?)(?=^##|\Z)", text, re.S | re.M)[1]
+    code = "".join(re.findall(r"^```python\n(.*?)^```", section, re.S | re.M))
     for large, small in SMALLER.items():
         code = code.replace(large, small)
     exec(code, names)
@@ -65,6 +68,40 @@ def test_a_loop_that_is_killed_and_resized_trains_on_each_record_once(texts, tmp
     assert run(own_loop, heading, queue, folder=tmp_path, processes=most) == [everything] * most
     assert queue.info().bytes == 0
     assert run(own_loop, heading, queue, folder=tmp_path) == [everything]  # From the last checkpoint alone.
+
+
+@pytest.mark.parametrize("heading", ["Accelerate", "StatefulDataLoader", "Distributed checkpoints"])
+def test_a_loop_with_no_checkpoint_may_not_miss_records(texts, tmp_path, heading):
+    queue = texts(5)
+    queue.dequeue_many(2)
+    with pytest.raises(InvalidArgument, match="miss 2 records"):
+        run(own_loop, heading, queue, folder=tmp_path)
+
+
+def accelerates_alone(queue):
+    del os.environ["ACCELERATE_USE_CPU"]
+    own_loop("Accelerate", queue)
+
+
+def test_launched_processes_may_not_each_run_the_accelerate_loop_alone(texts, tmp_path):
+    with pytest.raises(InvalidArgument, match=r"sees one process where 2 were launched.*Accelerator\(cpu=True\)"):
+        run(accelerates_alone, texts(5), folder=tmp_path, processes=2)
+
+
+def place_under_accelerate(queue):
+    from types import SimpleNamespace
+
+    from accelerate import ParallelismConfig
+
+    from batchfeed.torch import QueueDataset
+
+    accelerator = SimpleNamespace(process_index=5, num_processes=6, parallelism_config=ParallelismConfig(tp_size=2))
+    options = QueueDataset(queue, 2, consumer="job", distributed=accelerator).options
+    return [options[name] for name in ("rank", "world_size", "replica", "replicas")]
+
+
+def test_an_accelerators_processes_that_share_a_model_are_replicas(texts, tmp_path):
+    assert run(place_under_accelerate, texts(1), folder=tmp_path) == [[2, 3, 1, 2]]
 
 
 def resizes_a_stateful_loader(queue, batch_size, steps, resumes):
@@ -120,27 +157,38 @@ def test_the_lines_for_trainer(texts, tmp_path, heading, page):
     assert (queue.size(), queue.info().consumers[0].kept) == (0, 30)
 
 
-def with_lightning(queue, held_out, steps):
-    from tests.support.adapters import Module, lightning_trainer
+def with_lightning(queue, held_out, fatal_step=None):
+    from tests.support.adapters import Module, die
 
-    model, trainer = Module(), lightning_trainer({"save_last": True}, max_steps=steps)
-    follow("^## Lightning", model=model, trainer=trainer, queue=queue, held_out=held_out)
-    return model.model.trained()
-
-
-def test_the_lines_for_lightning(texts, tmp_path):
-    queues = texts(30), texts(5, "held-out", keep=True)
-    for steps, count in (2, 8), (-1, 30):
-        assert run(with_lightning, *queues, steps, folder=tmp_path) == [list(range(1, count + 1))]
+    model = Module()
+    model.on_train_batch_start = lambda *_: die() if model.global_step == fatal_step else None
+    follow("^## Lightning", model=model, queue=queue, held_out=held_out)
+    return model.model.trained(), len(model.losses)
 
 
-def with_jax(queue):
-    return int(follow("^## JAX", queue=queue)["total"])
+def test_the_lines_for_lightning_resume_under_the_default_logger(texts, tmp_path):
+    queues = texts(12), texts(5, "held-out", keep=True)
+    run_to_its_death(with_lightning, *queues, 3, folder=tmp_path)
+    for steps in 4, 0:
+        assert run(with_lightning, *queues, folder=tmp_path) == [(list(range(1, 13)), steps)]
+
+
+def with_jax(queue, large):
+    names = follow("^## JAX", queue=queue)
+    jax, first = names["jax"], large.peek(1)
+    narrow = jax.device_put(first)
+    jax.config.update("jax_enable_x64", True)
+    lacking = [name for name in ("ids", "lengths", "valid", "step", "epoch", "skipped") if not hasattr(narrow, name)]
+    return int(names["total"]), lacking, [each["x"].item() for each in (narrow, jax.device_put(first))]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX: run `make torch`")
-def test_the_lines_for_jax(texts, tmp_path):
-    assert run(with_jax, texts(30), folder=tmp_path) == [sum(2 + x % 5 for x in range(1, 31))]
+def test_the_lines_for_jax(texts, create, tmp_path):
+    large = create([bf.Component("x", "int64")])
+    large.enqueue_many({"x": [2**40 + 1]})
+    [(total, lacking, values)] = run(with_jax, texts(30), large, folder=tmp_path)
+    assert total == sum(2 + x % 5 for x in range(1, 31))
+    assert (lacking, values) == (["step", "epoch", "skipped"], [1, 2**40 + 1])
 
 
 def with_replicas(queue):

@@ -102,6 +102,29 @@ def test_an_update_is_that_of_the_records_run_one_by_one(texts, tmp_path, count,
     run(updates_once, texts(count), count, options, folder=tmp_path, processes=2)
 
 
+def collates(queue, count):
+    from tokenizers import Tokenizer, models
+    from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
+
+    from batchfeed.torch import QueueDataset
+    from tests.support.adapters import tiny_gpt2, trainer_of
+
+    tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(128)}, "0"))
+    collator = DataCollatorForLanguageModeling(
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="127"), mlm=False
+    )
+    model = tiny_gpt2(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    arguments = {"max_steps": 1, "gradient_accumulation_steps": 4, "save_strategy": "no"}
+    trainer = trainer_of(queue, PADDED, arguments, model=model, data_collator=collator)
+    expected = loss_one_by_one(model, count)
+    losses = [trainer.evaluate(QueueDataset(queue, size))["eval_loss"] for size in (1, 3, count)]
+    assert [*losses, trainer.train().training_loss] == pytest.approx([expected] * 4, rel=1e-5)
+
+
+def test_a_collators_losses_are_means_over_the_predicted_labels(texts, tmp_path):
+    run(collates, texts(7, keep=True), 7, folder=tmp_path)
+
+
 def classifies(queue, options):
     import torch
 
@@ -212,6 +235,27 @@ def test_trainer_evaluates_and_saves_at_the_queues_epochs(texts, tmp_path):
     ]
 
 
+def packs_up_to_max_steps(queue):
+    from tests.support.adapters import trainer_of
+
+    options, results = {"batch_size": 1, "pack_to": 8}, []
+    arguments = {"gradient_accumulation_steps": 1, "num_train_epochs": 1, "save_strategy": "no"}
+    with pytest.raises(InvalidArgument, match=r"overrides num_train_epochs.*repeated.*subscribe\('epochs', epochs=n"):
+        trainer_of(queue, options, arguments).train()
+    for source in queue, queue.subscribe("epochs", epochs=1):
+        trainer = trainer_of(source, options, arguments | {"max_steps": 5})
+        trainer.train()
+        results.append((trainer.state.global_step, trainer.state.epoch, len(trainer.model.trained())))
+    return results
+
+
+def test_max_steps_overrides_the_epochs_of_packed_data_as_its_error_says(create, tmp_path):
+    queue = create([bf.Component("input_ids", "int16", [-1])], keep=True)
+    queue.enqueue_many({"input_ids": [[0, x, 0, 0] for x in range(1, 5)]})  # Two steps.
+    queue.close()
+    assert run(packs_up_to_max_steps, queue, folder=tmp_path) == [[(5, 2.5, 10), (2, 1, 4)]]
+
+
 def after_a_plain_trainer(queue):
     from transformers import Trainer
 
@@ -249,7 +293,7 @@ def test_half_a_random_state_does_not_stop_a_resume(texts, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ((PACKED, {}), "needs max_steps"),
+        ((PACKED, {}), "needs max_steps.*ends sooner"),
         ((PADDED, {"num_train_epochs": 2}), "the data ends after 1"),
         ((PADDED, {"auto_find_batch_size": True}), "auto_find_batch_size"),
         ((PADDED, {}, True), "keep=True"),
@@ -260,3 +304,50 @@ def test_what_cannot_be_done_is_refused_before_training(texts, tmp_path, argumen
     with pytest.raises(InvalidArgument, match=reason):
         run(trains, queue, *arguments, folder=tmp_path)
     assert queue.size() == 4
+
+
+def misnames(queue):
+    from tests.support.adapters import tiny_gpt2, trainer_of
+
+    def renamed(rows):
+        import torch
+
+        return dict.fromkeys(["input_ids", "labels"], torch.tensor([row["tokens"] for row in rows]))
+
+    once, keeps = {"max_steps": 1, "save_strategy": "no"}, {"remove_unused_columns": False}
+    for options, arguments, collator in (
+        (PADDED, {}, None),
+        (PACKED, {}, None),
+        (PADDED, keeps, None),
+        (PADDED, {}, renamed),
+    ):
+        with pytest.raises(InvalidArgument, match=r"components are \['tokens', 'label'\].*such as 'input_ids'"):
+            trainer_of(queue, options, once | arguments, model=tiny_gpt2(), data_collator=collator).train()
+    return trainer_of(queue, PADDED, once | keeps, data_collator=renamed).train().global_step
+
+
+def test_a_component_that_is_misnamed_is_refused_by_its_name(create, tmp_path):
+    queue = create([bf.Component("tokens", "int32", [-1]), bf.Component("label", "int64")])
+    queue.enqueue_many({"tokens": [[5, 6], [7, 8]], "label": [0, 1]})
+    queue.close()
+    assert run(misnames, queue, folder=tmp_path) == [1]
+
+
+def gives_no_dataset(queue):
+    from batchfeed.transformers import QueueTrainer
+    from tests.support.adapters import trainer_of
+
+    trainer = trainer_of(None, {}, {})
+    for call in (
+        lambda: QueueTrainer(trainer.model, trainer.args, train_dataset=queue),
+        lambda: QueueTrainer(trainer.model, trainer.args, train_dataset=queue.batches(2)),
+        lambda: QueueTrainer(trainer.model, trainer.args, eval_dataset={"held-out": queue}),
+        lambda: trainer.evaluate(queue),
+        lambda: trainer.predict(queue.subscribe("own")),
+    ):
+        with pytest.raises(InvalidArgument, match="needs a dataset, not a.*QueueDataset"):
+            call()
+
+
+def test_a_queue_in_place_of_a_dataset_is_refused(texts, tmp_path):
+    run(gives_no_dataset, texts(2, keep=True), folder=tmp_path)

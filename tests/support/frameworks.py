@@ -52,6 +52,7 @@ def run(job, *arguments, folder, processes=1):
     loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     shared = {
         "ACCELERATE_USE_CPU": "true",
+        "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": loopback,

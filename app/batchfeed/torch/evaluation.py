@@ -10,7 +10,7 @@ from batchfeed.client.queues import Queue
 from batchfeed.errors import InvalidArgument
 from batchfeed.records.batch import Batch
 from batchfeed.torch.dataset import QueueDataset
-from batchfeed.torch.training import Place
+from batchfeed.torch.place import Place
 
 _log = logging.getLogger("batchfeed")
 

@@ -14,15 +14,8 @@ from batchfeed.records.batch import Batch
 from batchfeed.schema.batch import MAX_CHECKPOINTS
 from batchfeed.schema.queue import resolve_components
 from batchfeed.torch.dataset import QueueDataset
-
-
-class Place(NamedTuple):
-    """Which data a process takes. Processes that hold parts of one copy of the model are replicas of one rank."""
-
-    rank: int
-    world_size: int
-    replica: int = 0
-    replicas: int = 1
+from batchfeed.torch.new_model import check_nothing_is_missed
+from batchfeed.torch.place import Place
 
 
 class Step(NamedTuple):
@@ -41,6 +34,7 @@ class Position:
     stream: dict[str, Any]
     epoch: int = 0
     records: int = 0
+    previous_records: int = 0  # Those of the whole epoch before.
 
 
 class TrainingData:
@@ -52,7 +46,7 @@ class TrainingData:
 
     def __init__(self, dataset: QueueDataset, place: Place, checkpoints: int | None) -> None:
         """`checkpoints` is how many of its latest the framework keeps, or None if it may keep any."""
-        self._source = dataset.queue
+        self._dataset, self._source = dataset, dataset.queue
         self._options: dict[str, Any] = dataset.options | place._asdict() | {"ack": "manual"}
         self._consumer = self._options.get("consumer")
         if self._consumer is None:
@@ -80,14 +74,13 @@ class TrainingData:
         self._epoch_size: int | None = None
         self._has_ended = False
 
-    def start(self, saved: Mapping[str, Any] | None) -> None:
-        """Go on from a checkpoint's position, or else from the beginning."""
+    def start(self, saved: Mapping[str, Any] | None, how_to_resume: str) -> None:
+        """Go on from a checkpoint's position, or else from the beginning, unless an earlier job has got past that."""
+        if not (saved or self._dataset.allow_missed_records):
+            is_own = isinstance(self._dataset.queue, Queue)
+            reread = "name another consumer" if is_own else "subscribe under another name"
+            check_nothing_is_missed(self._source.info(), self._consumer, how_to_resume, reread)
         position = Position(**saved) if saved else Position(self._stream.state_dict())
-        if not saved and (step := position.stream["step"]):
-            raise InvalidArgument(
-                f"consumer {self._consumer!r} has been trained on for {step} batches, which this model would miss. "
-                "Resume from its checkpoint, or name another consumer"
-            )
         self._stream.load_state_dict(position.stream)  # Even at the beginning, as the world size may have changed.
         self.position, self._latest, self._has_ended = position, None, False
         self._untrained.clear()
@@ -150,8 +143,9 @@ class TrainingData:
         """The optimizer has taken the steps up to this one."""
         while self._untrained and self._untrained[0].number <= last.number:
             epoch = self._untrained.popleft().epoch
-            before = self.position.records if epoch == self.position.epoch else 0
-            self.position = replace(self.position, epoch=epoch, records=before + self._step_size)
+            if epoch != self.position.epoch:
+                self.position = replace(self.position, epoch=epoch, records=0, previous_records=self.position.records)
+            self.position = replace(self.position, records=self.position.records + self._step_size)
         self.position = replace(self.position, stream=self._stream.state_dict(step=last.number))
 
     @property
@@ -161,8 +155,9 @@ class TrainingData:
 
     @property
     def epochs_trained(self) -> float:
-        """With a fraction, where the steps can be known."""
-        return self.position.epoch + (min(1, self.position.records / self._epoch_size) if self._epoch_size else 0)
+        """Where the steps cannot be known, the fraction takes this epoch to be as long as the one before."""
+        size = self._epoch_size or self.position.previous_records
+        return self.position.epoch + (min(1, self.position.records / size) if size else 0)
 
     def updates_left(self, accumulation: int, epochs: float) -> int | None:
         """The optimizer's steps until that many epochs are over, or the data ends. None if they cannot be known."""

@@ -42,7 +42,8 @@ def start(data: TrainingData, args: TrainingArguments, resume: str | Path | bool
     for folder in candidates:
         state = _trainer_state(folder)
         try:
-            data.start(state["stateful_callbacks"].get(QueueState.__name__, {"args": {}})["args"].get("position"))
+            position = state["stateful_callbacks"].get(QueueState.__name__, {"args": {}})["args"].get("position")
+            data.start(position, f"{folder} holds no position in the queue, so resume from a checkpoint of that job")
         except InvalidArgument as error:  # Such as one that the job has since gone back from.
             refusals.append(error)
             continue
@@ -54,7 +55,8 @@ def start(data: TrainingData, args: TrainingArguments, resume: str | Path | bool
         return str(folder), state["global_step"]
     if refusals:
         raise refusals[0]
-    data.start(None)
+    cause = f"{args.output_dir} has no whole checkpoint" if resume else "train() was not told to resume"
+    data.start(None, f"{cause}: use that job's output_dir, and resume_from_checkpoint=True")
     return None, 0
 
 

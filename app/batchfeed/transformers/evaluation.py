@@ -10,7 +10,7 @@ from transformers import Trainer
 
 from batchfeed.torch.dataset import QueueDataset
 from batchfeed.torch.evaluation import evaluation_batches
-from batchfeed.torch.training import Place
+from batchfeed.torch.place import Place
 from batchfeed.transformers.inputs import InputBuilder
 
 

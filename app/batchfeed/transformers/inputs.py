@@ -14,11 +14,19 @@ from batchfeed.torch.causal_lm import IGNORED_LABEL, causal_lm_inputs
 from batchfeed.torch.dataset import QueueDataset
 
 
+def _bare_model(trainer: Trainer) -> Any:
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # As PEFT's models have.
+
+
+def has_causal_model(trainer: Trainer) -> bool:
+    model = _bare_model(trainer)
+    return isinstance(model, PreTrainedModel) and model.can_generate() and not model.config.is_encoder_decoder
+
+
 class InputBuilder:
     def __init__(self, trainer: Trainer, dataset: QueueDataset) -> None:
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        self._model = model.get_base_model() if hasattr(model, "get_base_model") else model  # As PEFT's models have.
-        self._trainer, self._can_pack = trainer, False
+        self._trainer, self._model, self._can_pack = trainer, _bare_model(trainer), False
         self._dataset, self._label_names = dataset, {*trainer.label_names, "labels"}
         self._parameters = {*inspect.signature(self._model.forward).parameters}
         self._keeps_unused = not trainer.args.remove_unused_columns
@@ -26,11 +34,10 @@ class InputBuilder:
         only_pads = collator is default_data_collator or type(collator) is DataCollatorWithPadding
         self._collator = None if only_pads else collator
         self._is_pretrained = isinstance(self._model, PreTrainedModel)
-        self._is_causal = (
-            self._is_pretrained and self._model.can_generate() and not self._model.config.is_encoder_decoder
-        )
+        self._is_causal = has_causal_model(trainer)
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
+        self._check_names(batch)
         if self._collator is not None:
             return self._collated(batch.without_fillers(), self._collator)
         if self._is_causal and "input_ids" in batch:
@@ -38,6 +45,19 @@ class InputBuilder:
         if self._is_pretrained and batch.segment_ids:
             self._refuse_packing()
         return self._padded(self._dataset.tensors(batch.without_fillers()))
+
+    def _check_names(self, batch: Batch) -> None:
+        if (self._parameters - self._label_names - {"attention_mask"}) & {*batch}:
+            return
+        has_own_loss = type(self._trainer).compute_loss is not Trainer.compute_loss
+        if self._keeps_unused and (self._collator is not None or has_own_loss or not self._is_pretrained):
+            return  # The user's own code may read any name.
+        main = f", such as {self._model.main_input_name!r}" if self._is_pretrained else ""
+        raise InvalidArgument(
+            f"the queue's components are {[*batch]}, and none is an input of {type(self._model).__name__}. Name the "
+            f"component after a parameter of its forward{main}, or rename it in a data_collator, with "
+            "remove_unused_columns=False"
+        )
 
     def _is_used(self, name: str) -> bool:
         return self._keeps_unused or name in self._parameters or name in {"label", *self._label_names}
@@ -106,6 +126,8 @@ class InputBuilder:
 
     def loss_weight(self, inputs: dict[str, Any], rows: int) -> int:
         """What the model's loss is a mean of: the labels, if each token has one, or else the rows."""
+        if "shift_labels" in inputs:  # A collator's.
+            return int((inputs["shift_labels"] != IGNORED_LABEL).sum())
         labels = inputs.get("labels")
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
             return rows

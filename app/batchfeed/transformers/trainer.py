@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments
 
+from batchfeed.client.consuming.streams import BatchStream
+from batchfeed.client.reading import BaseReadable
 from batchfeed.errors import InvalidArgument
 from batchfeed.torch.dataset import QueueDataset
 from batchfeed.torch.evaluation import held_out_queue
-from batchfeed.torch.training import Place, TrainingData
+from batchfeed.torch.place import Place, check_processes
+from batchfeed.torch.training import TrainingData
 from batchfeed.transformers import checkpoints
 from batchfeed.transformers.evaluation import Evaluation
+from batchfeed.transformers.inputs import has_causal_model
 from batchfeed.transformers.training import StandIn, Training, without_gradient
 
 
@@ -31,6 +35,8 @@ class QueueTrainerMixin(Trainer):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         given = [*arguments, *options.values()]
+        for each in given:
+            _refuse_bare_queue(each)
         args = next((each for each in given if isinstance(each, TrainingArguments)), None)
         # Trainer refuses a dataset with no length unless there is max_steps, which `train` may yet work out.
         with _replaced(args, **{"max_steps": 1} if args and args.max_steps <= 0 else {}):
@@ -40,10 +46,12 @@ class QueueTrainerMixin(Trainer):
                 held_out_queue(dataset)  # It is refused now, and not after hours of training.
 
     def _place(self) -> Place:
-        """Neighbouring processes share one copy of the model in tensor, context and sequence parallelism."""
         replicas = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        rank, replica = divmod(self.args.process_index, replicas)
-        return Place(rank, self.args.world_size // replicas, replica, replicas)
+        return Place.of(self.args.process_index, self.args.world_size, replicas)
+
+    def _counting_predicted_labels(self) -> AbstractContextManager[None]:
+        """Trainer tells a causal model by its class's name, and so divides GPT-2's loss by the first labels too."""
+        return _replaced(self, **{"_loss_shifts_labels": True} if has_causal_model(self) else {})
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *arguments: Any, **options: Any) -> Any:
         """`resume_from_checkpoint=True` takes the latest checkpoint that is whole, and starts afresh without one."""
@@ -51,6 +59,7 @@ class QueueTrainerMixin(Trainer):
             return super().train(resume_from_checkpoint, *arguments, **options)
         if self.args.auto_find_batch_size:
             raise InvalidArgument("auto_find_batch_size cannot change a QueueDataset's batch size; lower that instead")
+        check_processes("Trainer", self.args.world_size)
         data = TrainingData(self.train_dataset, self._place(), checkpoints.checkpoints_kept(self.args))
         with closing(data):
             checkpoint, first_step = checkpoints.start(data, self.args, resume_from_checkpoint)
@@ -86,7 +95,8 @@ class QueueTrainerMixin(Trainer):
         samples = [] if self.control.should_training_stop else list(islice(epoch_iterator, num_batches))
         self.control.should_epoch_stop |= not samples
         counted = (each.without_labels() if isinstance(each, StandIn) else each for each in samples)
-        return samples, super().get_batch_samples(counted, num_batches, device)[1]
+        with self._counting_predicted_labels():
+            return samples, super().get_batch_samples(counted, num_batches, device)[1]
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, StandIn):
@@ -99,11 +109,13 @@ class QueueTrainerMixin(Trainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = self.eval_dataset if dataset is None else dataset
+        _refuse_bare_queue(dataset)
         if isinstance(dataset, QueueDataset):
             return Evaluation(self, dataset, self._place())
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        _refuse_bare_queue(test_dataset)
         if isinstance(test_dataset, QueueDataset):
             return Evaluation(self, test_dataset, self._place())
         return super().get_test_dataloader(test_dataset)
@@ -124,6 +136,7 @@ class QueueTrainerMixin(Trainer):
         with (
             _replaced(self, _evaluation=dataloader, gather_function=dataloader.gather, compute_metrics=metrics),
             _replaced(self.args, average_tokens_across_devices=False),  # Each loss must be its own batch's mean.
+            self._counting_predicted_labels(),
         ):
             output = super().evaluation_loop(*arguments)
         records, loss = dataloader.result()
@@ -138,6 +151,15 @@ class QueueTrainerMixin(Trainer):
 
 class QueueTrainer(QueueTrainerMixin):
     """Trainer, for `train_dataset=QueueDataset(queue, 8, consumer="run-7")`. It trains on each record once."""
+
+
+def _refuse_bare_queue(given: Any) -> None:
+    for each in given.values() if isinstance(given, dict) else [given]:
+        if isinstance(each, BaseReadable | BatchStream):
+            raise InvalidArgument(
+                f"Trainer needs a dataset, not a {type(each).__name__}: give it "
+                "batchfeed.torch.QueueDataset(queue, 8), with consumer='run-7' to train on it"
+            )
 
 
 @contextmanager

@@ -14,6 +14,12 @@ from batchfeed.torch.training import Step, TrainingData
 from batchfeed.transformers.checkpoints import QueueState
 from batchfeed.transformers.inputs import InputBuilder
 
+_ENDS_SOONER = "This data is not repeated to reach max_steps, so training ends sooner if the data does"
+_IS_REPEATED = (
+    "As with any dataset, max_steps overrides num_train_epochs, and the queue is repeated until it is reached. "
+    "To stop after n epochs, give max_steps and train on queue.subscribe('epochs', epochs=n)"
+)
+
 
 class StandIn(dict[str, Any]):
     """Inputs that the model runs only because the other processes wait for its gradients."""
@@ -65,7 +71,7 @@ class Training(TrainerCallback):
         if (left := self._data.updates_left(args.gradient_accumulation_steps, epochs)) is None:
             raise InvalidArgument(
                 "the learning rate's schedule needs max_steps, since the steps cannot be known: the queue is open, or "
-                "the records' lengths decide them. Training ends sooner if the data does"
+                f"the records' lengths decide them. {_ENDS_SOONER if self._data.epochs else _IS_REPEATED}"
             )
         return max(1, self._first_step + left)
 

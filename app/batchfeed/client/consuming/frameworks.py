@@ -7,6 +7,7 @@ training step that reads a stream is an ordinary loop.
 
 import inspect
 import math
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,9 @@ from types import FrameType
 from typing import Any
 
 # What a refusal tells the user to do, for each library.
-_MANUAL = "QueueDataset(queue, ..., consumer='run-7', ack='manual', rank={}, world_size={})"
-_IN_LIGHTNING = _MANUAL.format("trainer.global_rank", "trainer.world_size")
-_IN_ACCELERATE = _MANUAL.format("accelerator.process_index", "accelerator.num_processes")
+_MANUAL = "QueueDataset(queue, ..., consumer='run-7', ack='manual', {})"
+_IN_LIGHTNING = _MANUAL.format("rank=trainer.global_rank, world_size=trainer.world_size")
+_IN_ACCELERATE = _MANUAL.format("distributed=accelerator")
 ADVICE = {
     "Lightning": "Give it a batchfeed.lightning.QueueDataModule: see docs/frameworks.md",
     "Trainer": "Give a QueueDataset to batchfeed.transformers.QueueTrainer: see docs/frameworks.md",
@@ -31,6 +32,13 @@ ADVICE = {
     "torchdata": "Give your dataset a state_dict() and a load_state_dict() that call the stream's",
     "background": "Loop over the stream itself, which prefetches; or use batches(consumer='run-7', ack='manual'), and "
     "commit state_dict(step=batch.step) once that batch is done",
+}
+
+# What makes each library see the processes that a launcher has started.
+_TO_JOIN = {
+    "Lightning": "Give its Trainer devices and num_nodes that multiply to that number",
+    "Trainer": "On a CPU, give TrainingArguments use_cpu=True",
+    "Accelerate": "On a CPU, use Accelerator(cpu=True)",
 }
 
 _LIGHTNING = "lightning.pytorch."
@@ -82,6 +90,17 @@ def find_caller() -> Caller | None:
     return _torchdata(stack) or _hugging_face(stack) or _lightning(stack) or _background(stack) or _data_loader(stack)
 
 
+def unseen_processes(framework: str, processes: int) -> str | None:
+    """The fault, if torchrun or the like has started several processes and the framework counts only one."""
+    launched = int(os.environ.get("WORLD_SIZE") or 1)
+    if processes > 1 or launched <= 1:
+        return None
+    return (
+        f"{framework} sees one process where {launched} were launched (WORLD_SIZE), so each would train a model of "
+        f"its own. {_TO_JOIN[framework]}"
+    )
+
+
 def first_to_claim(place: str, replica: int) -> int:
     """The replica that first named this place to the job's store. Unlike a collective, this waits for no process."""
     distributed = sys.modules["torch.distributed"]
@@ -125,9 +144,13 @@ def _hugging_face(stack: Stack) -> Caller | None:
         return None
     trainer = _local(stack, _TRAINER + "train")
     name = "Trainer" if evaluates or trainer else "Accelerate"
+    advice = ADVICE["evaluation" if evaluates else name]
+    replica = _trainer_replica(trainer) if trainer and accumulates else None
+    if replica is not None and (unseen := unseen_processes(name, trainer.args.world_size)):
+        advice, replica = f"{unseen}. {advice}", int(os.environ.get("RANK", 0))
     return Caller(
         name,
-        ADVICE["evaluation" if evaluates else name],
+        advice,
         fault,
         asks_early=reads_ahead or (accumulates or 1) > 1,
         holds_batches=reads_ahead,
@@ -136,7 +159,7 @@ def _hugging_face(stack: Stack) -> Caller | None:
         validates=evaluates and trainer is not None,
         reports_at_end=evaluates and trainer is None,
         is_resuming=bool(accumulates and _local(stack, _TRAINER + "train", "resume_from_checkpoint")),
-        replica=_trainer_replica(trainer) if trainer and accumulates else None,
+        replica=replica,
     )
 
 
@@ -172,7 +195,8 @@ def _lightning(stack: Stack) -> Caller | None:
         return None
     reads_ahead = fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
     fitting = _local(stack, _LIGHTNING + "trainer.trainer.Trainer._fit_impl")
-    evaluates = _LIGHTNING + "loops.evaluation_loop._EvaluationLoop.run" in stack
+    # A resumed Lightning also begins to read the validation data outside the loop's `run`.
+    evaluates = any(function.startswith(_LIGHTNING + "loops.evaluation_loop._EvaluationLoop.") for function in stack)
     prediction = _local(stack, _LIGHTNING + "loops.prediction_loop._PredictionLoop.run")
     writes = prediction is not None and _writes_each_batch(prediction)
     trainer = None if evaluates or prediction else fitting
