@@ -157,6 +157,16 @@ def test_the_lines_for_trainer(texts, tmp_path, heading, page):
     assert (queue.size(), queue.info().consumers[0].kept) == (0, 30)
 
 
+def test_the_readmes_queue_goes_into_its_trainer(server, container, texts, tmp_path):
+    [code] = re.findall(r"^components = .*?^queue.close\(\)", (ROOT / "README.md").read_text("utf-8"), re.S | re.M)
+    names = {"bf": bf}
+    exec(code.replace("Client()", f"Client({server.url!r})").replace('"train"', repr(container)), names)
+    queue, held_out = names["queue"], texts(5, "held-out", keep=True)
+    run(with_trainer, "take a queue too.", "README.md", queue, held_out, folder=tmp_path)
+    assert queue.info().consumers[0].kept == 3
+    queue.delete()
+
+
 def with_lightning(queue, held_out, fatal_step=None):
     from tests.support.adapters import Module, die
 
