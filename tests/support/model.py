@@ -173,7 +173,8 @@ class Model:
         return [call for each in self.subscriptions.values() for call in each.draws]
 
     def info(self, subscription):
-        return subscription.info() | {
+        waiting_for_a_reader = {} if self.subscriptions else {"size": len(self.stored)}
+        return (subscription.info() | waiting_for_a_reader) | {
             "bytes": weight(self.stored),
             "closed": self.closed,
             "error": self.error,
