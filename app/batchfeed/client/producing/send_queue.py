@@ -13,7 +13,7 @@ from batchfeed.client.transport.stream import Pipeline
 from batchfeed.errors import BatchfeedError, InvalidArgument, TooLarge
 from batchfeed.records.record_buffer import RecordBuffer
 
-FLUSH_BYTES = 2 * 2**20
+FLUSH_BYTES = 4 * 2**20
 FLUSH_RECORDS = 8192
 # A writer that fills its buffer quickly has this many enqueues unanswered, so that they share a flush of the server's.
 IN_FLIGHT = 4
