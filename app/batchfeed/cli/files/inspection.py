@@ -8,6 +8,7 @@ import numpy as np
 
 from batchfeed.cli import terminal
 from batchfeed.cli.files import reports
+from batchfeed.engine.monitoring.words import counted
 from batchfeed.errors import BatchfeedError
 from batchfeed.formats.files import format_of, open_file
 from batchfeed.ingest.file_sets import FileSet
@@ -58,7 +59,7 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
                 for run in stream:
                     summary.add(run)
                     progress = stream.progress()
-                    show(progress.bytes_read, reports.counted(progress.records, "record"))
+                    show(progress.bytes_read, counted(progress.records, "record"))
                     if not whole and summary.nbytes > 2 * SAMPLE_BYTES and len(summary.records) == shown:
                         break
                 else:
@@ -74,7 +75,7 @@ def run_inspect(patterns: Sequence[str], options: FileOptions, shown: int, whole
             print(terminal.json_line(about | counts | {"lengths": summary.lengths, "notes": list(notes)}))
         else:
             reports.print_notes(notes)
-            count = reports.counted(progress.records, "record")
+            count = counted(progress.records, "record")
             count += "" if complete else " before the error" if failure else " so far; --all reads the rest"
             _print(files, about, count, spec, summary)
             if skipped := reports.skip_summary(progress):
@@ -114,14 +115,14 @@ def _cell(array: Array) -> str:
     if array.ndim == 0 and isinstance(value := array.item(), bytes | str):
         with suppress(UnicodeDecodeError):
             return terminal.safe(value if isinstance(value, str) else value.decode(), _CELL_WIDTH)
-        return f"<{reports.counted(len(value), 'byte')}>"
+        return f"<{counted(len(value), 'byte')}>"
     if array.ndim > 1:
         return terminal.safe(f"{'x'.join(map(str, array.shape))}: {_cell(array.ravel()[:_CELL_WIDTH])}", _CELL_WIDTH)
     return terminal.safe(terminal.json_line(_plain(array[:_CELL_WIDTH] if array.ndim else array)), _CELL_WIDTH)
 
 
 def _print(files: FileSet, about: dict[str, Any], count: str, spec: QueueSpec, summary: _Summary) -> None:
-    name = terminal.safe(files.stats[0].name) if len(files.stats) == 1 else reports.counted(len(files.stats), "file")
+    name = terminal.safe(files.stats[0].name) if len(files.stats) == 1 else counted(len(files.stats), "file")
     compression = None if about["compression"] == "NONE" else about["compression"].lower()
     facts = [about["format"], compression, terminal.size(files.nbytes) if files.nbytes else None, count]
     print(f"{name}: {', '.join(filter(None, facts))}\n")

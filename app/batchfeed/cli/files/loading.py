@@ -12,6 +12,7 @@ from batchfeed.cli.files.resuming.producer import LoadProducer
 from batchfeed.cli.terminal import exit_on_signals
 from batchfeed.client.clients import Client
 from batchfeed.client.queues import Queue
+from batchfeed.engine.monitoring.words import counted
 from batchfeed.errors import BatchfeedError, NotFound, QueueClosed, SpecMismatch
 from batchfeed.ingest.file_sets import FileSet
 from batchfeed.ingest.local_files import LocalFiles
@@ -46,7 +47,7 @@ def run_load(to: Destination, patterns: Sequence[str], options: FileOptions) -> 
         with closing(FingerprintedStream(files, options, queue.spec, inferred)) as stream:
             producer = start_load(queue._context, stream, to.producer, to.from_start)
             if producer.start:
-                count = reports.counted(producer.start, "record")
+                count = counted(producer.start, "record")
                 reports.print_notes([f"going on after the {count} that {_earlier(to)} had loaded"])
             try:
                 _send(to, queue, stream, producer)
@@ -106,7 +107,7 @@ def _send(to: Destination, queue: Queue, stream: FingerprintedStream, producer: 
             for run in stream:
                 producer.send(run)
                 progress = stream.reading.progress()
-                show(progress.bytes_read, reports.counted(progress.records, "record"))
+                show(progress.bytes_read, counted(progress.records, "record"))
     except BaseException as error:
         producer.stop()
         if isinstance(error, QueueClosed) and epochs is None and producer.loaded:
@@ -123,7 +124,7 @@ def _earlier(to: Destination) -> str:
 def _report(to: Destination, stream: FingerprintedStream, producer: LoadProducer, told: Mapping[str, None]) -> None:
     progress = stream.reading.progress()
     reports.print_notes(note for note in progress.notes if note not in told)
-    count = reports.counted(producer.loaded, "record")
+    count = counted(producer.loaded, "record")
     earlier = f", after the {producer.start:,} that {_earlier(to)} had loaded" if producer.start else ""
     if producer.count_is_known:
         print(f"Loaded {count} into {to.name!r}{earlier}.", flush=True)

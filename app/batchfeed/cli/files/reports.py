@@ -7,13 +7,10 @@ from contextlib import contextmanager
 from rich import progress as bars
 
 from batchfeed.cli import terminal
+from batchfeed.engine.monitoring.words import counted
 from batchfeed.errors import BatchfeedError
 from batchfeed.schema.queue import QueueSpec
 from batchfeed.schema.source import Progress
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def print_notes(notes: Iterable[str]) -> None:

@@ -7,11 +7,12 @@ It must then go on from that one, which it can only if the files begin with all 
 import random
 from typing import NamedTuple
 
-from batchfeed.cli.files.reports import counted, print_notes
+from batchfeed.cli.files.reports import print_notes
 from batchfeed.cli.files.resuming.checkpoints import Checkpoint, Command, State
 from batchfeed.cli.files.resuming.fingerprints import HEAD_RECORDS, FingerprintedStream
 from batchfeed.cli.files.resuming.producer import LoadProducer, abandon, named_producers
 from batchfeed.client.context import QueueContext
+from batchfeed.engine.monitoring.words import counted
 from batchfeed.errors import InvalidArgument, SpecMismatch
 from batchfeed.protocol import LOAD_PREFIX, fresh_id
 
