@@ -70,6 +70,10 @@ class QueueContext:
         subscription = self.backend.subscription
         return (f"subscription {subscription!r} of " if subscription else "") + f"queue {self.name!r}"
 
+    def for_heartbeats(self) -> tuple[QueueBackend, Runtime]:
+        """They run on a thread where they can, since the caller's own work may block its event loop."""
+        return (self.heartbeat_backend, Threads()) if self.heartbeat_backend else (self.backend, self.runtime)
+
     def at(self, subscription: str) -> "QueueContext":
         heartbeats = self.heartbeat_backend and self.heartbeat_backend.at(subscription)
         return replace(self, backend=self.backend.at(subscription), heartbeat_backend=heartbeats)

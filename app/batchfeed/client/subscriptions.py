@@ -13,7 +13,7 @@ from batchfeed.client.consuming.streams import AsyncBatchStream, BatchStream
 from batchfeed.client.context import QueueContext
 from batchfeed.client.reading import AsyncReadable, BaseReadable, Readable, Stream
 from batchfeed.client.retry import Deadline
-from batchfeed.client.runtime import Job, Runtime, Threads, run_blocking
+from batchfeed.client.runtime import Job, Runtime, run_blocking
 from batchfeed.errors import BatchfeedError, InvalidArgument, NotFound
 from batchfeed.protocol import AUTOMATIC_PREFIX, QueueBackend, fresh_id
 from batchfeed.schema.base import check_name
@@ -97,9 +97,7 @@ class _Subscription(BaseReadable[Stream]):
     def _enter(self) -> None:
         context, lease = self._context, self._terms.lease
         if lease is not None:
-            # On a thread where it can be, since a training step may block the event loop.
-            backend = context.heartbeat_backend or context.backend
-            runtime = Threads() if context.heartbeat_backend else context.runtime
+            backend, runtime = context.for_heartbeats()
             self._heartbeats.append(runtime.job(partial(_keep_alive, backend, runtime, lease)))
             self._heartbeats[-1].start()
 

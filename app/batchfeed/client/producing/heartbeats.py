@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from batchfeed.client.context import QueueContext
-from batchfeed.client.runtime import Job, Threads
+from batchfeed.client.runtime import Job
 from batchfeed.errors import BatchfeedError
 
 
@@ -21,9 +21,7 @@ class Heartbeats:
     """Renews the leases of one queue's tickets, with one job for all. A ticket that is dropped is left to expire."""
 
     def __init__(self, context: QueueContext) -> None:
-        # On a thread where it can be, since making a rollout may block the event loop.
-        self._backend = context.heartbeat_backend or context.backend
-        self._runtime = Threads() if context.heartbeat_backend else context.runtime
+        self._backend, self._runtime = context.for_heartbeats()
         self._reset()
 
     def _reset(self) -> None:
