@@ -150,7 +150,7 @@ def _convert_arrays(component: ResolvedComponent, declared: tuple[int, ...], arr
     if joined is None:
         return _join_arrays(component, lengths, arrays)
     elements = cast_elements(component, np.frombuffer(joined, dtype))
-    return Column(component, lengths, Rows(record_bytes(component, lengths), as_bytes(elements), are_own=True))
+    return Column.of_numbers(component, lengths, elements, are_own=True)
 
 
 def _join_arrays(component: ResolvedComponent, lengths: Ints, arrays: Sequence[Array]) -> Column:

@@ -97,8 +97,8 @@ class Column:
     sizes: Rows | None = None  # Strings only: the size in bytes of each element, as int64.
 
     @classmethod
-    def of_numbers(cls, component: ResolvedComponent, lengths: Ints, elements: Array) -> Self:
-        return cls(component, lengths, Rows(record_bytes(component, lengths), as_bytes(elements)))
+    def of_numbers(cls, component: ResolvedComponent, lengths: Ints, elements: Array, are_own: bool = False) -> Self:
+        return cls(component, lengths, Rows(record_bytes(component, lengths), as_bytes(elements), are_own))
 
     @classmethod
     def of_strings(cls, component: ResolvedComponent, lengths: Ints, sizes: Ints, data: Array) -> Self:
