@@ -10,11 +10,11 @@ import pytest
 
 from batchfeed.errors import InvalidArgument
 from batchfeed.formats.examples import parsing
-from batchfeed.formats.examples.inference import infer_features
 from batchfeed.formats.examples.records import ExampleDecoder
 from batchfeed.formats.tfrecord.files import read_tfrecords
 from batchfeed.records.batch import SparseTensor
 from batchfeed.schema.feature import components_of
+from tests.support.features import infer_features
 from tests.support.public_data import BANKING77_TRAIN
 from tests.support.tensors import describe
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import batchfeed as bf
 from batchfeed.errors import InvalidArgument
-from batchfeed.formats.examples.inference import infer_features
+from tests.support.features import infer_features
 
 VALUES = {
     "int64": st.integers(-(2**63), 2**63 - 1),

@@ -117,14 +117,6 @@ class FeatureSurvey:
         return f"it holds no Examples with features{why}; --reader tfrecord takes raw records"
 
 
-def infer_features(payloads: Sequence[bytes]) -> BothFeatures:
-    """The features and the sequence features, each sorted by name. One that never shows its type is left out."""
-    survey = FeatureSurvey()
-    for record, payload in enumerate(payloads):
-        survey.add_one(payload, record)
-    return survey.features()
-
-
 def _name(key: bytes, record: int) -> str:
     try:
         return key.decode()
